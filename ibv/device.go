@@ -47,6 +47,8 @@ type DeviceAttr struct {
 	// PinsMemory says that registered memory and the queues' rings count
 	// against RLIMIT_MEMLOCK.
 	PinsMemory bool
+	// PageSize is the unit in which it is pinned. Zero means the host's.
+	PageSize int
 	// CopiesOnPost says that posting a send does all the work of it, so that a
 	// message of any size may go inline and waiting to batch gains nothing.
 	CopiesOnPost bool

@@ -2,6 +2,7 @@ package ibv
 
 import (
 	"errors"
+	"fmt"
 	"syscall"
 )
 
@@ -24,3 +25,26 @@ type RejectError struct {
 func (e *RejectError) Error() string { return syscall.ECONNREFUSED.Error() }
 
 func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
+
+// A LimitError refuses something new for want of a resource. What is open goes
+// on. It matches ENOBUFS.
+type LimitError struct {
+	// Limit names what ran out, and Remedy how to get more.
+	Limit, Remedy string
+	// Err is the error of the call that was refused, if there was one.
+	Err error
+}
+
+func (e *LimitError) Error() string {
+	if e.Err != nil {
+		return fmt.Sprintf("out of %s (%v): %s", e.Limit, e.Err, e.Remedy)
+	}
+	return fmt.Sprintf("out of %s: %s", e.Limit, e.Remedy)
+}
+
+func (e *LimitError) Unwrap() []error {
+	if e.Err != nil {
+		return []error{syscall.ENOBUFS, e.Err}
+	}
+	return []error{syscall.ENOBUFS}
+}

@@ -85,7 +85,7 @@ type QPConfig struct {
 type QP interface {
 	// Num is unique on the device until Close, and may then be used again.
 	Num() uint32
-	// MaxInline is the largest message that SendInline takes.
+	// MaxInline is the largest message that SendInline takes. It may be zero.
 	MaxInline() int
 	// PostSend posts requests in order with one doorbell and returns how many
 	// it took; after an error those still stand. A request's slot is free only
@@ -131,7 +131,9 @@ const (
 	// SendSignaled asks for a completion on success too.
 	SendSignaled SendFlags = 1 << iota
 	// SendInline copies the bytes during the post. They may lie in any memory
-	// and need no key.
+	// and need no key. Only a device that CopiesOnPost is sure to gather more
+	// than one entry, and it refuses memory that faults with a bare EFAULT, which
+	// leaves the QP as it was.
 	SendInline
 	// SendFence holds the request until earlier READs and atomics are done.
 	SendFence

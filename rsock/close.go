@@ -33,7 +33,7 @@ const (
 	endPosted
 )
 
-// closing is the part of a Conn that ends it in good order, under its lock.
+// closing is the part of a stream that ends it in good order, under its lock.
 type closing struct {
 	ending ending
 	// linger is as in SetLinger.
@@ -92,9 +92,16 @@ func (c *Conn) Close() error {
 	return c.opError("close", c.deliveryError())
 }
 
+// reset closes a connection that the program never had.
+func (c *stream) reset() {
+	conn := Conn{c}
+	_ = conn.SetLinger(0)
+	_ = conn.Close()
+}
+
 // deliveryError says why bytes are unconfirmed when Close stops waiting. As on
 // TCP, a peer that has left or reset is no error of Close.
-func (c *Conn) deliveryError() error {
+func (c *stream) deliveryError() error {
 	switch {
 	case !c.unconfirmed():
 		return nil
@@ -110,21 +117,21 @@ func (c *Conn) deliveryError() error {
 
 // unconfirmed reports whether some data may not have arrived. An unsignaled send
 // has no completion of its own, but the return of its credit says as much.
-func (c *Conn) unconfirmed() bool {
+func (c *stream) unconfirmed() bool {
 	return (c.dataInFlight > 0 || c.completesEarly()) && c.answered() < c.dataNumber
 }
 
 // answered is how many of the messages sent have had their credit back.
-func (c *Conn) answered() uint64 {
+func (c *stream) answered() uint64 {
 	held, _ := c.credits.Load()
 	return c.messagesSent - uint64(c.peerCredits-held)
 }
 
 // completesEarly reports whether a send completes while its bytes may still be
 // on this host, as on iWARP. Only the return of its credit then shows delivery.
-func (c *Conn) completesEarly() bool { return !c.device.attr.RetriesRNR }
+func (c *stream) completesEarly() bool { return !c.device.attr.RetriesRNR }
 
-func (c *Conn) awaitDelivery() {
+func (c *stream) awaitDelivery() {
 	// The completion is often there already, and then needs no timer.
 	c.mu.Unlock()
 	c.poller.tryPoll()
@@ -145,7 +152,7 @@ func (c *Conn) awaitDelivery() {
 
 // advanceClose posts the last request, and disconnects a closed connection once
 // that has completed.
-func (c *Conn) advanceClose() {
+func (c *stream) advanceClose() {
 	switch {
 	case c.phase != phaseOpen || c.slots.Low(0):
 		return
@@ -168,7 +175,7 @@ func (c *Conn) advanceClose() {
 	}
 }
 
-func (c *Conn) phaseTimedOut() {
+func (c *stream) phaseTimedOut() {
 	switch {
 	case c.phase == phaseAccepting:
 		c.fail(&ProtocolError{errors.New("the dialer never finished the handshake")})
@@ -186,7 +193,7 @@ func (c *Conn) phaseTimedOut() {
 }
 
 // patience is the time until the next look.
-func (c *Conn) patience() time.Duration {
+func (c *stream) patience() time.Duration {
 	if c.orphaned {
 		return orphanPatience / patienceChecks
 	}
@@ -195,7 +202,7 @@ func (c *Conn) patience() time.Duration {
 
 // noteDelivery renews the patience of Close. Only data's own progress may, so
 // that neither a peer's updates nor this end's probes hold a closed connection open.
-func (c *Conn) noteDelivery() { c.stillChecks = -1 }
+func (c *stream) noteDelivery() { c.stillChecks = -1 }
 
 // CloseWrite ends the outgoing stream after the bytes already written.
 func (c *Conn) CloseWrite() error {
@@ -217,7 +224,7 @@ func (c *Conn) CloseRead() error {
 	})
 }
 
-func (c *Conn) shutdown(apply func()) error {
+func (c *stream) shutdown(apply func()) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {

@@ -77,6 +77,9 @@ type Config struct {
 	// HandshakeTimeout bounds a listener's wait for a dialer that it has
 	// answered. Zero means 10 s.
 	HandshakeTimeout time.Duration
+	// PreambleSent and PreambleReceived are how many bytes at the start of each
+	// direction are not the application's. The counters leave them out.
+	PreambleSent, PreambleReceived int
 	// Path selects the device and port. A zero AckTimeout means 1 s.
 	Path ibv.Path
 }

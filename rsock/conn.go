@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"weak"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/rsock/credits"
@@ -16,6 +17,12 @@ import (
 // does, and docs/differences.md lists the exceptions. Its errors, other than
 // io.EOF, are *net.OpError.
 type Conn struct {
+	*stream
+}
+
+// A stream is a connection's state. The engine refers to it and never to its
+// Conn, so that the collector can tell when the program has dropped that.
+type stream struct {
 	// Fixed once the connection is set up.
 	device    *device
 	poller    *poller
@@ -35,6 +42,8 @@ type Conn struct {
 
 	mu    sync.Mutex
 	phase phase
+	// handle is set once the program has the connection.
+	handle weak.Pointer[Conn]
 	// qp is nil before it is made and after it is closed.
 	qp ibv.QP
 	// cause is why the connection ended, from phaseEnding on.
@@ -65,6 +74,25 @@ var (
 	_ io.WriterTo   = (*Conn)(nil)
 )
 
+// handOver makes the Conn that the program holds.
+func (c *stream) handOver() *Conn {
+	conn := &Conn{c}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.handle = weak.Make(conn)
+	return conn
+}
+
+// view returns the program's Conn, or else one that does not own the stream.
+func (c *stream) view() *Conn {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if conn := c.handle.Value(); conn != nil {
+		return conn
+	}
+	return &Conn{c}
+}
+
 // A phase only moves forward.
 type phase uint8
 
@@ -92,7 +120,7 @@ func (c *Conn) LocalAddr() net.Addr { return c.names.Load().local }
 func (c *Conn) RemoteAddr() net.Addr { return c.names.Load().remote }
 
 // Network is the [StackConfig.Network] of the connection's stack.
-func (c *Conn) Network() string { return c.device.stack.cfg.Network }
+func (c *Conn) Network() string { return c.device.network() }
 
 // Tag is the dialer's [DialConfig.Tag], which callers must not change.
 func (c *Conn) Tag() []byte { return c.tag }
@@ -103,7 +131,7 @@ func (c *Conn) Rename(network string, local, remote *net.TCPAddr) {
 	c.names.Store(&names{network, local, remote})
 }
 
-func (c *Conn) opError(op string, err error) error {
+func (c *stream) opError(op string, err error) error {
 	if err == nil || err == io.EOF { //nolint:errorlint // only a bare EOF is an end of stream
 		return err
 	}
@@ -112,7 +140,7 @@ func (c *Conn) opError(op string, err error) error {
 }
 
 // set applies a setting unless the connection has been closed.
-func (c *Conn) set(apply func()) error {
+func (c *stream) set(apply func()) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
@@ -140,13 +168,13 @@ func (c *Conn) SetWriteDeadline(t time.Time) error {
 	return c.set(func() { c.setDeadline(&c.writeDeadline, &c.writer, t) })
 }
 
-func (c *Conn) setDeadline(d *deadline, w *waiter, t time.Time) {
+func (c *stream) setDeadline(d *deadline, w *waiter, t time.Time) {
 	if d.set(t, c); d.expired {
 		c.wake(w)
 	}
 }
 
-func (c *Conn) checkDeadlines() {
+func (c *stream) checkDeadlines() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.readDeadline.check() {
@@ -162,7 +190,7 @@ func (c *Conn) checkDeadlines() {
 
 // setDepending says whether the connection needs completions seen promptly
 // though no goroutine waits for them. After true, call rest once c.mu is free.
-func (c *Conn) setDepending(depending bool) {
+func (c *stream) setDepending(depending bool) {
 	switch {
 	case depending == c.depending:
 	case depending:

@@ -51,7 +51,7 @@ type device struct {
 	mu        sync.Mutex
 	failure   error
 	pollers   []*poller
-	conns     map[*Conn]struct{}
+	conns     map[*stream]struct{}
 	portsDown map[int]bool
 	ended     Counters // of connections that are gone
 }
@@ -60,7 +60,7 @@ func newDevice(s *Stack, dev ibv.Device) *device {
 	dev.Retain()
 	d := &device{
 		stack: s, dev: dev, attr: dev.Attr(), memory: &s.pinned, gone: make(chan struct{}),
-		conns: map[*Conn]struct{}{}, portsDown: map[int]bool{},
+		conns: map[*stream]struct{}{}, portsDown: map[int]bool{},
 	}
 	if !d.attr.PinsMemory {
 		d.memory = &budget{limit: maxDefaultMemory}
@@ -72,6 +72,8 @@ func newDevice(s *Stack, dev ibv.Device) *device {
 	d.open = sync.OnceValue(d.allocate)
 	return d
 }
+
+func (d *device) network() string { return d.stack.cfg.Network }
 
 // allocate takes the least that lets every connection make progress.
 func (d *device) allocate() error {
@@ -194,7 +196,7 @@ func (d *device) recordFailure(cause error) error {
 	return d.failure
 }
 
-func (d *device) connections() []*Conn {
+func (d *device) connections() []*stream {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return slices.Collect(maps.Keys(d.conns))
@@ -210,7 +212,7 @@ type reservation struct {
 }
 
 // admit reserves c's rings and completion entries, and picks its poller.
-func (d *device) admit(c *Conn) error {
+func (d *device) admit(c *stream) error {
 	r := reservation{credits: d.size.credits}
 	if d.shared == nil {
 		// Each connection takes a small part of what is left, so many fit.
@@ -283,7 +285,7 @@ func (d *device) addPoller(entries int) (*poller, error) {
 }
 
 // dismiss undoes admit, and keeps the connection's counts.
-func (d *device) dismiss(c *Conn, counts Counters) {
+func (d *device) dismiss(c *stream, counts Counters) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	c.poller.free += c.reserved.cqEntries
@@ -306,7 +308,7 @@ func (d *device) pinRing(entries, entrySize int) (int, error) {
 	return size, nil
 }
 
-func (d *device) createQP(c *Conn) (ibv.QP, error) {
+func (d *device) createQP(c *stream) (ibv.QP, error) {
 	cfg := ibv.QPConfig{
 		CQ: c.poller.cq, SendDepth: d.size.sendDepth, RecvDepth: c.reserved.recvDepth,
 		MaxSGE: 2, Inline: d.size.inline, OnEvent: c.onEvent,

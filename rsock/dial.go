@@ -35,22 +35,21 @@ func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*
 	if err != nil {
 		return nil, explainDialError(err)
 	}
-	c, err := s.newConn(ctx, cancel, endpoint, cfg.Config)
+	c, err := s.newConn(ctx, cancel, endpoint, cfg.Config, bytes.Clone(cfg.Tag))
 	if err != nil {
 		_ = endpoint.Close()
 		return nil, err
 	}
-	c.tag = bytes.Clone(cfg.Tag)
 	// Once the opening message is out, the peer may write and close at any time.
 	// That is for Read to report.
 	err = c.connect(ctx)
 	if cause := c.endSetup(err); err != nil {
 		return nil, cause
 	}
-	return c, nil
+	return c.handOver(), nil
 }
 
-func (c *Conn) connect(ctx context.Context) error {
+func (c *stream) connect(ctx context.Context) error {
 	reply, err := c.endpoint.Connect(ctx, c.terms(wire.Supported, c.tag))
 	if err != nil {
 		return explainDialError(err)

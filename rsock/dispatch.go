@@ -88,7 +88,7 @@ func (p *poller) dispatch(batch []ibv.Completion) {
 	}
 }
 
-func (p *poller) find(qp uint32) *Conn {
+func (p *poller) find(qp uint32) *stream {
 	if p.last == nil || p.last.qpNum != qp {
 		p.connsMu.RLock()
 		p.last = p.conns[qp]

@@ -13,9 +13,9 @@ package rsock
 
 // Lock order, outermost first:
 //
-//	Conn.readers or Conn.writers
+//	stream.readers or stream.writers
 //	poller.token
-//	Conn.mu
+//	stream.mu
 //	Listener.mu, sharedQueue.mu, sendPool.mu
 //	pool.mu, device.mu
 //

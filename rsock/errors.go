@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net"
 	"syscall"
+
+	"github.com/rsock-go/rnet/ibv"
 )
 
 var (
@@ -27,26 +29,7 @@ func (e *ProtocolError) Unwrap() []error { return []error{e.Err, syscall.ECONNRE
 
 // A LimitError refuses a new connection for want of a resource. Open ones go
 // on. It matches ENOBUFS.
-type LimitError struct {
-	// Limit names what ran out, and Remedy how to get more.
-	Limit, Remedy string
-	// Err is the provider's own error, if it was the one to refuse.
-	Err error
-}
-
-func (e *LimitError) Error() string {
-	if e.Err != nil {
-		return fmt.Sprintf("out of %s (%v): %s", e.Limit, e.Err, e.Remedy)
-	}
-	return fmt.Sprintf("out of %s: %s", e.Limit, e.Remedy)
-}
-
-func (e *LimitError) Unwrap() []error {
-	if e.Err != nil {
-		return []error{syscall.ENOBUFS, e.Err}
-	}
-	return []error{syscall.ENOBUFS}
-}
+type LimitError = ibv.LimitError
 
 const memoryRemedy = "raise RLIMIT_MEMLOCK (ulimit -l), and MemoryLimit or RNET_MEMORY_LIMIT if set"
 
@@ -56,9 +39,9 @@ func explainShortage(err error) error {
 	case errors.Is(err, syscall.ENOBUFS):
 		return err
 	case errors.Is(err, syscall.ENOMEM):
-		return &LimitError{"device memory or queues", memoryRemedy, err}
+		return &LimitError{Limit: "device memory or queues", Remedy: memoryRemedy, Err: err}
 	case errors.Is(err, syscall.EMFILE):
-		return &LimitError{"file descriptors", "raise RLIMIT_NOFILE (ulimit -n)", err}
+		return &LimitError{Limit: "file descriptors", Remedy: "raise RLIMIT_NOFILE (ulimit -n)", Err: err}
 	}
 	return err
 }

@@ -45,11 +45,11 @@ func (k *keepAlive) stop() {
 	}
 }
 
-func (c *Conn) needsKeepAlive() bool {
+func (c *stream) needsKeepAlive() bool {
 	return c.keepAlive.enabled && c.phase == phaseOpen && !c.device.attr.NoticesPeerDeath
 }
 
-func (c *Conn) scheduleKeepAlive() {
+func (c *stream) scheduleKeepAlive() {
 	k := &c.keepAlive
 	k.quiet = 0
 	switch {
@@ -62,7 +62,7 @@ func (c *Conn) scheduleKeepAlive() {
 	}
 }
 
-func (c *Conn) checkAlive() {
+func (c *stream) checkAlive() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.needsKeepAlive() {
@@ -82,7 +82,7 @@ func (c *Conn) checkAlive() {
 
 // probe sends a probe, unless a completion that would tell as much is awaited.
 // The device repeats it until its retries run out.
-func (c *Conn) probe() {
+func (c *stream) probe() {
 	if c.phase == phaseOpen && c.signaledInFlight == 0 && !c.slots.Low(probeReserve) {
 		c.counts.Probes++
 		c.sendProbe()

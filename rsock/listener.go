@@ -33,8 +33,8 @@ type Listener struct {
 	// backlog counts requests from their arrival until Accept returns them.
 	backlog int
 	// opening wait for their dialer's first message, and ready for Accept.
-	opening  map[*Conn]struct{}
-	ready    []*Conn
+	opening  map[*stream]struct{}
+	ready    []*stream
 	deadline deadline
 }
 
@@ -58,7 +58,7 @@ func (s *Stack) Listen(addr netip.AddrPort, cfg ListenConfig) (*Listener, error)
 	}
 	l := &Listener{
 		stack: s, cfg: cfg, requests: requests, addr: net.TCPAddrFromAddrPort(requests.Addr()),
-		stopped: make(chan struct{}), opening: map[*Conn]struct{}{},
+		stopped: make(chan struct{}), opening: map[*stream]struct{}{},
 	}
 	l.changed.L = &l.mu
 
@@ -106,7 +106,7 @@ func (l *Listener) enterBacklog() bool {
 }
 
 // leaveBacklog forgets a request that failed, and its connection if it has one.
-func (l *Listener) leaveBacklog(c *Conn) {
+func (l *Listener) leaveBacklog(c *stream) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.backlog--
@@ -129,11 +129,11 @@ func (l *Listener) screen(endpoint ibv.Endpoint) (wire.Hello, wire.Refusal, erro
 }
 
 func (l *Listener) answer(endpoint ibv.Endpoint) {
-	var c *Conn
+	var c *stream
 	peer, refusal, err := l.screen(endpoint)
 	if refusal == 0 {
 		// Nothing below waits for the peer, so there is nothing to cancel.
-		if c, err = l.stack.newConn(context.Background(), func(error) {}, endpoint, l.cfg.Config); err != nil {
+		if c, err = l.stack.newConn(context.Background(), func(error) {}, endpoint, l.cfg.Config, peer.Tag); err != nil {
 			refusal = wire.RefusedResources
 		}
 	}
@@ -142,7 +142,6 @@ func (l *Listener) answer(endpoint ibv.Endpoint) {
 		refuse(endpoint, refusal, err)
 		return
 	}
-	c.tag = peer.Tag
 	params := c.terms(peer.Versions, nil)
 	err = net.ErrClosed
 	if l.adopt(c, peer) {
@@ -153,7 +152,7 @@ func (l *Listener) answer(endpoint ibv.Endpoint) {
 }
 
 // adopt starts the wait for c's opening message, unless either end has ended.
-func (l *Listener) adopt(c *Conn, peer wire.Hello) bool {
+func (l *Listener) adopt(c *stream, peer wire.Hello) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l.mu.Lock()
@@ -170,7 +169,7 @@ func (l *Listener) adopt(c *Conn, peer wire.Hello) bool {
 }
 
 // opened queues c for Accept. The caller holds c.mu.
-func (l *Listener) opened(c *Conn) {
+func (l *Listener) opened(c *stream) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !l.closed {
@@ -192,6 +191,14 @@ func (l *Listener) Accept() (net.Conn, error) {
 // AcceptConn waits for the next connection. It fails only when the listener is
 // closed or its deadline passes.
 func (l *Listener) AcceptConn() (*Conn, error) {
+	c, err := l.next()
+	if err != nil {
+		return nil, err
+	}
+	return c.handOver(), nil
+}
+
+func (l *Listener) next() (*stream, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for {
@@ -250,8 +257,7 @@ func (l *Listener) Close() error {
 	_ = l.requests.Close() // the port is free even if a removed device objects
 	<-l.stopped
 	for _, c := range unaccepted {
-		_ = c.SetLinger(0)
-		_ = c.Close()
+		c.reset()
 	}
 	l.stack.mu.Lock()
 	defer l.stack.mu.Unlock()

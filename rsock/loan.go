@@ -59,7 +59,7 @@ func (c *Conn) Borrow() (SendBuffer, error) {
 }
 
 // lendSendBuffer finds the memory for a loan, or reports that it has to wait.
-func (c *Conn) lendSendBuffer() bool {
+func (c *stream) lendSendBuffer() bool {
 	if d := c.device; !d.attr.CopiesOnPost {
 		b, stuck := c.sendBuffer(true)
 		switch {
@@ -108,7 +108,7 @@ func (b SendBuffer) Commit(n int) (int, error) {
 	return n, c.opError("write", err)
 }
 
-func (c *Conn) sendInPlace(b *buffer, n int) bool {
+func (c *stream) sendInPlace(b *buffer, n int) bool {
 	if n <= c.maxInline || c.phase != phaseOpen || c.writeError() != nil {
 		return false
 	}
@@ -190,7 +190,7 @@ func (b RecvBuffer) Release(n int) error {
 	} else if c.inbox.unpop(p); c.phase == phaseEnded {
 		c.spill() // the device may be gone, and the memory with the loan
 	} else if p.buffer != nil {
-		p.buffer.holder.Store(c)
+		p.buffer.holder.Store(c.stream)
 	}
 	if c.closed {
 		return c.opError("read", net.ErrClosed)

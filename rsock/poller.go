@@ -51,12 +51,12 @@ type poller struct {
 	cover *time.Timer
 
 	connsMu sync.RWMutex
-	conns   map[uint32]*Conn
+	conns   map[uint32]*stream
 
 	// token covers both polling and dispatch, so completions keep their order.
 	token       sync.Mutex
 	dead        bool
-	last        *Conn // of the latest completion, to spare the map
+	last        *stream // of the latest completion, to spare the map
 	completions [pollBatch]ibv.Completion
 	// spent are receive buffers on their way back to the pool.
 	spent []*buffer
@@ -74,7 +74,7 @@ func newPoller(d *device, vector int) (*poller, error) {
 		d.memory.give(ringBytes)
 		return nil, err
 	}
-	p := &poller{device: d, cq: cq, ringBytes: ringBytes, stopped: make(chan struct{}), conns: map[uint32]*Conn{}}
+	p := &poller{device: d, cq: cq, ringBytes: ringBytes, stopped: make(chan struct{}), conns: map[uint32]*stream{}}
 	processors := runtime.GOMAXPROCS(0)
 	p.maxSpinners, p.soleProcessor = maxSpinners(processors, runtime.NumCPU()), processors == 1
 	p.cover = time.AfterFunc(time.Hour, p.endCover)
@@ -224,14 +224,14 @@ func (p *poller) fail(err error) {
 	}
 }
 
-func (p *poller) register(c *Conn) {
+func (p *poller) register(c *stream) {
 	p.connsMu.Lock()
 	defer p.connsMu.Unlock()
 	p.conns[c.qpNum] = c
 }
 
 // unregister must come before the QP closes and its number is used again.
-func (p *poller) unregister(c *Conn) {
+func (p *poller) unregister(c *stream) {
 	p.token.Lock()
 	defer p.token.Unlock()
 	p.connsMu.Lock()

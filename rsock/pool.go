@@ -17,7 +17,7 @@ type buffer struct {
 	// under the generation of its chunk.
 	id uint64
 	// holder is the connection whose unread bytes are in it.
-	holder atomic.Pointer[Conn]
+	holder atomic.Pointer[stream]
 }
 
 func (b *buffer) recvRequest() ibv.RecvRequest { return ibv.RecvRequest{ID: b.id, SGE: b.SGE} }

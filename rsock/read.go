@@ -26,7 +26,7 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 }
 
 // awaitBytes returns nil once the inbox has some.
-func (c *Conn) awaitBytes() error {
+func (c *stream) awaitBytes() error {
 	for {
 		switch {
 		case c.closed:
@@ -48,7 +48,7 @@ func (c *Conn) awaitBytes() error {
 	}
 }
 
-func (c *Conn) copyOut(p []byte) (n int) {
+func (c *stream) copyOut(p []byte) (n int) {
 	var emptied [pollBatch]*buffer
 	buffers := emptied[:0]
 	for n < len(p) && !c.inbox.empty() && len(buffers) < cap(buffers) {
@@ -69,7 +69,7 @@ func (c *Conn) copyOut(p []byte) (n int) {
 	return n
 }
 
-func (c *Conn) freePiece(p piece) {
+func (c *stream) freePiece(p piece) {
 	if p.buffer != nil {
 		c.releaseHeld(p.buffer)
 	} else {

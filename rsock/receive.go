@@ -22,7 +22,7 @@ const (
 	firstUpdates, bytesPerUpdate = 256, 256
 )
 
-// receiver is the incoming half of a Conn, under its lock.
+// receiver is the incoming half of a stream, under its lock.
 type receiver struct {
 	recvWindow credits.RecvWindow
 	window     windowTuner
@@ -50,7 +50,7 @@ func (r *receiver) init(unread *budget, readBuffer int) {
 
 // complete takes a run of the connection's completions. The caller holds the
 // poller's token.
-func (c *Conn) complete(run []ibv.Completion) {
+func (c *stream) complete(run []ibv.Completion) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.counts.Completions += uint64(len(run))
@@ -73,7 +73,7 @@ func (c *Conn) complete(run []ibv.Completion) {
 	}
 }
 
-func (c *Conn) received(wc *ibv.Completion) {
+func (c *stream) received(wc *ibv.Completion) {
 	b := c.completedBuffer(wc.ID)
 	if b == nil {
 		return // of an earlier connection with this QP number
@@ -115,7 +115,7 @@ func (c *Conn) received(wc *ibv.Completion) {
 	}
 }
 
-func (c *Conn) completedBuffer(id uint64) *buffer {
+func (c *stream) completedBuffer(id uint64) *buffer {
 	if c.device.shared != nil {
 		return c.device.receives.lookup(id)
 	}
@@ -127,7 +127,7 @@ func (c *Conn) completedBuffer(id uint64) *buffer {
 }
 
 // takeMessage checks a message, applies its header and returns its payload.
-func (c *Conn) takeMessage(wc *ibv.Completion, b *buffer) ([]byte, error) {
+func (c *stream) takeMessage(wc *ibv.Completion, b *buffer) ([]byte, error) {
 	if wc.Op != ibv.OpRecv || int(wc.Len) > len(b.Buf) {
 		return nil, fmt.Errorf("a receive completed as operation %d with %d bytes", wc.Op, wc.Len)
 	}
@@ -175,7 +175,7 @@ func (c *Conn) takeMessage(wc *ibv.Completion, b *buffer) ([]byte, error) {
 
 // opened hands the connection to its listener. One that is already ending goes
 // too: its dialer may have written and closed.
-func (c *Conn) opened() {
+func (c *stream) opened() {
 	c.listener.opened(c)
 	c.listener = nil
 	c.phaseDeadline.clear()
@@ -188,7 +188,7 @@ func (c *Conn) opened() {
 
 // spareReceiveBuffer returns a buffer to post in place of one kept for Read, or
 // nil if readers have their share.
-func (c *Conn) spareReceiveBuffer() *buffer {
+func (c *stream) spareReceiveBuffer() *buffer {
 	d := c.device
 	if int(d.held.Load()) >= d.size.spare {
 		return nil
@@ -201,7 +201,7 @@ func (c *Conn) spareReceiveBuffer() *buffer {
 }
 
 // releaseHeld gives back buffers that were kept for Read.
-func (c *Conn) releaseHeld(buffers ...*buffer) {
+func (c *stream) releaseHeld(buffers ...*buffer) {
 	d := c.device
 	if d.shared == nil {
 		d.held.Add(int32(-len(buffers)))
@@ -210,13 +210,13 @@ func (c *Conn) releaseHeld(buffers ...*buffer) {
 	d.sweeper.start()
 }
 
-func (c *Conn) queueReceive(b *buffer) {
+func (c *stream) queueReceive(b *buffer) {
 	c.posted.Allocate(b)
 	c.reposts = append(c.reposts, b.recvRequest())
 }
 
 // postReceives must come before the credits for those receives are returned.
-func (c *Conn) postReceives() (err error) {
+func (c *stream) postReceives() (err error) {
 	if len(c.reposts) > 0 && c.phase < phaseEnding {
 		_, err = c.qp.PostRecv(c.reposts)
 	}
@@ -225,12 +225,12 @@ func (c *Conn) postReceives() (err error) {
 }
 
 // evict moves the connection's unread bytes to ordinary memory.
-func (c *Conn) evict() {
+func (c *stream) evict() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.spill()
 }
 
-func (c *Conn) spill() {
+func (c *stream) spill() {
 	c.counts.BytesSpilled += uint64(c.inbox.spill(func(b *buffer) { c.releaseHeld(b) }))
 }

@@ -29,7 +29,7 @@ type sendSlot struct {
 	signaled, data bool
 }
 
-// sender is the outgoing half of a Conn, under its lock.
+// sender is the outgoing half of a stream, under its lock.
 type sender struct {
 	sendWindow credits.SendWindow
 	slots      ring.Ring[sendSlot]
@@ -73,11 +73,13 @@ func (s *sender) init(size sizing, writeBuffer int) {
 	s.writeBuffer = cmp.Or(writeBuffer, defaultWriteBuffer)
 }
 
-func (c *Conn) canSendData() bool { return c.credits.Allows(credits.Data) && !c.slots.Low(dataReserve) }
+func (c *stream) canSendData() bool {
+	return c.credits.Allows(credits.Data) && !c.slots.Low(dataReserve)
+}
 
 // putHeader spends a credit, which the caller knows to be there, and piggybacks
 // all that the peer is owed.
-func (c *Conn) putHeader(into []byte, kind wire.Type, purpose credits.Purpose, length int) {
+func (c *stream) putHeader(into []byte, kind wire.Type, purpose credits.Purpose, length int) {
 	returned, _ := c.credits.Spend(purpose)
 	before := c.recvWindow.Promised()
 	limit := c.recvWindow.Advertise(c.windowSize())
@@ -102,7 +104,7 @@ func (c *Conn) putHeader(into []byte, kind wire.Type, purpose credits.Purpose, l
 
 // enqueue adds a request to the chain. A quarter of the queue never goes by
 // unsignaled, so whoever waits for a slot has a completion coming.
-func (c *Conn) enqueue(op ibv.Op, flags ibv.SendFlags, list []ibv.SGE, slot sendSlot) {
+func (c *stream) enqueue(op ibv.Op, flags ibv.SendFlags, list []ibv.SGE, slot sendSlot) {
 	if c.unsignaled++; slot.signaled || c.unsignaled > c.slots.Cap()/4 {
 		slot.signaled, c.unsignaled = true, 0
 		flags |= ibv.SendSignaled
@@ -114,9 +116,9 @@ func (c *Conn) enqueue(op ibv.Op, flags ibv.SendFlags, list []ibv.SGE, slot send
 	c.chained++
 }
 
-func (c *Conn) sendID(id ring.ID) uint64 { return sendBit | uint64(c.serial)<<32 | uint64(id) }
+func (c *stream) sendID(id ring.ID) uint64 { return sendBit | uint64(c.serial)<<32 | uint64(id) }
 
-func (c *Conn) countInFlight(slot sendSlot, n int) {
+func (c *stream) countInFlight(slot sendSlot, n int) {
 	if slot.signaled {
 		c.signaledInFlight += n
 	}
@@ -129,7 +131,7 @@ func (c *Conn) countInFlight(slot sendSlot, n int) {
 }
 
 // post rings the doorbell for the chain.
-func (c *Conn) post() {
+func (c *stream) post() {
 	posted, err := c.qp.PostSend(c.chain[:c.chained])
 	if err != nil {
 		for range c.chained - posted {
@@ -143,7 +145,7 @@ func (c *Conn) post() {
 }
 
 // sendInline posts data straight from the caller's memory.
-func (c *Conn) sendInline(data []byte) {
+func (c *stream) sendInline(data []byte) {
 	c.sendWindow.Spend(len(data))
 	c.putHeader(c.header[:], wire.Data, credits.Data, len(data))
 	c.lists[0].Buf, c.lists[1].Buf = c.header[:], data
@@ -154,7 +156,7 @@ func (c *Conn) sendInline(data []byte) {
 
 // enqueueBuffer chains the n bytes of data in b, whose window is already spent.
 // The last of a chain is signaled, or its buffers would never come back.
-func (c *Conn) enqueueBuffer(b *buffer, n int, last bool) {
+func (c *stream) enqueueBuffer(b *buffer, n int, last bool) {
 	c.putHeader(b.Buf, wire.Data, credits.Data, n)
 	list := c.lists[c.chained:][:1]
 	list[0] = ibv.SGE{Buf: b.Buf[:wire.HeaderSize+n], Key: b.Key}
@@ -164,14 +166,14 @@ func (c *Conn) enqueueBuffer(b *buffer, n int, last bool) {
 	}
 }
 
-func (c *Conn) sendStaged() {
+func (c *stream) sendStaged() {
 	b := c.staged
 	c.staged = nil
 	c.setDepending(false)
 	c.enqueueBuffer(b, c.stagedLen, true)
 }
 
-func (c *Conn) sendControl(kind wire.Type, purpose credits.Purpose, signaled bool) {
+func (c *stream) sendControl(kind wire.Type, purpose credits.Purpose, signaled bool) {
 	c.putHeader(c.header[:], kind, purpose, 0)
 	c.lists[0].Buf = c.header[:]
 	c.enqueue(ibv.OpSend, ibv.SendInline, c.lists[:1], sendSlot{signaled: signaled})
@@ -179,14 +181,14 @@ func (c *Conn) sendControl(kind wire.Type, purpose credits.Purpose, signaled boo
 }
 
 // sendProbe asks the peer's device for an acknowledgement. It needs no credit.
-func (c *Conn) sendProbe() {
+func (c *stream) sendProbe() {
 	c.enqueue(ibv.OpProbe, 0, nil, sendSlot{signaled: true})
 	c.post()
 }
 
 // advance sends whatever has been waiting for a credit, a slot or a completion.
 // It is called after anything that may have supplied one.
-func (c *Conn) advance() {
+func (c *stream) advance() {
 	if c.phase != phaseOpen {
 		return
 	}
@@ -211,7 +213,7 @@ func (c *Conn) advance() {
 }
 
 // sent frees the requests that a completion finishes.
-func (c *Conn) sent(wc *ibv.Completion) {
+func (c *stream) sent(wc *ibv.Completion) {
 	id := ring.ID(wc.ID)
 	if wc.ID != c.sendID(id) {
 		return // of an earlier connection with this QP number
@@ -233,14 +235,14 @@ func (c *Conn) sent(wc *ibv.Completion) {
 	}
 }
 
-func (c *Conn) retireOldest(n int) {
+func (c *stream) retireOldest(n int) {
 	for range n {
 		slot, _ := c.slots.Free()
 		c.retire(slot)
 	}
 }
 
-func (c *Conn) retire(slot sendSlot) {
+func (c *stream) retire(slot sendSlot) {
 	c.countInFlight(slot, -1)
 	if slot.buffer != nil {
 		c.device.sends.release(slot.buffer)

@@ -15,7 +15,7 @@ type sendPool struct {
 	pool
 
 	mu      sync.Mutex
-	waiting []*Conn
+	waiting []*stream
 	// returned says that a buffer came back since the watchdog last looked.
 	returned bool
 	// stuck lets writers trickle their bytes inline until one does.
@@ -37,7 +37,7 @@ func (p *sendPool) take() *buffer {
 
 // takeOrQueue returns a free buffer. Failing that, it either reports that the
 // pool is stuck or promises c a call of offerBuffer.
-func (p *sendPool) takeOrQueue(c *Conn) (b *buffer, stuck bool) {
+func (p *sendPool) takeOrQueue(c *stream) (b *buffer, stuck bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if b = p.take(); b != nil || p.stuck {

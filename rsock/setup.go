@@ -13,14 +13,14 @@ import (
 // newConn builds a connection on endpoint, with its receives posted. cancel
 // interrupts the caller should the connection fail before endSetup. After an
 // error the endpoint is still the caller's.
-func (s *Stack) newConn(ctx context.Context, cancel context.CancelCauseFunc, endpoint ibv.Endpoint, cfg Config) (*Conn, error) {
+func (s *Stack) newConn(ctx context.Context, cancel context.CancelCauseFunc, endpoint ibv.Endpoint, cfg Config, tag []byte) (*stream, error) {
 	d, err := s.acquire(ctx, endpoint.Device())
 	if err != nil {
 		return nil, explainShortage(err)
 	}
-	c := &Conn{
+	c := &stream{
 		device: d, endpoint: endpoint, serial: s.serial.Add(1), port: endpoint.Port(),
-		spinLimit: spinLimitFor(cfg.SpinTime), started: time.Now(), cancelSetup: cancel,
+		spinLimit: spinLimitFor(cfg.SpinTime), started: time.Now(), cancelSetup: cancel, tag: tag,
 	}
 	c.takeAddresses()
 	c.sender.init(d.size, cfg.WriteBuffer)
@@ -43,12 +43,12 @@ func (s *Stack) newConn(ctx context.Context, cancel context.CancelCauseFunc, end
 	return c, nil
 }
 
-func (c *Conn) takeAddresses() {
+func (c *stream) takeAddresses() {
 	local, remote := c.endpoint.LocalAddr(), c.endpoint.RemoteAddr()
-	c.Rename(c.Network(), net.TCPAddrFromAddrPort(local), net.TCPAddrFromAddrPort(remote))
+	c.names.Store(&names{c.device.network(), net.TCPAddrFromAddrPort(local), net.TCPAddrFromAddrPort(remote)})
 }
 
-func (c *Conn) createQP() error {
+func (c *stream) createQP() error {
 	qp, err := c.device.createQP(c)
 	if err != nil {
 		return err
@@ -70,7 +70,7 @@ func (c *Conn) createQP() error {
 }
 
 // ownReceiveBuffers takes the buffers of a connection without an SRQ.
-func (c *Conn) ownReceiveBuffers() (buffers []*buffer, err error) {
+func (c *stream) ownReceiveBuffers() (buffers []*buffer, err error) {
 	pool, hand := &c.device.receives, 0
 	for want := c.reserved.recvDepth; len(buffers) < want; {
 		if buffers, err = pool.get(buffers, want-len(buffers), math.MaxInt); err != nil {
@@ -85,7 +85,7 @@ func (c *Conn) ownReceiveBuffers() (buffers []*buffer, err error) {
 }
 
 // terms returns what this end offers its peer.
-func (c *Conn) terms(versions wire.Versions, tag []byte) ibv.ConnParams {
+func (c *stream) terms(versions wire.Versions, tag []byte) ibv.ConnParams {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	d := c.device
@@ -101,7 +101,7 @@ func (c *Conn) terms(versions wire.Versions, tag []byte) ibv.ConnParams {
 }
 
 // agree takes the peer's terms and moves on to next. The caller holds c.mu.
-func (c *Conn) agree(peer wire.Hello, next phase) {
+func (c *stream) agree(peer wire.Hello, next phase) {
 	if c.phase != phaseConnecting {
 		return
 	}
@@ -115,7 +115,7 @@ func (c *Conn) agree(peer wire.Hello, next phase) {
 
 // endSetup lets the teardown run, and ends the connection if err is set. It
 // returns why the connection has ended, if it has.
-func (c *Conn) endSetup(err error) error {
+func (c *stream) endSetup(err error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err != nil {

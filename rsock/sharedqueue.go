@@ -84,7 +84,7 @@ func (q *sharedQueue) refill() error {
 	}
 }
 
-func (q *sharedQueue) refillOnce() (victim *Conn, err error) {
+func (q *sharedQueue) refillOnce() (victim *stream, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	deepen := q.ranLow.Swap(false)
@@ -144,7 +144,7 @@ func (q *sharedQueue) relax() bool {
 
 // nextHolder returns a connection with unread bytes in one of the pool's
 // buffers, searching on from *hand so that each has its turn.
-func (p *pool) nextHolder(hand *int) *Conn {
+func (p *pool) nextHolder(hand *int) *stream {
 	chunks := p.chunks()
 	for range len(chunks) {
 		*hand = (*hand + 1) % len(chunks)

@@ -176,7 +176,9 @@ func (s *Stack) openDevices() []*device {
 func (s *Stack) Conns() []*Conn {
 	var conns []*Conn
 	for _, d := range s.openDevices() {
-		conns = append(conns, d.connections()...)
+		for _, c := range d.connections() {
+			conns = append(conns, c.view())
+		}
 	}
 	slices.SortFunc(conns, func(a, b *Conn) int { return cmp.Compare(a.serial, b.serial) })
 	return conns

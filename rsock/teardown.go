@@ -11,13 +11,13 @@ import (
 )
 
 // onEvent hears the connection manager and the QP.
-func (c *Conn) onEvent(e ibv.Event) {
+func (c *stream) onEvent(e ibv.Event) {
 	if e.Type != ibv.EventEstablished {
 		go c.abort(c.device.explain(e))
 	}
 }
 
-func (c *Conn) abort(cause error) {
+func (c *stream) abort(cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.farewell != nil {
@@ -27,7 +27,7 @@ func (c *Conn) abort(cause error) {
 	c.fail(cause)
 }
 
-func (c *Conn) completionFailed(wc *ibv.Completion) {
+func (c *stream) completionFailed(wc *ibv.Completion) {
 	c.device.counts.countFailure(wc.Status)
 	switch {
 	case wc.Status == ibv.StatusFlushed && c.cause != nil:
@@ -45,7 +45,7 @@ func (c *Conn) completionFailed(wc *ibv.Completion) {
 
 // postFailed ends a connection whose request was refused. Some devices refuse
 // where others would flush, and an event then says why.
-func (c *Conn) postFailed(err error) {
+func (c *stream) postFailed(err error) {
 	if !flushed(err) {
 		err = &causedError{syscall.ECONNABORTED, err}
 	}
@@ -54,7 +54,7 @@ func (c *Conn) postFailed(err error) {
 
 // fail stops the connection from posting and starts its teardown. Callers see
 // the cause only once every byte that arrived is theirs to read.
-func (c *Conn) fail(cause error) {
+func (c *stream) fail(cause error) {
 	settingUp := c.cancelSetup != nil
 	if c.phase == phaseEnding && vague(c.cause) && !vague(cause) &&
 		(settingUp || !ordinary(cause) || flushed(c.cause) && c.peerCanFlush()) {
@@ -79,7 +79,7 @@ func (c *Conn) fail(cause error) {
 
 // peerCanFlush reports whether the peer's leaving can end the QP ahead of its
 // event. On InfiniBand and RoCE only a failure does.
-func (c *Conn) peerCanFlush() bool { return c.completesEarly() || c.device.attr.NoticesPeerDeath }
+func (c *stream) peerCanFlush() bool { return c.completesEarly() || c.device.attr.NoticesPeerDeath }
 
 // vague reports whether err says only that the QP failed, and not why.
 func vague(err error) bool {
@@ -94,7 +94,7 @@ func flushed(err error) bool {
 
 // tearDown gives back all that the connection holds of its device, without
 // waiting for Close. Errors are dropped: nothing is left to do about them.
-func (c *Conn) tearDown() {
+func (c *stream) tearDown() {
 	c.disconnect()
 	_ = c.qp.Flush()
 	c.poller.catchUp()
@@ -117,8 +117,8 @@ func (c *Conn) tearDown() {
 	_ = c.endpoint.Close()
 	c.leaveDevice()
 	if established && !peerClosed && !ordinary(cause) {
-		logging.Logger().Warn("connection failed", "transport", c.Network(), "device", c.device.attr.Name,
-			"local", c.LocalAddr().String(), "remote", c.RemoteAddr().String(), "error", cause.Error())
+		logging.Logger().Warn("connection failed", "transport", c.device.network(), "device", c.device.attr.Name,
+			"local", c.names.Load().local.String(), "remote", c.names.Load().remote.String(), "error", cause.Error())
 	}
 }
 
@@ -128,7 +128,7 @@ func ordinary(err error) bool {
 	return errors.Is(err, net.ErrClosed) || ok && e.Type == ibv.EventDisconnected && e.Cause == nil
 }
 
-func (c *Conn) closeQP() {
+func (c *stream) closeQP() {
 	c.mu.Lock()
 	qp := c.qp
 	c.qp = nil
@@ -143,7 +143,7 @@ func (c *Conn) closeQP() {
 }
 
 // leaveDevice returns the connection's buffers, which the QP no longer has.
-func (c *Conn) leaveDevice() {
+func (c *stream) leaveDevice() {
 	d := c.device
 	c.mu.Lock()
 	for slot, ok := c.slots.Free(); ok; slot, ok = c.slots.Free() {
@@ -170,7 +170,7 @@ func (c *Conn) leaveDevice() {
 }
 
 // disconnect waits for the peer's answer where a flush could undo the close.
-func (c *Conn) disconnect() {
+func (c *stream) disconnect() {
 	c.mu.Lock()
 	farewell := c.farewell
 	c.mu.Unlock()

@@ -54,7 +54,7 @@ var (
 
 // A waiter is the one call that may be blocked in one direction.
 type waiter struct {
-	// state leaves idle, and returns to it, only under Conn.mu.
+	// state leaves idle, and returns to it, only under stream.mu.
 	state  atomic.Uint32
 	unpark chan struct{}
 	// misses is how badly spinning has paid, and skips how many waits are still
@@ -65,7 +65,7 @@ type waiter struct {
 
 // wait releases c.mu until wake is called on w. The caller checks again what it
 // was waiting for.
-func (c *Conn) wait(w *waiter) {
+func (c *stream) wait(w *waiter) {
 	if w.unpark == nil {
 		w.unpark = make(chan struct{}, 1)
 	}
@@ -91,7 +91,7 @@ func (c *Conn) wait(w *waiter) {
 }
 
 // wake ends a wait on w, if there is one. The caller holds c.mu.
-func (c *Conn) wake(w *waiter) {
+func (c *stream) wake(w *waiter) {
 	if w.state.Load() != waiterIdle && w.state.Swap(waiterIdle) == waiterParked {
 		p := c.poller
 		p.dependents.Add(-1)
@@ -102,7 +102,7 @@ func (c *Conn) wake(w *waiter) {
 	}
 }
 
-func (c *Conn) wakeAll() {
+func (c *stream) wakeAll() {
 	c.wake(&c.reader)
 	c.wake(&c.writer)
 	c.wake(&c.closer)

@@ -32,20 +32,20 @@ func (t *windowTuner) fix(size int) {
 	t.size, t.fixed = min(max(size, minWindow), credits.MaxWindow), true
 }
 
-func (c *Conn) windowSize() int {
+func (c *stream) windowSize() int {
 	if c.inbox.memory.spent() {
 		return min(c.window.size, pressedWindow)
 	}
 	return c.window.size
 }
 
-func (c *Conn) windowUpdateDue() bool {
+func (c *stream) windowUpdateDue() bool {
 	return !c.finReceived && !c.closed && c.recvWindow.UpdateDue(c.windowSize())
 }
 
 // consumed reopens the window by n bytes that the application took, and doubles
 // it if it is the window, not the reader, that holds the peer back.
-func (c *Conn) consumed(n int) {
+func (c *stream) consumed(n int) {
 	c.recvWindow.Consumed(n)
 	t := &c.window
 	if !t.fixed && t.size < maxWindow && c.recvWindow.Promised() <= t.size*3/4 && c.recvWindow.Unread() <= t.size/2 {

@@ -24,7 +24,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 }
 
 // endWrite releases c.mu and c.writers.
-func (c *Conn) endWrite() {
+func (c *stream) endWrite() {
 	if c.offered != nil {
 		c.device.sends.release(c.offered)
 		c.offered = nil
@@ -37,7 +37,7 @@ func (c *Conn) endWrite() {
 	}
 }
 
-func (c *Conn) write(p []byte) (n int, err error) {
+func (c *stream) write(p []byte) (n int, err error) {
 	gather := len(p) < c.maxPayload
 	for {
 		if err := c.writeError(); err != nil {
@@ -60,7 +60,7 @@ func (c *Conn) write(p []byte) (n int, err error) {
 	}
 }
 
-func (c *Conn) writeError() error {
+func (c *stream) writeError() error {
 	switch {
 	case c.closed:
 		return net.ErrClosed
@@ -76,7 +76,7 @@ func (c *Conn) writeError() error {
 	return c.cause
 }
 
-func (c *Conn) waitToSend() {
+func (c *stream) waitToSend() {
 	switch {
 	case c.phase != phaseOpen:
 	case c.sendWindow.Room() == 0:
@@ -90,13 +90,13 @@ func (c *Conn) waitToSend() {
 }
 
 // writable reports whether a blocked writer could do something now.
-func (c *Conn) writable() bool {
+func (c *stream) writable() bool {
 	return c.sendWindow.Room() > 0 && (c.staged != nil || c.canSendData())
 }
 
 // accept takes as much of p as can go without waiting. With gather, the bytes
 // may stay behind a signaled send for later ones to join them.
-func (c *Conn) accept(p []byte, gather bool) int {
+func (c *stream) accept(p []byte, gather bool) int {
 	if c.phase != phaseOpen || !c.writable() {
 		return 0
 	}
@@ -126,7 +126,7 @@ func (c *Conn) accept(p []byte, gather bool) int {
 	return len(p)
 }
 
-func (c *Conn) stage(p []byte) int {
+func (c *stream) stage(p []byte) int {
 	n := copy(c.staged.Buf[wire.HeaderSize+c.stagedLen:wire.HeaderSize+c.maxPayload], p)
 	c.sendWindow.Spend(n)
 	if c.stagedLen += n; c.stagedLen == c.maxPayload {
@@ -136,7 +136,7 @@ func (c *Conn) stage(p []byte) int {
 }
 
 // sendChain copies p into b and further buffers, and posts them together.
-func (c *Conn) sendChain(b *buffer, p []byte) (total int) {
+func (c *stream) sendChain(b *buffer, p []byte) (total int) {
 	for b != nil {
 		n := copy(b.Buf[wire.HeaderSize:wire.HeaderSize+c.maxPayload], p[total:])
 		c.sendWindow.Spend(n)
@@ -152,18 +152,18 @@ func (c *Conn) sendChain(b *buffer, p []byte) (total int) {
 }
 
 // roomForTwo reports whether another segment could follow the one in hand.
-func (c *Conn) roomForTwo() bool {
+func (c *stream) roomForTwo() bool {
 	return c.chained+2 <= chainLength && c.credits.Spare() >= 2 && !c.slots.Low(dataReserve+1) &&
 		c.mayHold(c.buffersInFlight+2)
 }
 
-func (c *Conn) mayHold(buffers int) bool {
+func (c *stream) mayHold(buffers int) bool {
 	return buffers == 1 || buffers*c.device.size.segment <= c.writeBuffer
 }
 
 // sendBuffer returns a buffer, or nil. If one is needed, the writer is then
 // sure to be woken, unless stuck says that there is no point in waiting.
-func (c *Conn) sendBuffer(needed bool) (b *buffer, stuck bool) {
+func (c *stream) sendBuffer(needed bool) (b *buffer, stuck bool) {
 	switch {
 	case c.offered != nil:
 		b, c.offered = c.offered, nil
@@ -181,7 +181,7 @@ func (c *Conn) sendBuffer(needed bool) (b *buffer, stuck bool) {
 
 // offerBuffer ends the connection's turn in the send pool's queue. b is nil if
 // the pool is stuck.
-func (c *Conn) offerBuffer(b *buffer) {
+func (c *stream) offerBuffer(b *buffer) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.queued = false

@@ -6,6 +6,12 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/rdmacore"
+	"github.com/rsock-go/rnet/ibv/shm"
+	"github.com/rsock-go/rnet/rsock"
 )
 
 const (
@@ -64,4 +70,27 @@ func memoryLimitFromEnv() (int64, error) {
 		return 0, fmt.Errorf("%s: %q is not a positive size such as 67108864 or 64MiB", envMemoryLimit, value)
 	}
 	return size << shift, nil
+}
+
+var processHost = sync.OnceValues(hostFromEnv)
+
+// Default returns the process's host. It fails if the environment is malformed.
+func Default() (*Host, error) { return processHost() }
+
+func hostFromEnv() (*Host, error) {
+	users, err := shmUsersFromEnv()
+	if err != nil {
+		return nil, err
+	}
+	limit, err := memoryLimitFromEnv()
+	if err != nil {
+		return nil, err
+	}
+	h := newHost(
+		func() (ibv.Provider, error) { return shm.New(shm.Config{Users: users}) },
+		func() (ibv.Provider, error) { return rdmacore.New() },
+		rsock.StackConfig{},
+	)
+	h.stacks[RDMA].cfg.MemoryLimit = limit
+	return h, nil
 }

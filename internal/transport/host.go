@@ -10,8 +10,6 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/ibv/rdmacore"
-	"github.com/rsock-go/rnet/ibv/shm"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -55,29 +53,6 @@ func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 		h.stacks[kind].cfg.Network = kind.String()
 	}
 	return h
-}
-
-var processHost = sync.OnceValues(hostFromEnv)
-
-// Default returns the process's host. It fails if the environment is malformed.
-func Default() (*Host, error) { return processHost() }
-
-func hostFromEnv() (*Host, error) {
-	users, err := shmUsersFromEnv()
-	if err != nil {
-		return nil, err
-	}
-	limit, err := memoryLimitFromEnv()
-	if err != nil {
-		return nil, err
-	}
-	h := newHost(
-		func() (ibv.Provider, error) { return shm.New(shm.Config{Users: users}) },
-		func() (ibv.Provider, error) { return rdmacore.New() },
-		rsock.StackConfig{},
-	)
-	h.stacks[RDMA].cfg.MemoryLimit = limit
-	return h, nil
 }
 
 type hostKey struct{}
