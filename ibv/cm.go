@@ -60,6 +60,10 @@ type Path struct {
 	// AckTimeout is the wait before a packet is sent again, rounded up to
 	// 4.096 µs times a power of two. Zero keeps the route's own.
 	AckTimeout time.Duration
+	// AvoidTCPPorts rules out devices that connect through real TCP ports, as
+	// iWARP does. A dial over one fails with ErrTCPPorts before it sends
+	// anything, and a listener binds nothing on them.
+	AvoidTCPPorts bool
 }
 
 // A Listener yields connection requests. It outlives the removal of a device,

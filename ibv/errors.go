@@ -13,6 +13,9 @@ var (
 	// ErrNoRoute is matched when no device of the provider leads to an address.
 	// Such errors also match ENETUNREACH or EHOSTUNREACH.
 	ErrNoRoute = errors.New("no device routes to the address")
+	// ErrTCPPorts is matched when [Path.AvoidTCPPorts] rules out the only
+	// device that would serve. Such errors also match ErrNoRoute.
+	ErrTCPPorts = errors.New("the adapter is iWARP, whose ports are TCP's own")
 )
 
 // A RejectError is a refused connection request. It matches ECONNREFUSED.
