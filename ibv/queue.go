@@ -81,7 +81,8 @@ type QPConfig struct {
 // A QP is a reliable-connected queue pair. A failed request puts it in the
 // error state, where every other request, present or later, completes with
 // StatusFlushed, signaled or not. On iWARP the end of the connection does so
-// too, and a later post may instead fail with a *StatusError of StatusFlushed.
+// too. On some devices, of any kind, a later post instead fails with a
+// *StatusError of StatusFlushed.
 type QP interface {
 	// Num is unique on the device until Close, and may then be used again.
 	Num() uint32

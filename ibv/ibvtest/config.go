@@ -14,12 +14,31 @@ type Config struct {
 	// into several buffers. A send completes once it is buffered locally. What is
 	// buffered still arrives after Disconnect, but is lost if the QP is flushed
 	// or closed before that.
+	// Its ports are TCP's: see [Host.HoldTCPPort].
 	IWARP bool
+	// IWARPNet makes iWARP of only those devices whose first address is in it.
+	// They cannot connect to the others.
+	IWARPNet netip.Prefix
+	// IPv4Only makes devices refuse to listen or connect on IPv6. A listener on
+	// the unspecified IPv6 address still serves IPv4.
+	IPv4Only bool
+	// NoAtomics takes away atomics.
+	NoAtomics bool
+	// NoLastWQEEvent makes Flush of a QP with an SRQ take 20 ms, as it does where
+	// the device never says that it is done.
+	NoLastWQEEvent bool
+	// RefusesLatePosts makes a failed QP refuse posts, as it does on iWARP.
+	RefusesLatePosts bool
 	// NoSRQ takes away shared receive queues.
 	NoSRQ bool
 	// MaxInline is the largest inline size granted. Zero means 256, and a
 	// negative value none.
 	MaxInline int
+	// InlineFirstEntryOnly makes an inline request lose all but the first entry of
+	// its list, with no error.
+	InlineFirstEntryOnly bool
+	// MaxSGE bounds a gather list. Zero means 16.
+	MaxSGE int
 	// MaxQP and MaxCQEntries are each device's limits. Zero means 262,144 QPs
 	// and 4,194,303 entries.
 	MaxQP, MaxCQEntries int
@@ -31,6 +50,12 @@ type Config struct {
 	// Memlock bounds the bytes that a host pins, in regions and in the rings of
 	// its queues, and makes its devices report PinsMemory. Zero means no bound.
 	Memlock int64
+	// PageSize is the unit in which each region and ring is pinned, a power of
+	// two. Zero means 4096.
+	PageSize int
+	// MLX5Rings gives queues the sizes that they have on mlx5, with their doorbell
+	// pages, and grants all the inline room that a send entry then has.
+	MLX5Rings bool
 
 	// MaxDelay bounds the random delay of each delivery, acknowledgement,
 	// notification and event. With zero, a send is delivered and completed
@@ -78,6 +103,9 @@ type Counters struct {
 	Polls, Arms, Wakeups int64
 	// RNRs counts the host's sends that found no receive.
 	RNRs int64
+	// TCPListens counts the listeners that took a TCP port on an iWARP device,
+	// and TCPDials the requests that such a device sent to one.
+	TCPListens, TCPDials int64
 	// PinnedBytes is what counts against Config.Memlock now.
 	PinnedBytes int64
 }
@@ -85,11 +113,12 @@ type Counters struct {
 // Limits of every simulated device.
 const (
 	maxQueueDepth = 32768
-	maxSGE        = 16
 	maxReadDepth  = 16
 	pageSize      = 4096
 	// headSize is what SkipPayload moves.
 	headSize = 64
+	// lastWQEGrace is what Flush takes with NoLastWQEEvent.
+	lastWQEGrace = 20 * time.Millisecond
 )
 
 func (c Config) withDefaults() Config {
@@ -97,18 +126,24 @@ func (c Config) withDefaults() Config {
 	c.MaxQP = cmp.Or(c.MaxQP, 1<<18)
 	c.MaxCQEntries = cmp.Or(c.MaxCQEntries, 1<<22-1)
 	c.Vectors = cmp.Or(c.Vectors, 4)
+	c.MaxSGE = cmp.Or(c.MaxSGE, 16)
+	c.PageSize = cmp.Or(c.PageSize, pageSize)
 	c.Ports = cmp.Or(c.Ports, 1)
 	c.RetryTimeout = cmp.Or(c.RetryTimeout, 20*time.Millisecond+20*c.MaxDelay)
 	return c
 }
 
-func (c *Config) maxReadSGE() int {
-	if c.IWARP {
-		return 1
+func (c *Config) maxSRQDepth() int {
+	switch {
+	case c.NoSRQ:
+		return 0
+	case c.MLX5Rings:
+		return maxQueueDepth - 1
 	}
-	return maxSGE
+	return maxQueueDepth
 }
 
 func (c *Config) valid() bool {
-	return min(c.MaxQP, c.MaxCQEntries, c.Vectors, c.Ports) >= 0 && c.Memlock >= 0 && min(c.MaxDelay, c.RetryTimeout) >= 0
+	return min(c.MaxQP, c.MaxCQEntries, c.Vectors, c.Ports) >= 0 && c.Memlock >= 0 && min(c.MaxDelay, c.RetryTimeout) >= 0 &&
+		(c.MaxSGE == 0 || c.MaxSGE >= 2) && (c.PageSize == 0 || c.PageSize >= pageSize && c.PageSize&(c.PageSize-1) == 0)
 }

@@ -2,7 +2,6 @@ package ibvtest
 
 import (
 	"fmt"
-	"math/bits"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -12,16 +11,13 @@ import (
 	"github.com/rsock-go/rnet/internal/census"
 )
 
-// cqeSize is the pinned size of a CQ entry on mlx5.
-const cqeSize = 64
-
 var errDeadCQ = fmt.Errorf("ibvtest: the CQ is dead: %w", syscall.EIO)
 
 type cq struct {
 	dev     *device
 	onEvent func(ibv.Event)
 	size    int
-	pinned  int64
+	ring    ring
 	qps     int
 	entries fifo[entry]
 
@@ -51,14 +47,6 @@ type entry struct {
 
 var _ ibv.ResizableCQ = (*cq)(nil)
 
-// ringSize is the memory of a ring, which adapters make a power of two.
-func ringSize(slots, slotSize int) int {
-	if slots == 0 {
-		return 0
-	}
-	return 1 << bits.Len(uint(slots*slotSize-1))
-}
-
 func (d *device) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 	f := d.f
 	f.mu.Lock()
@@ -69,8 +57,12 @@ func (d *device) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 	if cfg.Vector < 0 || cfg.Vector >= f.cfg.Vectors {
 		return nil, invalid("CreateCQ: no vector %d", cfg.Vector)
 	}
-	c := &cq{dev: d, onEvent: cfg.OnEvent}
-	if err := c.setSize(cfg.Entries); err != nil {
+	c := &cq{dev: d, size: cfg.Entries, onEvent: cfg.OnEvent}
+	err := c.checkSize(cfg.Entries)
+	if err == nil {
+		c.ring, err = d.pinRing(f.cfg.cqRing(cfg.Entries))
+	}
+	if err != nil {
 		return nil, err
 	}
 	c.changed.L = &f.mu
@@ -83,17 +75,24 @@ func (d *device) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 	return c, nil
 }
 
-// setSize pins the new ring before it lets go of the old, as adapters do.
-func (c *cq) setSize(entries int) error {
+func (c *cq) checkSize(entries int) error {
 	if limit := c.dev.f.cfg.MaxCQEntries; entries < max(c.entries.len, 1) || entries > limit {
 		return invalid("CQ of %d entries, with %d queued and a limit of %d", entries, c.entries.len, limit)
 	}
-	pinned, err := c.dev.host.pin(ringSize(entries, cqeSize))
+	return nil
+}
+
+// setSize pins the new ring before it lets go of the old, as adapters do.
+func (c *cq) setSize(entries int) error {
+	if err := c.checkSize(entries); err != nil {
+		return err
+	}
+	pinned, err := c.dev.host.pin(c.dev.f.cfg.cqRing(entries))
 	if err != nil {
 		return err
 	}
-	c.dev.host.unpin(c.pinned)
-	c.size, c.pinned = entries, pinned
+	c.dev.host.unpin(c.ring.pinned)
+	c.size, c.ring.pinned = entries, pinned
 	return nil
 }
 
@@ -226,7 +225,7 @@ func (c *cq) Close() error {
 	c.idle.Store(false)
 	c.changed.Broadcast()
 	d.cqs = without(d.cqs, c)
-	d.host.unpin(c.pinned)
+	d.unpinRing(c.ring)
 	d.f.closed(census.CQ)
 	return d.host.call("CQ.Close")
 }

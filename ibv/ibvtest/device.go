@@ -16,6 +16,7 @@ type adapter struct {
 	host   *Host
 	name   string
 	ports  []*port
+	iWARP  bool
 	absent bool
 	device *device // nil while nobody has it open
 }
@@ -47,12 +48,14 @@ type device struct {
 	adapter *adapter
 	refs    int
 	dead    bool
+	iWARP   bool
 
 	pds         int
 	cqs         []*cq
 	srqs        []*srq
 	qps         []*qp // by number, less firstQPNum
 	freeQPs     []int // the gaps in qps, the newest last
+	doorbells   []*doorbellPage
 	endpoints   list.List
 	subscribers []*func(ibv.Event)
 	eventLine   fifo[func()]
@@ -62,7 +65,7 @@ var _ ibv.PortTables = (*device)(nil)
 
 func (a *adapter) retain() *device {
 	if a.device == nil {
-		a.device = &device{f: a.host.f, host: a.host, adapter: a}
+		a.device = &device{f: a.host.f, host: a.host, adapter: a, iWARP: a.iWARP}
 		a.host.f.opened(census.Device)
 	}
 	a.device.refs++
@@ -89,7 +92,7 @@ func invalid(format string, args ...any) error {
 
 func (d *device) Attr() ibv.DeviceAttr {
 	cfg := &d.f.cfg
-	attr := ibv.DeviceAttr{
+	return ibv.DeviceAttr{
 		Name:              d.adapter.name,
 		Ports:             len(d.adapter.ports),
 		CompletionVectors: cfg.Vectors,
@@ -98,19 +101,24 @@ func (d *device) Attr() ibv.DeviceAttr {
 		MaxCQEntries:      cfg.MaxCQEntries,
 		MaxSendDepth:      maxQueueDepth,
 		MaxRecvDepth:      maxQueueDepth,
-		MaxSGE:            maxSGE,
-		MaxReadSGE:        cfg.maxReadSGE(),
+		MaxSRQDepth:       cfg.maxSRQDepth(),
+		MaxSGE:            cfg.MaxSGE,
+		MaxReadSGE:        d.maxReadSGE(),
 		MaxResponderDepth: maxReadDepth,
 		MaxInitiatorDepth: maxReadDepth,
-		RetriesRNR:        !cfg.IWARP,
+		RetriesRNR:        !d.iWARP,
 		PinsMemory:        cfg.Memlock > 0,
+		PageSize:          cfg.PageSize,
 		OneSided:          true,
-		Atomics:           !cfg.IWARP,
+		Atomics:           !d.iWARP && !cfg.NoAtomics,
 	}
-	if !cfg.NoSRQ {
-		attr.MaxSRQDepth = maxQueueDepth
+}
+
+func (d *device) maxReadSGE() int {
+	if d.iWARP {
+		return 1
 	}
-	return attr
+	return d.f.cfg.MaxSGE
 }
 
 // queryEntry begins a query of one of a port's tables, which have one entry.
@@ -132,7 +140,7 @@ func (d *device) QueryPort(num int) (ibv.PortAttr, error) {
 		return ibv.PortAttr{}, err
 	}
 	attr := ibv.PortAttr{Active: p.active(), LinkLayer: ibv.LinkInfiniBand, MTU: 4096, LID: p.lid, GIDs: 1, PKeys: 1}
-	if d.f.cfg.IWARP {
+	if d.iWARP {
 		attr.LinkLayer, attr.LID = ibv.LinkEthernet, 0
 	}
 	return attr, nil

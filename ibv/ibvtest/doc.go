@@ -7,6 +7,7 @@
 //
 // Each [Host] is an [ibv.Provider] with every optional interface. A fabric
 // opens no socket, and works inside a testing/synctest bubble or outside one.
+// [Personalities] makes it behave as particular adapters do.
 //
 // # Violations
 //
@@ -22,6 +23,7 @@
 //   - A send buffer changed, or a region closed, before its slot is free.
 //   - A send before the connection allows one, or an operation that the device
 //     or the connection does not have.
+//   - An iWARP request to a port that a plain TCP server holds.
 //   - Objects closed in the wrong order, used after Close, or left open when
 //     the test ends.
 //   - Two goroutines at once polling or waiting on a CQ, or posting to a queue.

@@ -114,8 +114,13 @@ func (e *endpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, 
 	if err := e.agree("Connect", true, params); err != nil {
 		return nil, err
 	}
+	if e.f.cfg.IPv4Only && e.remote.Addr().Is6() {
+		e.state = abandoned
+		return nil, fmt.Errorf("ibvtest: connect to %v: %w", e.remote, syscall.EAFNOSUPPORT)
+	}
 	e.state = connecting
 	if ctx.Err() == nil {
+		e.useTCPPort()
 		e.send(&e.inbox, e.requestArrives)
 	}
 	e.dev.host.await(&e.changed, func() bool { return e.state != connecting }, func() bool { return ctx.Err() != nil })

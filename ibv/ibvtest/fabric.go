@@ -54,7 +54,7 @@ type Fabric struct {
 func NewFabric(t testing.TB, cfg Config) *Fabric {
 	t.Helper()
 	if !cfg.valid() {
-		t.Fatalf("ibvtest: negative limit or time in %+v", cfg)
+		t.Fatalf("ibvtest: a limit, size or time is out of range in %+v", cfg)
 	}
 	f := &Fabric{
 		t:        t,
@@ -77,14 +77,16 @@ func (f *Fabric) Host(addrs ...netip.Addr) *Host {
 	f.t.Helper()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	h := &Host{f: f, listeners: map[uint16][]*listener{}, dialers: map[uint16]int{}}
+	h := &Host{f: f, listeners: map[uint16][]*listener{}, dialers: map[uint16]int{}, tcpServers: map[uint16]bool{}}
 	for i, addr := range addrs {
 		addr = plain(addr)
 		if !addr.IsValid() || addr.IsUnspecified() || addr.IsLoopback() || f.byAddr[addr] != nil {
 			f.t.Fatalf("ibvtest: address %v is taken, or not one that a device can have", addr)
 		}
 		if i%f.cfg.Ports == 0 {
-			h.adapters = append(h.adapters, &adapter{host: h, name: fmt.Sprint("sim", len(h.adapters))})
+			h.adapters = append(h.adapters, &adapter{
+				host: h, name: fmt.Sprint("sim", len(h.adapters)), iWARP: f.cfg.IWARP || f.cfg.IWARPNet.Contains(addr),
+			})
 		}
 		a := h.adapters[len(h.adapters)-1]
 		p := &port{adapter: a, addr: addr, num: len(a.ports) + 1, lid: uint16(len(f.ports) + 1)}

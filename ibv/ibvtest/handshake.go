@@ -13,8 +13,8 @@ const (
 	rejectDataSize  = 148
 )
 
-func (f *Fabric) padded(data []byte, size int) []byte {
-	if f.cfg.IWARP {
+func (e *endpoint) padded(data []byte, size int) []byte {
+	if e.dev.iWARP {
 		return bytes.Clone(data)
 	}
 	padded := make([]byte, size)
@@ -23,7 +23,8 @@ func (f *Fabric) padded(data []byte, size int) []byte {
 }
 
 func (e *endpoint) linked() bool {
-	return e.port.carries() && e.far.carries() && !e.dev.dead && (e.peer == nil || !e.peer.dev.dead)
+	return e.port.carries() && e.far.carries() && e.dev.iWARP == e.far.adapter.iWARP &&
+		!e.dev.dead && (e.peer == nil || !e.peer.dev.dead)
 }
 
 // send carries a connection manager's message. Over a broken link it is tried
@@ -69,19 +70,19 @@ func (e *endpoint) emitLater(event ibv.Event) { e.f.inOrder(&e.inbox, func() { e
 // requestArrives hands the dialer's request to the listener, if there is one.
 func (e *endpoint) requestArrives() {
 	l := e.far.adapter.host.listenerFor(e.remote)
-	if l == nil || !e.far.on(l.opts.Path) || len(l.requests) >= l.opts.Backlog {
-		e.f.later(func() { e.onReject(e.f.padded(nil, rejectDataSize)) })
+	if l == nil || !e.far.on(l.opts.Path) || e.far.refusal(l.addr, l.opts) != nil || len(l.requests) >= l.opts.Backlog {
+		e.f.later(func() { e.onReject(e.padded(nil, rejectDataSize)) })
 		return
 	}
 	e.peer = newEndpoint(e.far, e.port, e.remote, e.local)
-	e.peer.peer, e.peer.request = e, e.f.padded(e.params.PrivateData, requestDataSize)
+	e.peer.peer, e.peer.request = e, e.padded(e.params.PrivateData, requestDataSize)
 	l.requests = append(l.requests, e.peer)
 	l.changed.Broadcast()
 }
 
 func (e *endpoint) reject(privateData []byte) {
 	e.state = abandoned
-	data := e.f.padded(privateData, rejectDataSize)
+	data := e.padded(privateData, rejectDataSize)
 	e.send(&e.peer.inbox, func() { e.peer.onReject(data) })
 }
 
@@ -111,7 +112,7 @@ func (e *endpoint) joinQPs() {
 	q.access = ibv.AccessRemoteWrite | ibv.AccessRemoteRead | ibv.AccessRemoteAtomic
 	q.initiatorDepth, q.responderDepth = e.params.InitiatorDepth, e.params.ResponderDepth
 	q.rnrDelay, q.retryTimeout = e.params.RNRDelay, e.f.cfg.RetryTimeout
-	if !e.f.cfg.IWARP {
+	if !e.dev.iWARP {
 		q.rnrRetry = e.peer.params.RNRRetry
 	}
 	q.setState(ibv.StateReadyToSend)
@@ -125,7 +126,7 @@ func (e *endpoint) onAccept() {
 		e.send(&e.peer.inbox, func() { e.peer.onReject(nil) })
 		return
 	}
-	e.answer = e.f.padded(e.peer.params.PrivateData, acceptDataSize)
+	e.answer = e.padded(e.peer.params.PrivateData, acceptDataSize)
 	e.joinQPs()
 	e.finishConnect(nil)
 	e.send(&e.peer.inbox, e.peer.onConfirm)
@@ -158,7 +159,7 @@ func (e *endpoint) onDisconnect() {
 	// A dialer whose answer an outage held back reports this when that arrives.
 	e.heardHangUp = true
 	if e.state == accepted || e.state == connected {
-		if e.f.cfg.IWARP {
+		if e.dev.iWARP {
 			// The QP ends with its TCP connection, and the event may come later.
 			e.qp.enterError()
 			e.emitLater(ibv.Event{Type: ibv.EventDisconnected})

@@ -19,6 +19,8 @@ type Host struct {
 	listeners map[uint16][]*listener
 	dialers   map[uint16]int // how many endpoints use each port
 	nextPort  int
+	// tcpServers are the ports that HoldTCPPort has taken.
+	tcpServers map[uint16]bool
 
 	counters  Counters
 	idlePolls atomic.Int64 // those that took no lock, and are not in counters
@@ -92,7 +94,8 @@ func (h *Host) call(name string) error {
 
 // pin charges whole pages against Memlock and returns the charge.
 func (h *Host) pin(size int) (int64, error) {
-	charge := (int64(size) + pageSize - 1) &^ (pageSize - 1)
+	page := int64(h.f.cfg.PageSize)
+	charge := (int64(size) + page - 1) &^ (page - 1)
 	if limit := h.f.cfg.Memlock; limit > 0 && charge > limit-h.counters.PinnedBytes {
 		return 0, fmt.Errorf("ibvtest: pin %d bytes with %d of RLIMIT_MEMLOCK's %d in use: %w",
 			charge, h.counters.PinnedBytes, limit, syscall.ENOMEM)

@@ -51,6 +51,9 @@ func (h *Host) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listener
 	if num == 0 || h.dialers[num] > 0 || slices.ContainsFunc(h.listeners[num], clashes) {
 		return nil, fmt.Errorf("ibvtest: bind %v: %w", addr, syscall.EADDRINUSE)
 	}
+	if err := l.attach(); err != nil {
+		return nil, err
+	}
 	l.changed.L = &h.f.mu
 	h.listeners[num] = append(h.listeners[num], l)
 	h.f.opened(census.Listener)

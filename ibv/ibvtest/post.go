@@ -136,11 +136,13 @@ func (q *qp) checkOneSided(req *ibv.OneSidedRequest) error {
 	switch {
 	case req.Op < ibv.OpWrite || req.Op > ibv.OpFetchAdd:
 		return q.f.violation("operation %d is not one-sided", req.Op)
-	case q.f.cfg.IWARP && (atomic || req.Op == ibv.OpWriteImmediate):
+	case q.dev.iWARP && (atomic || req.Op == ibv.OpWriteImmediate):
 		return q.f.violation("iWARP has no atomics and no immediate data")
+	case atomic && q.f.cfg.NoAtomics:
+		return q.f.violation("the device has no atomics")
 	case atomic && (len(req.List) != 1 || len(req.List[0].Buf) != 8):
 		return q.f.violation("an atomic needs one SGE of 8 bytes")
-	case req.Op == ibv.OpRead && len(req.List) > q.f.cfg.maxReadSGE():
+	case req.Op == ibv.OpRead && len(req.List) > q.dev.maxReadSGE():
 		return q.f.violation("a READ into %d buffers, over MaxReadSGE", len(req.List))
 	case fetches && req.Flags&ibv.SendInline != 0:
 		return q.f.violation("a READ or an atomic cannot be inline")
@@ -217,6 +219,9 @@ func (q *qp) fill(r *request, list []ibv.SGE) error {
 }
 
 func (q *qp) fillInline(r *request, list []ibv.SGE) error {
+	if q.f.cfg.InlineFirstEntryOnly && len(list) > 1 {
+		list = list[:1]
+	}
 	for i := range list {
 		buf := list[i].Buf
 		if len(buf) == 0 {

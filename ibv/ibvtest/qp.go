@@ -20,7 +20,7 @@ type qp struct {
 	endpoint *endpoint  // nil for a manual QP
 	onEvent  func(ibv.Event)
 	num      uint32
-	pinned   int64
+	ring     ring
 	unpolled int // its entries in the CQ
 
 	sendDepth, maxSGE, maxInline int
@@ -66,7 +66,7 @@ func (p *pd) newQP(cfg ibv.QPConfig) (*qp, error) {
 	d, f := p.dev, p.dev.f
 	q := &qp{
 		f: f, dev: d, pd: p, onEvent: cfg.OnEvent, state: ibv.StateReset,
-		sendDepth: cfg.SendDepth, maxSGE: max(cfg.MaxSGE, 1), maxInline: min(cfg.Inline, f.cfg.MaxInline),
+		sendDepth: cfg.SendDepth, maxSGE: max(cfg.MaxSGE, 1),
 	}
 	q.cq, _ = cfg.CQ.(*cq)
 	if q.srq, _ = cfg.SRQ.(*srq); q.srq != nil {
@@ -78,20 +78,26 @@ func (p *pd) newQP(cfg ibv.QPConfig) (*qp, error) {
 	case cfg.SRQ != nil && (q.srq == nil || q.srq.pd.dev != d || q.srq.closed):
 		return nil, f.violation("CreateQP with an SRQ that is closed or of another device")
 	case min(cfg.SendDepth, cfg.RecvDepth, cfg.MaxSGE, cfg.Inline) < 0,
-		max(cfg.SendDepth, cfg.RecvDepth) > maxQueueDepth, cfg.MaxSGE > maxSGE:
+		max(cfg.SendDepth, cfg.RecvDepth) > maxQueueDepth, cfg.MaxSGE > f.cfg.MaxSGE:
 		return nil, invalid("QP with depths %d and %d, %d SGEs and %d bytes inline", cfg.SendDepth, cfg.RecvDepth, cfg.MaxSGE, cfg.Inline)
 	case q.cq.dead || q.srq != nil && q.srq.dead:
 		return nil, fmt.Errorf("ibvtest: CreateQP on a CQ or SRQ in error: %w", syscall.EIO)
 	case len(d.qps)-len(d.freeQPs) >= f.cfg.MaxQP:
 		return nil, fmt.Errorf("ibvtest: all %d QPs of the device are in use: %w", f.cfg.MaxQP, syscall.ENOMEM)
 	}
-	// As on mlx5, a send slot is a header and the larger of the list and the
-	// inline data, in blocks of 64 bytes.
-	slotSize := (32 + max(16*q.maxSGE, 4+q.maxInline) + 63) &^ 63
+	slotSize, granted := f.cfg.sendSlot(q.maxSGE, cfg.Inline)
+	size := ringSize(q.sendDepth, slotSize)
+	if f.cfg.MLX5Rings && size > mlx5MaxSendRing {
+		return nil, invalid("send ring of %d bytes", size)
+	}
+	if q.srq == nil {
+		size += f.cfg.recvRing(cfg.RecvDepth)
+	}
 	var err error
-	if q.pinned, err = d.host.pin(ringSize(q.sendDepth, slotSize) + ringSize(cfg.RecvDepth, recvSlotSize)); err != nil {
+	if q.ring, err = d.pinRing(size); err != nil {
 		return nil, err
 	}
+	q.maxInline = granted
 	if q.srq != nil {
 		q.rq = &q.srq.recvQueue
 		q.srq.qps++
@@ -161,15 +167,23 @@ func (q *qp) PostRecv(requests []ibv.RecvRequest) (int, error) {
 	return n, err
 }
 
-// refusesPosts is what cxgb4 and siw do instead of flushing a late request.
+// refusesPosts is what cxgb4, siw and MANA do instead of flushing a late request.
 func (q *qp) refusesPosts() error {
-	if q.failed && q.f.cfg.IWARP {
+	if q.failed && (q.dev.iWARP || q.f.cfg.RefusesLatePosts) {
 		return &ibv.StatusError{Status: ibv.StatusFlushed}
 	}
 	return nil
 }
 
 func (q *qp) Flush() error {
+	err := q.fail()
+	if err == nil && q.srq != nil && q.f.cfg.NoLastWQEEvent {
+		time.Sleep(lastWQEGrace)
+	}
+	return err
+}
+
+func (q *qp) fail() error {
 	q.f.mu.Lock()
 	defer q.f.mu.Unlock()
 	if err := q.dev.enter("QP.Flush", q.closed); err != nil {
@@ -201,7 +215,7 @@ func (q *qp) enterError() {
 func (q *qp) leaveConnection() {
 	if !q.draining {
 		q.dropSocket()
-		if q.f.cfg.IWARP {
+		if q.dev.iWARP {
 			// The QP is the TCP connection, and takes it along.
 			q.endpoint.hangUp()
 		}
@@ -218,7 +232,7 @@ func (q *qp) flush() {
 	for q.completed < q.executed {
 		// On iWARP a refusal comes with the end of the connection.
 		status := (*q.sq.at(int(q.completed - q.retired))).status
-		if status == ibv.StatusSuccess || !q.f.cfg.IWARP {
+		if status == ibv.StatusSuccess || !q.dev.iWARP {
 			status = ibv.StatusFlushed
 		}
 		q.complete(status)
@@ -253,7 +267,7 @@ func (q *qp) Close() error {
 	d.qps[index], d.freeQPs = nil, append(d.freeQPs, index)
 	q.cq.qps--
 	q.pd.users--
-	d.host.unpin(q.pinned)
+	d.unpinRing(q.ring)
 	q.f.closed(census.QP)
 	return d.host.call("QP.Close")
 }

@@ -10,12 +10,6 @@ import (
 	"github.com/rsock-go/rnet/internal/census"
 )
 
-// The pinned sizes of a receive slot on mlx5.
-const (
-	recvSlotSize = 16
-	srqSlotSize  = 32
-)
-
 // A recvQueue is a QP's own receive queue, or the inside of an SRQ.
 type recvQueue struct {
 	pd      *pd
@@ -93,7 +87,7 @@ type srq struct {
 	recvQueue
 	onEvent      func(ibv.Event)
 	limit        int
-	pinned       int64
+	ring         ring
 	qps          int
 	dead, closed bool
 }
@@ -108,14 +102,14 @@ func (p *pd) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	if d.f.cfg.NoSRQ {
 		return nil, fmt.Errorf("ibvtest: CreateSRQ: %w", errors.ErrUnsupported)
 	}
-	if cfg.Depth < 1 || cfg.Depth > maxQueueDepth {
+	if cfg.Depth < 1 || cfg.Depth > d.f.cfg.maxSRQDepth() {
 		return nil, invalid("SRQ of depth %d", cfg.Depth)
 	}
-	pinned, err := d.host.pin(ringSize(cfg.Depth, srqSlotSize))
+	ring, err := d.pinRing(d.f.cfg.srqRing(cfg.Depth))
 	if err != nil {
 		return nil, err
 	}
-	s := &srq{recvQueue: recvQueue{pd: p, depth: cfg.Depth}, onEvent: cfg.OnEvent, pinned: pinned}
+	s := &srq{recvQueue: recvQueue{pd: p, depth: cfg.Depth}, onEvent: cfg.OnEvent, ring: ring}
 	p.users++
 	d.srqs = append(d.srqs, s)
 	d.f.opened(census.SRQ)
@@ -195,7 +189,7 @@ func (s *srq) Close() error {
 	s.discard()
 	s.pd.users--
 	d.srqs = without(d.srqs, s)
-	d.host.unpin(s.pinned)
+	d.unpinRing(s.ring)
 	d.f.closed(census.SRQ)
 	return d.host.call("SRQ.Close")
 }

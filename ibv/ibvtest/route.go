@@ -40,6 +40,8 @@ func (h *Host) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOpt
 	switch {
 	case near == nil || from.IsLoopback() && far != nil && far.adapter.host != h:
 		return nil, fmt.Errorf("ibvtest: resolve %v: %w: %w", to, ibv.ErrNoRoute, syscall.ENETUNREACH)
+	case near.ruledOut(opts.Path):
+		return nil, near.errTCPPorts()
 	case far == nil || !far.carries() || !near.carries():
 		return nil, fmt.Errorf("ibvtest: resolve %v: %w: %w", to, ibv.ErrNoRoute, syscall.EHOSTUNREACH)
 	case from.IsValid():
@@ -69,7 +71,11 @@ func (h *Host) route(from, to netip.Addr, path ibv.Path) *port {
 		fits := p.active() && p.on(path) &&
 			(to.IsLoopback() || p.addr.Is4() == to.Is4()) &&
 			(!from.IsValid() || from.IsLoopback() || from == p.addr)
-		if fits && (best == nil || !to.IsLoopback() && closer(p.addr, best.addr, to)) {
+		switch {
+		case !fits:
+		case best == nil,
+			to.IsLoopback() && best.ruledOut(path) && !p.ruledOut(path),
+			!to.IsLoopback() && closer(p.addr, best.addr, to):
 			best = p
 		}
 	}

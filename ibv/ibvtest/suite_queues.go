@@ -39,7 +39,11 @@ func checkInline(x *fixture) {
 	size := min(client.qp.MaxInline(), 4096)
 	x.needs(size >= 2, "inline sends")
 	data, r := pattern(size, 1), server.offer(size)
-	id := client.post(ibv.OpSend, ibv.SendSignaled|ibv.SendInline, ibv.SGE{Buf: data[:1]}, ibv.SGE{Buf: data[1:]})
+	list := []ibv.SGE{{Buf: data}}
+	if client.attr.CopiesOnPost {
+		list = []ibv.SGE{{Buf: data[:1]}, {Buf: data[1:]}}
+	}
+	id := client.post(ibv.OpSend, ibv.SendSignaled|ibv.SendInline, list...)
 	clear(data)
 	client.succeeds(id, ibv.OpSend)
 	server.receives(r, pattern(size, 1))
@@ -131,7 +135,18 @@ func checkTooLong(x *fixture) {
 	// On iWARP the send has completed before the peer sees it.
 	if client.attr.RetriesRNR {
 		client.fails(id, ibv.StatusRemoteInvalidRequest, ibv.StatusRemoteOperation)
-		client.fails(client.send([]byte("late")), ibv.StatusFlushed)
+		client.flushesLatePost()
+	}
+}
+
+// flushesLatePost has a failed QP flush a send, or else refuse it as flushed.
+func (e *end) flushesLatePost() {
+	late := []ibv.SendRequest{{ID: e.newID(), List: []ibv.SGE{e.buffer(8)}}}
+	if n, err := e.qp.PostSend(late); err != nil {
+		require.Equal(e.t, &ibv.StatusError{Status: ibv.StatusFlushed}, err)
+	} else {
+		e.posted(1, n, err)
+		e.fails(late[0].ID, ibv.StatusFlushed)
 	}
 }
 
@@ -148,13 +163,7 @@ func checkFlush(x *fixture) {
 	for _, id := range pending {
 		client.fails(id, ibv.StatusFlushed)
 	}
-	late := []ibv.SendRequest{{ID: client.newID(), List: []ibv.SGE{client.buffer(8)}}}
-	if n, err := client.qp.PostSend(late); err != nil && !client.attr.RetriesRNR {
-		require.Equal(x.t, &ibv.StatusError{Status: ibv.StatusFlushed}, err)
-	} else {
-		client.posted(1, n, err)
-		client.fails(late[0].ID, ibv.StatusFlushed)
-	}
+	client.flushesLatePost()
 	client.expectNothing()
 	if q, ok := client.qp.(ibv.QueryableQP); ok {
 		attr, err := q.Query()

@@ -33,6 +33,11 @@ func TestSuite(t *testing.T) {
 			RunSuite(t, func(t *testing.T) Rig { return twoHosts(t, cfg) })
 		})
 	}
+	for _, p := range Personalities() {
+		t.Run(p.Name, func(t *testing.T) {
+			RunSuite(t, func(t *testing.T) Rig { return twoHosts(t, p.Config) })
+		})
+	}
 	t.Run("loopback", func(t *testing.T) {
 		RunSuite(t, func(t *testing.T) Rig {
 			h := NewFabric(t, Config{}).Host(netip.MustParseAddr("fd00::1"))
