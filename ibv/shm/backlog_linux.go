@@ -40,24 +40,28 @@ func (b *backlog) pop() {
 	}
 }
 
-func (q *qp) enqueue(t ticket, list []ibv.SGE, size int) {
+func (q *qp) enqueue(t ticket, list []ibv.SGE, size int) error {
 	s, _ := queuedSends.Get().(*queuedSend)
 	s.ticket = t
 	s.message[0].Buf = slices.Grow(s.message[0].Buf[:0], size)[:size]
-	gather(s.message[0].Buf, list)
+	if _, ok := gather(s.message[0].Buf, list); !ok {
+		queuedSends.Put(s)
+		return q.takeBack()
+	}
 	if q.state == qpReady && !t.probe {
 		q.link.tx.rnrCount.Add(1)
 	}
 	b := &q.backlog
 	if b.last != nil {
 		b.last.next, b.last = s, s
-		return
+		return nil
 	}
 	b.first, b.last = s, s
 	if q.state == qpReady {
 		q.joinRotation()
 		q.startPatience()
 	}
+	return nil
 }
 
 // startPatience fails the first queued send if it outwaits the peer's RNR retries.
@@ -144,6 +148,8 @@ func (l *link) drainBacklog() {
 			}
 		case tooLong:
 			q.fail(ibv.StatusRemoteInvalidRequest)
+		case unreadable:
+			q.fail(ibv.StatusLocalProtection)
 		case delivered:
 			q.complete(s.ticket)
 			q.backlog.pop()

@@ -4,6 +4,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/rsock-go/rnet/ibv"
 )
 
@@ -37,6 +39,8 @@ const (
 	delivered outcome = iota
 	noReceive
 	tooLong
+	// unreadable says that the message's own memory faulted. Nothing was published.
+	unreadable
 )
 
 func (q *qp) PostSend(requests []ibv.SendRequest) (n int, err error) {
@@ -93,8 +97,7 @@ func (q *qp) post(r *ibv.SendRequest) error {
 	case !inline && !q.registered(r.List):
 		status = ibv.StatusLocalProtection
 	case q.state == qpHeld || q.backlog.first != nil || l.tx.turn != nil && !probe && q.patience != 0:
-		q.enqueue(t, r.List, size)
-		return nil
+		return q.enqueue(t, r.List, size)
 	case probe:
 		q.complete(t)
 		return nil
@@ -103,12 +106,13 @@ func (q *qp) post(r *ibv.SendRequest) error {
 		case delivered:
 			q.complete(t)
 			return nil
+		case unreadable:
+			return q.takeBack()
 		case tooLong:
 			status = ibv.StatusRemoteInvalidRequest
 		case noReceive:
 			if q.patience != 0 || l.ended() {
-				q.enqueue(t, r.List, size)
-				return nil
+				return q.enqueue(t, r.List, size)
 			}
 			l.tx.rnrCount.Add(1)
 			status = ibv.StatusRNRRetryExceeded
@@ -119,6 +123,12 @@ func (q *qp) post(r *ibv.SendRequest) error {
 	}
 	q.completeFailed(t, status)
 	return nil
+}
+
+// takeBack undoes the post of a request whose memory faults.
+func (q *qp) takeBack() error {
+	q.sequence--
+	return unix.EFAULT
 }
 
 func (q *qp) registered(list []ibv.SGE) bool {
@@ -177,13 +187,18 @@ func (l *link) publish(num uint32, list []ibv.SGE, size int) outcome {
 		return noReceive
 	}
 	s, result := &peer.slots[i], delivered
-	switch {
-	case uint64(size) > length:
+	into := s.payload[:]
+	if size > slotPayload {
+		into = peer.arena[offset : offset+length]
+	}
+	if uint64(size) > length {
 		result = tooLong
-	case size <= slotPayload:
-		gather(s.payload[:], list)
-	default:
-		gather(peer.arena[offset:offset+length], list)
+	} else if fault, ok := gather(into, list); !ok {
+		if !holds(into, fault) {
+			return unreadable
+		}
+		l.end(exhausted("the host has no page for the peer's receive buffer"))
+		return noReceive
 	}
 	s.qp, s.length = num, uint32(size)
 	tx.next++
@@ -204,10 +219,4 @@ func (l *link) findReceive() bool {
 	}
 	tx.next, tx.posted = next, posted
 	return next < posted
-}
-
-func gather(into []byte, list []ibv.SGE) {
-	for i := range list {
-		into = into[copy(into, list[i].Buf):]
-	}
 }
