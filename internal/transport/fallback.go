@@ -34,6 +34,10 @@ const (
 	ReasonUnannounced
 	// ReasonRefused: nobody took the announcement.
 	ReasonRefused
+	// ReasonIPsec: IPsec protects the TCP connection, and would not protect RDMA.
+	ReasonIPsec
+	// ReasonDenied: the shm peer runs under a user id that one end does not allow.
+	ReasonDenied
 	// ReasonFailed: any failure that has no class of its own.
 	ReasonFailed
 	// ReasonUnanswered: the announcement got no answer in time.
@@ -47,7 +51,7 @@ const (
 
 var reasonNames = [reasonCount]string{
 	"restricted", "remote", "unavailable", "no_route", "unannounced",
-	"refused", "failed", "unanswered", "no_memory", "unproven",
+	"refused", "ipsec", "denied", "failed", "unanswered", "no_memory", "unproven",
 }
 
 func (r Reason) String() string {
@@ -66,13 +70,22 @@ type cause struct {
 	remembered bool
 }
 
-// causeOf classifies an error from a stack.
+// A restriction is a harmless reason not to try a transport.
+type restriction string
+
+func (r restriction) Error() string { return string(r) }
+
+// causeOf classifies an error from a stack, or one that kept a call from it.
 func causeOf(kind Kind, err error) cause {
 	reason := ReasonFailed
 	switch {
+	case errors.As(err, new(restriction)), errors.Is(err, ibv.ErrTCPPorts):
+		reason = ReasonRestricted
+	case kind == SHM && errors.Is(err, syscall.EACCES):
+		reason = ReasonDenied
 	case errors.Is(err, ibv.ErrUnavailable):
 		reason = ReasonUnavailable
-	case errors.Is(err, ibv.ErrNoRoute):
+	case errors.Is(err, ibv.ErrNoRoute), kind == RDMA && errors.Is(err, syscall.EADDRNOTAVAIL):
 		reason = ReasonNoRoute
 	case errors.Is(err, syscall.ENOMEM), errors.Is(err, syscall.ENOBUFS):
 		reason = ReasonNoMemory
@@ -155,8 +168,8 @@ func logFailedBind(addr net.Addr, c cause) {
 		return
 	}
 	level := slog.LevelWarn
-	if c.reason == ReasonUnavailable {
-		level = slog.LevelInfo // a host without an adapter is not at fault
+	if c.reason == ReasonUnavailable || c.reason == ReasonNoRoute {
+		level = slog.LevelInfo // a host or an address without an adapter is not at fault
 	}
 	logging.Logger().Log(context.Background(), level, "listener does not serve a transport",
 		"addr", addr.String(), "transport", c.kind.String(), "error", c.err.Error())

@@ -17,7 +17,7 @@ const portPicks = 4
 
 var (
 	errUnannounced = errors.New("the client did not offer it")
-	errReusePort   = errors.New("with SO_REUSEPORT an offer and its TCP connection may reach different listeners")
+	errReusePort   = restriction("with SO_REUSEPORT an offer and its TCP connection may reach different listeners")
 )
 
 // Listen is net.ListenConfig.Listen over every transport.

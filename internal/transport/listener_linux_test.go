@@ -317,4 +317,5 @@ func TestReusedPortServesTCPOnly(t *testing.T) {
 	ln := p.listen(cfg)
 	requireReason(t, p.dial(ln, patient), ReasonRefused)
 	assert.ErrorIs(t, FallbackOf(accept(t, ln)), errReusePort)
+	assert.EqualValues(t, 1, p.Fallbacks()[ReasonRestricted])
 }
