@@ -136,6 +136,11 @@ type ListenConfig struct {
 	// Admit, if set, decides on each request before a queue pair or buffer is
 	// spent on it. Calls may overlap.
 	Admit func(Request) bool
+	// Screen, if set, follows Admit, for a caller that keeps state for each
+	// request. An error refuses the request. Otherwise abandoned, unless nil, is
+	// called if the handshake fails while the listener is open. It must not
+	// block, or call the listener.
+	Screen func(Request) (abandoned func(), refusal error)
 }
 
 // A Request is a dialer's attempt, as [ListenConfig.Admit] sees it.

@@ -52,7 +52,7 @@ type stream struct {
 	// teardown waits for it.
 	cancelSetup context.CancelCauseFunc
 	// listener is set until the connection is open, on the accepting end.
-	listener *Listener
+	listener *listener
 	closed   bool
 	// depending says that the poller counts this connection as a dependent.
 	depending bool

@@ -19,6 +19,17 @@ import (
 // The error is the bare cause, for the caller to put in a *net.OpError with the
 // names that it knows.
 func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*Conn, error) {
+	connect, err := s.PrepareDial(ctx, dst, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return connect()
+}
+
+// PrepareDial is [Stack.Dial] in two steps, for a caller that times the peer. It
+// finds the route and sets up this end. connect sends the request and waits for
+// the answer. It must be called once, from any goroutine, and ctx covers it too.
+func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (connect func() (*Conn, error), err error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
@@ -28,25 +39,27 @@ func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-
 	endpoint, err := s.provider.Resolve(ctx, dst, ibv.DialOptions{Source: cfg.Source, Path: cfg.path()})
 	if err != nil {
 		return nil, explainDialError(err)
 	}
+	ctx, cancel := context.WithCancelCause(ctx)
 	c, err := s.newConn(ctx, cancel, endpoint, cfg.Config, bytes.Clone(cfg.Tag))
 	if err != nil {
+		cancel(nil)
 		_ = endpoint.Close()
 		return nil, err
 	}
-	// Once the opening message is out, the peer may write and close at any time.
-	// That is for Read to report.
-	err = c.connect(ctx)
-	if cause := c.endSetup(err); err != nil {
-		return nil, cause
-	}
-	return c.handOver(), nil
+	return func() (*Conn, error) {
+		defer cancel(nil)
+		// Once the opening message is out, the peer may write and close at any
+		// time. That is for Read to report.
+		err := c.connect(ctx)
+		if cause := c.endSetup(err); err != nil {
+			return nil, cause
+		}
+		return c.handOver(), nil
+	}, nil
 }
 
 func (c *stream) connect(ctx context.Context) error {

@@ -9,33 +9,43 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/bubble"
 	"github.com/rsock-go/rnet/internal/logging"
+	"github.com/rsock-go/rnet/internal/turnstile"
 	"github.com/rsock-go/rnet/internal/wire"
 )
 
 // A Listener accepts streams on every device that its address covers. It
 // completes handshakes on its own, so a dialer never waits for Accept.
 type Listener struct {
+	state   *listener
+	cleanup runtime.Cleanup
+}
+
+// A listener is a Listener's state. The engine refers only to this, so that the
+// collector can tell when the program has dropped the Listener.
+type listener struct {
 	stack    *Stack
 	cfg      ListenConfig
 	requests ibv.Listener
 	addr     *net.TCPAddr
 	stopped  chan struct{}
+	accepts  *turnstile.Turnstile
 
-	mu      sync.Mutex
-	changed sync.Cond
-	closed  bool
+	mu     sync.Mutex
+	closed bool
 	// backlog counts requests from their arrival until Accept returns them.
 	backlog int
-	// opening wait for their dialer's first message, and ready for Accept.
-	opening  map[*stream]struct{}
-	ready    []*stream
-	deadline deadline
+	// opening wait for their dialer's first message, each with what to call if
+	// it never comes. ready wait for Accept.
+	opening map[*stream]func()
+	ready   []*stream
 }
 
 var _ net.Listener = (*Listener)(nil)
@@ -56,11 +66,10 @@ func (s *Stack) Listen(addr netip.AddrPort, cfg ListenConfig) (*Listener, error)
 	if err != nil {
 		return nil, err
 	}
-	l := &Listener{
+	l := &listener{
 		stack: s, cfg: cfg, requests: requests, addr: net.TCPAddrFromAddrPort(requests.Addr()),
-		stopped: make(chan struct{}), opening: map[*stream]struct{}{},
+		stopped: make(chan struct{}), accepts: turnstile.New(), opening: map[*stream]func(){},
 	}
-	l.changed.L = &l.mu
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -70,10 +79,14 @@ func (s *Stack) Listen(addr netip.AddrPort, cfg ListenConfig) (*Listener, error)
 	}
 	s.listeners[l] = struct{}{}
 	go l.serve()
-	return l, nil
+	handle := &Listener{state: l}
+	if !bubble.Inside() { // a cleanup runs outside the bubble
+		handle.cleanup = runtime.AddCleanup(handle, func(l *listener) { go func() { _ = l.close() }() }, l)
+	}
+	return handle, nil
 }
 
-func (l *Listener) serve() {
+func (l *listener) serve() {
 	defer close(l.stopped)
 	for {
 		endpoint, err := l.requests.Accept()
@@ -88,14 +101,17 @@ func (l *Listener) serve() {
 	}
 }
 
-func refuse(endpoint ibv.Endpoint, why wire.Refusal, detail error) {
+// refuse tells the dialer why, if that is a wire.Refusal. detail is for the log.
+func refuse(endpoint ibv.Endpoint, why, detail error) {
 	logging.Logger().Info("request refused", "local", endpoint.LocalAddr().String(),
-		"remote", endpoint.RemoteAddr().String(), "error", cmp.Or(detail, error(why)).Error())
-	_ = endpoint.Reject(why.Marshal()) // closing it rejects too
-	_ = endpoint.Close()
+		"remote", endpoint.RemoteAddr().String(), "error", cmp.Or(detail, why).Error())
+	if reason, ok := errors.AsType[wire.Refusal](why); ok {
+		_ = endpoint.Reject(reason.Marshal())
+	}
+	_ = endpoint.Close() // this rejects too
 }
 
-func (l *Listener) enterBacklog() bool {
+func (l *listener) enterBacklog() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.backlog >= l.cfg.Backlog {
@@ -106,53 +122,68 @@ func (l *Listener) enterBacklog() bool {
 }
 
 // leaveBacklog forgets a request that failed, and its connection if it has one.
-func (l *Listener) leaveBacklog(c *stream) {
+func (l *listener) leaveBacklog(c *stream) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.backlog--
+	if abandoned := l.opening[c]; abandoned != nil {
+		abandoned()
+	}
 	delete(l.opening, c)
 }
 
-// screen reads a request, and says why to refuse it or else zero.
-func (l *Listener) screen(endpoint ibv.Endpoint) (wire.Hello, wire.Refusal, error) {
-	peer, err := wire.ParseHello(endpoint.PrivateData())
-	if _, ok := errors.AsType[*wire.VersionError](err); ok {
-		return peer, wire.RefusedVersion, err
+// screen asks the program about a request.
+func (l *listener) screen(req Request) (abandoned func(), refusal error) {
+	if l.cfg.Admit != nil && !l.cfg.Admit(req) {
+		return nil, wire.RefusedFilter
 	}
-	if err != nil {
-		return peer, wire.RefusedHandshake, err
+	if l.cfg.Screen != nil {
+		abandoned, refusal = l.cfg.Screen(req)
 	}
-	if l.cfg.Admit != nil && !l.cfg.Admit(Request{endpoint.LocalAddr(), endpoint.RemoteAddr(), peer.Tag}) {
-		return peer, wire.RefusedFilter, nil
+	if abandoned == nil {
+		abandoned = func() {}
 	}
-	return peer, 0, nil
+	return abandoned, refusal
 }
 
-func (l *Listener) answer(endpoint ibv.Endpoint) {
-	var c *stream
-	peer, refusal, err := l.screen(endpoint)
-	if refusal == 0 {
-		// Nothing below waits for the peer, so there is nothing to cancel.
-		if c, err = l.stack.newConn(context.Background(), func(error) {}, endpoint, l.cfg.Config, peer.Tag); err != nil {
-			refusal = wire.RefusedResources
-		}
-	}
-	if refusal != 0 {
+func (l *listener) answer(endpoint ibv.Endpoint) {
+	turnDown := func(why, detail error) {
 		l.leaveBacklog(nil)
-		refuse(endpoint, refusal, err)
+		refuse(endpoint, why, detail)
+	}
+	peer, err := wire.ParseHello(endpoint.PrivateData())
+	if _, ok := errors.AsType[*wire.VersionError](err); ok {
+		turnDown(wire.RefusedVersion, err)
+		return
+	} else if err != nil {
+		turnDown(wire.RefusedHandshake, err)
+		return
+	}
+	abandoned, err := l.screen(Request{endpoint.LocalAddr(), endpoint.RemoteAddr(), peer.Tag})
+	if err != nil {
+		turnDown(err, nil)
+		return
+	}
+	// Nothing below waits for the peer, so there is nothing to cancel.
+	c, err := l.stack.newConn(context.Background(), func(error) {}, endpoint, l.cfg.Config, peer.Tag)
+	if err != nil {
+		abandoned()
+		turnDown(wire.RefusedResources, err)
 		return
 	}
 	params := c.terms(peer.Versions, nil)
 	err = net.ErrClosed
-	if l.adopt(c, peer) {
+	if l.adopt(c, peer, abandoned) {
 		err = endpoint.Accept(params)
+	} else {
+		abandoned()
 	}
 	_ = c.endSetup(err) // one failed handshake is no error of the listener's
 	c.poller.rest()
 }
 
 // adopt starts the wait for c's opening message, unless either end has ended.
-func (l *Listener) adopt(c *stream, peer wire.Hello) bool {
+func (l *listener) adopt(c *stream, peer wire.Hello, abandoned func()) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l.mu.Lock()
@@ -161,7 +192,7 @@ func (l *Listener) adopt(c *stream, peer wire.Hello) bool {
 		l.backlog--
 		return false
 	}
-	l.opening[c] = struct{}{}
+	l.opening[c] = abandoned
 	c.listener = l
 	c.setDepending(true)
 	c.phaseDeadline.set(time.Now().Add(l.cfg.HandshakeTimeout), c)
@@ -169,13 +200,13 @@ func (l *Listener) adopt(c *stream, peer wire.Hello) bool {
 }
 
 // opened queues c for Accept. The caller holds c.mu.
-func (l *Listener) opened(c *stream) {
+func (l *listener) opened(c *stream) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if !l.closed {
 		delete(l.opening, c)
 		l.ready = append(l.ready, c)
-		l.changed.Signal()
+		l.accepts.Wake()
 	}
 }
 
@@ -191,57 +222,57 @@ func (l *Listener) Accept() (net.Conn, error) {
 // AcceptConn waits for the next connection. It fails only when the listener is
 // closed or its deadline passes.
 func (l *Listener) AcceptConn() (*Conn, error) {
-	c, err := l.next()
+	defer runtime.KeepAlive(l)
+	c, err := l.state.next()
 	if err != nil {
 		return nil, err
 	}
 	return c.handOver(), nil
 }
 
-func (l *Listener) next() (*stream, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for {
+func (l *listener) next() (c *stream, err error) {
+	l.accepts.Await(func(expired bool) bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
 		switch {
 		case l.closed:
-			return nil, l.opError("accept", net.ErrClosed)
-		case l.deadline.expired:
-			return nil, l.opError("accept", os.ErrDeadlineExceeded)
+			err = l.opError("accept", net.ErrClosed)
+		case expired:
+			err = l.opError("accept", os.ErrDeadlineExceeded)
 		case len(l.ready) > 0:
-			c := l.ready[0]
+			c = l.ready[0]
 			l.ready[0], l.ready = nil, l.ready[1:]
 			l.backlog--
-			return c, nil
 		}
-		l.changed.Wait()
-	}
+		return c != nil || err != nil
+	})
+	return c, err
 }
 
 // Addr returns a *net.TCPAddr, which callers must not change.
-func (l *Listener) Addr() net.Addr { return l.addr }
+func (l *Listener) Addr() net.Addr { return l.state.addr }
 
 // SetDeadline sets the deadline for Accept, calls already blocked too.
 func (l *Listener) SetDeadline(t time.Time) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed {
-		return l.opError("set", net.ErrClosed)
+	defer runtime.KeepAlive(l)
+	l.state.mu.Lock()
+	defer l.state.mu.Unlock()
+	if l.state.closed {
+		return l.state.opError("set", net.ErrClosed)
 	}
-	l.deadline.set(t, l)
-	l.changed.Broadcast()
+	l.state.accepts.SetDeadline(t)
 	return nil
 }
 
-func (l *Listener) checkDeadlines() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.deadline.check() {
-		l.changed.Broadcast()
-	}
+// Close frees the port and resets the connections that Accept has not returned.
+// The collector does the same for a listener that the program has dropped.
+func (l *Listener) Close() error {
+	defer runtime.KeepAlive(l)
+	l.cleanup.Stop()
+	return l.state.close()
 }
 
-// Close frees the port and resets the connections that Accept has not returned.
-func (l *Listener) Close() error {
+func (l *listener) close() error {
 	l.mu.Lock()
 	if l.closed {
 		l.mu.Unlock()
@@ -250,8 +281,7 @@ func (l *Listener) Close() error {
 	l.closed = true
 	unaccepted := slices.AppendSeq(l.ready, maps.Keys(l.opening))
 	l.ready = nil
-	l.deadline.clear()
-	l.changed.Broadcast()
+	l.accepts.Wake()
 	l.mu.Unlock()
 
 	_ = l.requests.Close() // the port is free even if a removed device objects
@@ -265,6 +295,6 @@ func (l *Listener) Close() error {
 	return nil
 }
 
-func (l *Listener) opError(op string, err error) error {
+func (l *listener) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: l.stack.cfg.Network, Addr: l.addr, Err: err}
 }

@@ -30,7 +30,7 @@ type Stack struct {
 	mu        sync.Mutex
 	closed    bool
 	devices   map[ibv.Device]*device
-	listeners map[*Listener]struct{}
+	listeners map[*listener]struct{}
 	// past holds the counts of devices that are gone, by name.
 	past statsByName
 }
@@ -48,7 +48,7 @@ func NewStack(provider ibv.Provider, cfg StackConfig) (*Stack, error) {
 		provider:  provider,
 		cfg:       cfg,
 		devices:   map[ibv.Device]*device{},
-		listeners: map[*Listener]struct{}{},
+		listeners: map[*listener]struct{}{},
 		past:      statsByName{},
 	}
 	s.pinned.limit = cmp.Or(cfg.MemoryLimit, defaultMemoryLimit())
@@ -67,7 +67,7 @@ func (s *Stack) Close() error {
 	s.mu.Unlock()
 
 	for _, l := range listeners {
-		_ = l.Close() // its owner may have closed it meanwhile
+		_ = l.close() // its owner may have closed it meanwhile
 	}
 	for _, d := range devices {
 		d.fail(errAborted)

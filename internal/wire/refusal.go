@@ -12,6 +12,11 @@ const (
 	RefusedBacklog
 	RefusedResources
 	RefusedFilter
+	// The rest concern the negotiation of network tcp.
+	RefusedNoOffer
+	RefusedOffer
+	RefusedOfferVersion
+	RefusedOfferSource
 )
 
 func (r Refusal) Error() string {
@@ -26,6 +31,14 @@ func (r Refusal) Error() string {
 		return "the listener is out of registered memory or queue pairs"
 	case RefusedFilter:
 		return "the listener does not admit this peer"
+	case RefusedNoOffer:
+		return "the listener is on network tcp, so dial it on network tcp"
+	case RefusedOffer:
+		return "the listener is on network shm or rdma, not tcp"
+	case RefusedOfferVersion:
+		return "the listener speaks another version of the negotiation"
+	case RefusedOfferSource:
+		return "the listener cannot tell that the offer comes from the TCP client's host"
 	}
 	return fmt.Sprintf("the listener gave reason %d", uint8(r))
 }

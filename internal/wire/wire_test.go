@@ -43,6 +43,10 @@ var (
 		"524e4554 01 01 03": wire.RefusedBacklog,
 		"524e4554 01 01 04": wire.RefusedResources,
 		"524e4554 01 01 05": wire.RefusedFilter,
+		"524e4554 01 01 06": wire.RefusedNoOffer,
+		"524e4554 01 01 07": wire.RefusedOffer,
+		"524e4554 01 01 08": wire.RefusedOfferVersion,
+		"524e4554 01 01 09": wire.RefusedOfferSource,
 	}
 	badHellos = map[string]string{
 		"":                                               "wrong magic",
