@@ -76,7 +76,11 @@ func TestDisconnectOnIWARPExplainsAFlushButNotAQPError(t *testing.T) {
 			idle(0)
 			require.NoError(t, p.b.SetLinger(0))
 			require.NoError(t, p.b.Close())
-			assert.Equal(t, want, requireAs[*ibv.EventError](t, readError(p.a)).Type)
+			if want == ibv.EventDisconnected {
+				requireAsOnTCP(t, readError(p.a), "read", syscall.ECONNRESET)
+			} else {
+				assert.Equal(t, want, requireAs[*ibv.EventError](t, readError(p.a)).Type)
+			}
 		})
 	}
 }

@@ -4,21 +4,12 @@ import (
 	"errors"
 	"net"
 	"os"
+	"runtime"
 	"syscall"
-	"time"
 
+	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
-)
-
-const (
-	// closePatience is how long Close waits without a sign of progress.
-	closePatience = time.Second
-	// orphanPatience is how long the connection then goes on trying alone.
-	orphanPatience = 30 * time.Second
-	// patienceChecks is how many looks make up either wait. A pause of this whole
-	// process, in which no progress could be seen, then uses up only one.
-	patienceChecks = 4
 )
 
 // An ending is how far the outgoing stream has been shut.
@@ -38,12 +29,6 @@ type closing struct {
 	ending ending
 	// linger is as in SetLinger.
 	linger int
-	// phaseDeadline bounds the handshake, and later the wait of Close.
-	phaseDeadline deadline
-	// stillChecks counts the looks since the last sign of delivery.
-	stillChecks int
-	// orphaned says that Close has stopped waiting.
-	orphaned bool
 	// finNumber is FIN's place among the messages sent, or zero.
 	finNumber uint64
 	// farewell is closed by the next event. It is made where sends complete early,
@@ -54,16 +39,36 @@ type closing struct {
 // Close frees blocked calls at once, then waits until the bytes that Write
 // accepted have reached the peer, which takes about a round trip. If nothing
 // moves for a second it returns, with an error if bytes are unconfirmed, and
-// goes on trying in the background. It also reports a failure that ends the wait
-// with bytes unconfirmed, unless that is a reset by the peer.
+// goes on trying in the background. It also reports a failure that left bytes
+// unconfirmed, unless another call has, or it is known to be a reset by the peer.
 //
-// As on TCP, closing with bytes unread resets the peer.
+// As on TCP, closing with bytes unread resets the peer, and a connection that
+// the program drops is closed by the garbage collector.
 func (c *Conn) Close() error {
+	defer runtime.KeepAlive(c)
+	c.poller.catchUp() // bytes that wait in the CQ are unread too
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
 		return c.opError("close", net.ErrClosed)
 	}
+	if !c.sendLoan.out && !c.recvLoan.out {
+		c.cleanup.Stop()
+	}
+	if c.startClose(); c.linger == 0 || c.reported {
+		return nil
+	}
+	if c.phase == phaseOpen {
+		c.awaitDelivery()
+	}
+	// The peer's last word may be among the completions that the teardown takes in.
+	for c.phase == phaseEnding && c.completesEarly() && c.deliveryError() != nil {
+		c.wait(&c.closer)
+	}
+	return c.opError("close", c.deliveryError())
+}
+
+func (c *stream) startClose() {
 	c.closed = true
 	c.readDeadline.clear()
 	c.writeDeadline.clear()
@@ -73,30 +78,28 @@ func (c *Conn) Close() error {
 	for !c.inbox.empty() {
 		c.freePiece(c.inbox.pop())
 	}
+	c.trimWindow()
 	switch {
 	case c.linger == 0:
 		c.fail(errAborted)
-		return nil
 	case c.ending != endNone:
 	case unread:
 		c.ending = endReset
 	default:
 		c.ending = endFin
 	}
-	if c.phase != phaseOpen {
-		return nil
+	if c.completesEarly() {
+		c.flagsOwed |= wire.Closed
 	}
-	if c.advance(); c.phase == phaseOpen {
-		c.awaitDelivery()
-	}
-	return c.opError("close", c.deliveryError())
+	c.advance()
 }
 
 // reset closes a connection that the program never had.
 func (c *stream) reset() {
-	conn := Conn{c}
-	_ = conn.SetLinger(0)
-	_ = conn.Close()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.linger = 0
+	c.startClose()
 }
 
 // deliveryError says why bytes are unconfirmed when Close stops waiting. As on
@@ -109,7 +112,10 @@ func (c *stream) deliveryError() error {
 		return errUndelivered
 	case vague(c.cause) && !c.peerCanFlush():
 		return &causedError{syscall.ECONNABORTED, c.cause}
-	case ordinary(c.cause) || errors.Is(c.cause, syscall.ECONNRESET):
+	case errors.Is(c.cause, net.ErrClosed):
+		return nil
+	case errors.Is(c.cause, syscall.ECONNRESET) && (c.peerClosed || !c.completesEarly()):
+		// On iWARP a failure looks the same, so there it takes the peer's word.
 		return nil
 	}
 	return c.cause
@@ -139,12 +145,7 @@ func (c *stream) awaitDelivery() {
 	if c.phase != phaseOpen {
 		return
 	}
-	patience := c.patience()
-	if c.linger > 0 {
-		patience = time.Duration(min(c.linger, 1<<30)) * time.Second
-	}
-	c.stillChecks = 0
-	c.phaseDeadline.set(time.Now().Add(patience), c)
+	c.startClosePatience()
 	for c.phase == phaseOpen && !c.orphaned {
 		c.wait(&c.closer)
 	}
@@ -158,8 +159,7 @@ func (c *stream) advanceClose() {
 		return
 	case c.ending == endFin && c.credits.Allows(credits.Fin):
 		c.ending = endPosted
-		c.sendControl(wire.Fin, credits.Fin, true)
-		c.finNumber = c.messagesSent
+		c.sendFin()
 	case c.ending == endReset:
 		c.ending = endPosted
 		c.sendProbe()
@@ -169,40 +169,25 @@ func (c *stream) advanceClose() {
 			if c.answered() < c.finNumber {
 				return
 			}
+			if c.flagsOwed&wire.Closed != 0 && c.credits.Allows(credits.Fin) && !c.slots.Low(0) {
+				c.sendControl(wire.Update, credits.Fin, true) // nothing follows that needs a credit
+				return
+			}
 			c.farewell = make(chan struct{})
 		}
 		c.fail(errAborted)
 	}
 }
 
-func (c *stream) phaseTimedOut() {
-	switch {
-	case c.phase == phaseAccepting:
-		c.fail(&ProtocolError{errors.New("the dialer never finished the handshake")})
-	case c.phase != phaseOpen:
-	case c.stillChecks < patienceChecks-1 && (c.linger < 0 || c.orphaned):
-		c.stillChecks++
-		c.phaseDeadline.set(time.Now().Add(c.patience()), c)
-	case c.orphaned:
-		c.fail(errAborted)
-	default:
-		c.orphaned, c.stillChecks = true, 0
-		c.phaseDeadline.set(time.Now().Add(c.patience()), c)
-		c.wake(&c.closer)
+// sendFin puts a probe first if FIN may have to wait for a shared receive, so
+// that the data is confirmed regardless.
+func (c *stream) sendFin() {
+	if c.device.shared != nil && c.unsignaled > 0 && c.unconfirmed() && !c.slots.Low(probeReserve) {
+		c.enqueue(ibv.OpProbe, 0, nil, sendSlot{signaled: true})
 	}
+	c.sendControl(wire.Fin, credits.Fin, true)
+	c.finNumber = c.messagesSent
 }
-
-// patience is the time until the next look.
-func (c *stream) patience() time.Duration {
-	if c.orphaned {
-		return orphanPatience / patienceChecks
-	}
-	return closePatience / patienceChecks
-}
-
-// noteDelivery renews the patience of Close. Only data's own progress may, so
-// that neither a peer's updates nor this end's probes hold a closed connection open.
-func (c *stream) noteDelivery() { c.stillChecks = -1 }
 
 // CloseWrite ends the outgoing stream after the bytes already written.
 func (c *Conn) CloseWrite() error {
@@ -224,7 +209,8 @@ func (c *Conn) CloseRead() error {
 	})
 }
 
-func (c *stream) shutdown(apply func()) error {
+func (c *Conn) shutdown(apply func()) error {
+	defer runtime.KeepAlive(c)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {

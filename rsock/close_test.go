@@ -137,7 +137,7 @@ func TestCloseWaitsAnewForFinAfterTheLastData(t *testing.T) {
 
 func TestCloseTellsThisHostsFailureFromAReset(t *testing.T) {
 	for _, status := range []ibv.Status{ibv.StatusFlushed, ibv.StatusLocalQPOperation} {
-		for iWARP, want := range map[bool]error{false: syscall.ECONNABORTED, true: nil} {
+		for iWARP, want := range map[bool]error{false: syscall.ECONNABORTED, true: syscall.ECONNRESET} {
 			simulate(t, setup{fabric: ibvtest.Config{IWARP: iWARP, RetryTimeout: time.Minute}}, func(t *testing.T, w *world) {
 				p := w.connect()
 				w.server.Vanish()

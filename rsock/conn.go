@@ -4,6 +4,8 @@ import (
 	"context"
 	"io"
 	"net"
+	"net/netip"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -31,6 +33,7 @@ type stream struct {
 	serial    uint32
 	qpNum     uint32
 	port      int
+	peerHost  netip.Addr
 	tag       []byte
 	spinLimit spinLimit
 	started   time.Time
@@ -39,15 +42,23 @@ type stream struct {
 
 	// readers and writers make concurrent calls take turns.
 	readers, writers sync.Mutex
+	// turnstile is held while waiting for mu, by a long Write between its segments
+	// and by the dispatch, so that the first cannot keep the second waiting.
+	turnstile sync.Mutex
+	// querying keeps the QP from closing while Stats asks the device about it.
+	querying sync.Mutex
 
 	mu    sync.Mutex
 	phase phase
 	// handle is set once the program has the connection.
-	handle weak.Pointer[Conn]
+	handle  weak.Pointer[Conn]
+	cleanup runtime.Cleanup
 	// qp is nil before it is made and after it is closed.
 	qp ibv.QP
 	// cause is why the connection ended, from phaseEnding on.
 	cause error
+	// reported says that a call has returned it.
+	reported bool
 	// cancelSetup is set while a goroutine is setting the connection up. The
 	// teardown waits for it.
 	cancelSetup context.CancelCauseFunc
@@ -61,6 +72,7 @@ type stream struct {
 	sender
 	receiver
 	closing
+	patience
 	keepAlive keepAlive
 
 	reader, writer, closer      waiter
@@ -73,25 +85,6 @@ var (
 	_ io.ReaderFrom = (*Conn)(nil)
 	_ io.WriterTo   = (*Conn)(nil)
 )
-
-// handOver makes the Conn that the program holds.
-func (c *stream) handOver() *Conn {
-	conn := &Conn{c}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.handle = weak.Make(conn)
-	return conn
-}
-
-// view returns the program's Conn, or else one that does not own the stream.
-func (c *stream) view() *Conn {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if conn := c.handle.Value(); conn != nil {
-		return conn
-	}
-	return &Conn{c}
-}
 
 // A phase only moves forward.
 type phase uint8
@@ -140,7 +133,8 @@ func (c *stream) opError(op string, err error) error {
 }
 
 // set applies a setting unless the connection has been closed.
-func (c *stream) set(apply func()) error {
+func (c *Conn) set(apply func()) error {
+	defer runtime.KeepAlive(c)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {

@@ -181,7 +181,7 @@ func TestIdleStackMakesNoCall(t *testing.T) {
 }
 
 func TestCountersAgreeWithATransfer(t *testing.T) {
-	onBothPaths(t, setup{}, func(t *testing.T, w *world) {
+	onBothPaths(t, fixedWindow, func(t *testing.T, w *world) {
 		const size, reply = 5 * payload, 77
 		p := w.connect()
 		send(t, p.a, content(0, size))

@@ -3,19 +3,15 @@ package rsock
 import (
 	"fmt"
 	"maps"
-	"runtime"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
-
-// coresPerCQ is how many cores make another completion queue worth its memory.
-const coresPerCQ = 4
 
 // A device is what a stack's connections on one ibv.Device share.
 type device struct {
@@ -23,7 +19,7 @@ type device struct {
 	dev    ibv.Device
 	attr   ibv.DeviceAttr
 	size   sizing
-	memory *budget
+	memory *memoryBudget
 	// gone is closed when everything has been given back.
 	gone chan struct{}
 
@@ -37,12 +33,16 @@ type device struct {
 	open        func() error
 	pd          ibv.PD
 	unsubscribe func()
-	shared      *sharedQueue // nil where each QP has its own receive queue
+	// doorbells is the page charged for the queues' doorbells to begin in.
+	doorbells int
+	shared    *sharedQueue // nil where each QP has its own receive queue
 
 	receives pool
 	sends    sendPool
-	sweeper  sweeper
-	counts   deviceCounters
+	// slabs are for short messages, where the device has no inline room.
+	slabs   pool
+	sweeper sweeper
+	counts  deviceCounters
 	// connCount is len(conns), for the receive path.
 	connCount atomic.Int32
 	// held counts buffers kept for Read, where there is no SRQ.
@@ -53,21 +53,25 @@ type device struct {
 	pollers   []*poller
 	conns     map[*stream]struct{}
 	portsDown map[int]bool
-	ended     Counters // of connections that are gone
+	// stalled counts, by host, the closed connections that Close waited for in vain.
+	stalled map[netip.Addr]int
+	ended   Counters // of connections that are gone
 }
 
 func newDevice(s *Stack, dev ibv.Device) *device {
 	dev.Retain()
 	d := &device{
 		stack: s, dev: dev, attr: dev.Attr(), memory: &s.pinned, gone: make(chan struct{}),
-		conns: map[*stream]struct{}{}, portsDown: map[int]bool{},
+		conns: map[*stream]struct{}{}, portsDown: map[int]bool{}, stalled: map[netip.Addr]int{},
 	}
 	if !d.attr.PinsMemory {
-		d.memory = &budget{limit: maxDefaultMemory}
+		d.memory = new(memoryBudget)
+		d.memory.setLimit(maxDefaultMemory)
 	}
 	d.size = sizeFor(d.attr, s.cfg, d.memory.limit)
-	d.receives.device, d.receives.access = d, ibv.AccessLocalWrite
-	d.sends.device = d
+	d.receives.device, d.receives.bufferSize, d.receives.access = d, d.size.segment, ibv.AccessLocalWrite
+	d.sends.device, d.sends.bufferSize = d, d.size.segment
+	d.slabs.device, d.slabs.bufferSize = d, shortSlab
 	d.sweeper.device = d
 	d.open = sync.OnceValue(d.allocate)
 	return d
@@ -77,9 +81,13 @@ func (d *device) network() string { return d.stack.cfg.Network }
 
 // allocate takes the least that lets every connection make progress.
 func (d *device) allocate() error {
-	if d.size.sendDepth < minSendDepth || d.size.credits < credits.Min {
+	if d.size.shallow.depth < minSendDepth || d.size.credits < credits.Min {
 		return fmt.Errorf("device %s has queues too short for a stream", d.attr.Name)
 	}
+	if err := d.memory.pin(d.size.page); err != nil {
+		return err
+	}
+	d.doorbells = d.size.page
 	d.unsubscribe = d.dev.Subscribe(d.onEvent)
 	pd, err := d.dev.AllocPD()
 	if err != nil {
@@ -113,6 +121,8 @@ func (d *device) close() {
 	}
 	d.sends.close()
 	d.receives.close()
+	d.slabs.close()
+	d.memory.give(d.doorbells)
 	if d.pd != nil {
 		_ = d.pd.Close()
 	}
@@ -202,124 +212,16 @@ func (d *device) connections() []*stream {
 	return slices.Collect(maps.Keys(d.conns))
 }
 
-// A reservation is what a connection holds of its device from start to end.
-type reservation struct {
-	// credits is what it offers, and recvDepth the same where it has its own
-	// receive queue.
-	credits, recvDepth int
-	ringBytes          int
-	cqEntries          int
-}
-
-// admit reserves c's rings and completion entries, and picks its poller.
-func (d *device) admit(c *stream) error {
-	r := reservation{credits: d.size.credits}
-	if d.shared == nil {
-		// Each connection takes a small part of what is left, so many fit.
-		left := (d.memory.limit - d.memory.used.Load()) / int64(d.size.segment)
-		r.credits = max(int(min(left/32, int64(r.credits))), credits.Min)
-		r.recvDepth = r.credits
-	}
-	r.cqEntries = d.size.sendDepth + r.recvDepth
-	if d.attr.PinsMemory {
-		r.ringBytes = d.size.qpBytes(r.recvDepth)
-	}
-
+func (d *device) countStalled(host netip.Addr, n int) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.failure != nil {
-		return d.failure
+	if d.stalled[host] += n; d.stalled[host] == 0 {
+		delete(d.stalled, host)
 	}
-	if len(d.conns) >= d.attr.MaxQP {
-		limit := fmt.Sprintf("queue pairs (%s has %d)", d.attr.Name, d.attr.MaxQP)
-		return &LimitError{Limit: limit, Remedy: "close connections, or raise the driver's max_qp"}
-	}
-	if err := d.memory.pin(r.ringBytes); err != nil {
-		return err
-	}
-	p, err := d.pollerFor(r.cqEntries)
-	if err != nil {
-		d.memory.give(r.ringBytes)
-		return err
-	}
-	p.free -= r.cqEntries
-	c.poller, c.reserved = p, r
-	d.conns[c] = struct{}{}
-	d.connCount.Add(1)
-	return nil
 }
 
-// pollerFor returns the emptiest poller, or a new one if that is full or if
-// another core could work beside it.
-func (d *device) pollerFor(entries int) (*poller, error) {
-	var best *poller
-	for _, p := range d.pollers {
-		if p.free >= entries && (best == nil || p.free > best.free) {
-			best = p
-		}
-	}
-	spread := min(d.attr.CompletionVectors, runtime.GOMAXPROCS(0)/coresPerCQ, len(d.conns)+1)
-	if best != nil && (len(d.pollers) >= spread || d.memory.limit < tightMemory) {
-		return best, nil
-	}
-	p, err := d.addPoller(entries)
-	if err != nil && best != nil {
-		return best, nil
-	}
-	return p, err
-}
-
-func (d *device) addPoller(entries int) (*poller, error) {
-	// Every receive of the SRQ could complete on any one CQ.
-	free := d.size.cqEntries - d.size.maxSRQDepth
-	if len(d.pollers) >= d.attr.MaxCQ || free < entries {
-		return nil, &LimitError{Limit: "completion queue entries on " + d.attr.Name, Remedy: "close connections"}
-	}
-	p, err := newPoller(d, len(d.pollers)%max(d.attr.CompletionVectors, 1))
-	if err != nil {
-		return nil, err
-	}
-	p.free = free
-	d.pollers = append(d.pollers, p)
-	return p, nil
-}
-
-// dismiss undoes admit, and keeps the connection's counts.
-func (d *device) dismiss(c *stream, counts Counters) {
+func (d *device) hasStalled(host netip.Addr) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	c.poller.free += c.reserved.cqEntries
-	d.memory.give(c.reserved.ringBytes)
-	d.ended.add(counts)
-	delete(d.conns, c)
-	d.connCount.Add(-1)
-}
-
-// pinRing charges the budget for a queue that connections share, and returns
-// what to give back.
-func (d *device) pinRing(entries, entrySize int) (int, error) {
-	if !d.attr.PinsMemory {
-		return 0, nil
-	}
-	size := ringBytes(entries, entrySize)
-	if err := d.memory.pin(size); err != nil {
-		return 0, err
-	}
-	return size, nil
-}
-
-func (d *device) createQP(c *stream) (ibv.QP, error) {
-	cfg := ibv.QPConfig{
-		CQ: c.poller.cq, SendDepth: d.size.sendDepth, RecvDepth: c.reserved.recvDepth,
-		MaxSGE: 2, Inline: d.size.inline, OnEvent: c.onEvent,
-	}
-	if d.shared != nil {
-		cfg.SRQ = d.shared.srq
-	}
-	qp, err := c.endpoint.CreateQP(d.pd, cfg)
-	if err == nil && qp.MaxInline() <= wire.HeaderSize {
-		_ = qp.Close()
-		return nil, fmt.Errorf("device %s cannot send a %d-byte header inline", d.attr.Name, wire.HeaderSize)
-	}
-	return qp, err
+	return d.stalled[host] > 0
 }

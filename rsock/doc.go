@@ -14,10 +14,12 @@ package rsock
 // Lock order, outermost first:
 //
 //	stream.readers or stream.writers
-//	poller.token
+//	poller.token, stream.querying
+//	stream.turnstile
 //	stream.mu
 //	Listener.mu, sharedQueue.mu, sendPool.mu
-//	pool.mu, device.mu
+//	device.mu
+//	pool.mu
 //
 // Stack.mu and poller.connsMu are never held while taking one of
-// the first three.
+// the first four.

@@ -107,7 +107,7 @@ func TestCloseAgainstDeadPeer(t *testing.T) {
 		linger, bytes int
 		want          error
 	}{
-		"nothing written":       {retries, time.Second, -1, 0, nil},
+		"nothing written":       {retries, 50 * time.Millisecond, -1, 0, nil},
 		"inline bytes":          {retries, time.Second, -1, 10, syscall.ETIMEDOUT},
 		"segments":              {retries, time.Second, -1, 100_000, syscall.ETIMEDOUT},
 		"endless retries":       {time.Hour, time.Second, -1, 10, syscall.ETIMEDOUT},
@@ -234,7 +234,7 @@ func TestDialWorksAtOnceAfterAQueueError(t *testing.T) {
 }
 
 func TestOneFailedQPSparesItsNeighbours(t *testing.T) {
-	onBothPaths(t, setup{}, func(t *testing.T, w *world) {
+	onBothPaths(t, fixedWindow, func(t *testing.T, w *world) {
 		p, neighbour := w.connect(), w.connect()
 		written := startWrite(p.a, content(0, 2*firstWindow))
 		require.True(t, w.client.FailQP(addrPort(p.a.LocalAddr()), addrPort(p.a.RemoteAddr())))

@@ -1,29 +1,8 @@
 package rsock
 
-import "sync"
-
-// A block is ordinary memory for unread bytes.
-type block struct{ bytes []byte }
-
-// A blockPool recycles blocks of one size.
-type blockPool struct {
-	size int
-	pool sync.Pool
-}
-
-var (
-	smallBlocks = &blockPool{size: 2 << 10}
-	largeBlocks = &blockPool{size: 32 << 10}
-)
-
-func (p *blockPool) get() *block {
-	if b, ok := p.pool.Get().(*block); ok {
-		return b
-	}
-	return &block{make([]byte, p.size)}
-}
-
-func (p *blockPool) put(b *block) { p.pool.Put(b) }
+// unchargedBlock is the largest block that the budget does not count. Such
+// blocks are few: each needs a nearly empty inbox, or a registered buffer before it.
+const unchargedBlock = 2 << 10
 
 // A piece is a run of unread bytes, in a registered buffer or else a block.
 type piece struct {
@@ -36,8 +15,7 @@ type piece struct {
 type inbox struct {
 	pieces []piece
 	head   int
-	// memory is charged for large blocks. Small ones are few: each needs an empty
-	// inbox or a registered buffer before it.
+	// memory is charged for blocks.
 	memory *budget
 }
 
@@ -55,38 +33,57 @@ func (in *inbox) push(p piece) {
 }
 
 // add copies data to the end, so that small messages cost only their bytes.
-func (in *inbox) add(data []byte) {
+// Blocks grow with unread, the bytes in the whole inbox, and so stay few.
+func (in *inbox) add(data []byte, unread int) {
 	for len(data) > 0 {
 		var last *piece
 		if !in.empty() {
 			last = &in.pieces[len(in.pieces)-1]
 		}
-		afterBlock := last != nil && last.block != nil
-		if !afterBlock || len(last.data) == cap(last.data) {
-			b := in.newBlock(afterBlock || len(data) > smallBlocks.size)
-			in.push(piece{data: b.bytes[:0], block: b})
-			continue
+		switch {
+		case last == nil || last.block == nil:
+			in.push(in.newPiece(len(data)))
+		case len(last.data) == cap(last.data):
+			in.push(in.newPiece(max(len(data), unread/2)))
+		default:
+			n := min(len(data), cap(last.data)-len(last.data))
+			last.data, data = append(last.data, data[:n]...), data[n:]
 		}
-		n := min(len(data), cap(last.data)-len(last.data))
-		last.data, data = append(last.data, data[:n]...), data[n:]
 	}
 }
 
-func (in *inbox) newBlock(large bool) *block {
-	if !large {
-		return smallBlocks.get()
+// newPiece returns an empty piece with room for size bytes, or else for maxBlock.
+func (in *inbox) newPiece(size int) piece {
+	b := getBlock(size)
+	if len(b.bytes) > unchargedBlock {
+		in.memory.charge(len(b.bytes))
 	}
-	in.memory.charge(largeBlocks.size)
-	return largeBlocks.get()
+	return piece{data: b.bytes[:0], block: b}
+}
+
+// copyOf returns a piece that holds data, at most maxBlock bytes.
+func (in *inbox) copyOf(data []byte) piece {
+	p := in.newPiece(len(data))
+	p.data = append(p.data, data...)
+	return p
 }
 
 func (in *inbox) freeBlock(b *block) {
-	if len(b.bytes) == smallBlocks.size {
-		smallBlocks.put(b)
+	if len(b.bytes) > unchargedBlock {
+		in.memory.give(len(b.bytes))
+	}
+	b.free()
+}
+
+// compact moves the last few bytes out of a large block.
+func (in *inbox) compact() {
+	if len(in.pieces)-in.head != 1 {
 		return
 	}
-	in.memory.give(largeBlocks.size)
-	largeBlocks.put(b)
+	if p := *in.first(); p.block != nil && len(p.block.bytes) > 4*max(len(p.data), unchargedBlock/2) {
+		*in.first() = in.copyOf(p.data)
+		in.freeBlock(p.block)
+	}
 }
 
 // pop removes the first piece. The caller frees what it lies in.
@@ -112,7 +109,7 @@ func (in *inbox) unpop(p piece) {
 
 // spill moves every byte out of registered memory, and calls free for each
 // buffer. Blocks are repacked too, so no gaps pile up between them.
-func (in *inbox) spill(free func(*buffer)) (moved int) {
+func (in *inbox) spill(unread int, free func(*buffer)) (moved int) {
 	pieces := in.pieces[in.head:]
 	kept := 0
 	for kept < len(pieces) && pieces[kept].buffer == nil {
@@ -125,7 +122,7 @@ func (in *inbox) spill(free func(*buffer)) (moved int) {
 	clear(pieces[kept:])
 	in.pieces = in.pieces[:in.head+kept]
 	for _, p := range rest {
-		in.add(p.data)
+		in.add(p.data, unread)
 		if p.buffer == nil {
 			in.freeBlock(p.block)
 			continue

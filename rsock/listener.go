@@ -195,7 +195,7 @@ func (l *listener) adopt(c *stream, peer wire.Hello, abandoned func()) bool {
 	l.opening[c] = abandoned
 	c.listener = l
 	c.setDepending(true)
-	c.phaseDeadline.set(time.Now().Add(l.cfg.HandshakeTimeout), c)
+	c.bePatient(l.cfg.HandshakeTimeout)
 	return true
 }
 

@@ -3,6 +3,7 @@ package rsock
 import (
 	"fmt"
 	"net"
+	"runtime"
 
 	"github.com/rsock-go/rnet/internal/wire"
 )
@@ -11,15 +12,19 @@ import (
 // Past it they come from ordinary memory, so borrowers starve nobody.
 const loanShare = 4
 
-// A sendLoan is the buffer or block that Borrow handed out.
-type sendLoan struct {
+// A loan is the memory that Borrow handed out, or the piece that Peek took from
+// the front of the inbox.
+type loan struct {
 	out    bool
 	serial uint64
 	piece
 }
 
-// A recvLoan is the piece that Peek took from the front of the inbox.
-type recvLoan sendLoan
+func (l *loan) end() piece {
+	p := l.piece
+	l.out, l.piece = false, piece{}
+	return p
+}
 
 // A SendBuffer is memory on loan from [Conn.Borrow].
 type SendBuffer struct {
@@ -34,7 +39,9 @@ type SendBuffer struct {
 // memory, what the caller puts there is not copied.
 //
 // One buffer may be out at a time. The caller must Commit it, even after Close.
+// Bytes is valid only while the SendBuffer or the Conn is reachable.
 func (c *Conn) Borrow() (SendBuffer, error) {
+	defer runtime.KeepAlive(c)
 	c.writers.Lock()
 	c.mu.Lock()
 	defer c.endWrite()
@@ -73,7 +80,7 @@ func (c *stream) lendSendBuffer() bool {
 			d.sends.release(b)
 		}
 	}
-	block := largeBlocks.get()
+	block := getBlock(maxBlock)
 	c.sendLoan.piece = piece{data: block.bytes, block: block}
 	return true
 }
@@ -86,6 +93,7 @@ func (b SendBuffer) Commit(n int) (int, error) {
 	if c == nil {
 		return 0, ErrReturned
 	}
+	defer runtime.KeepAlive(c)
 	c.writers.Lock()
 	c.mu.Lock()
 	defer c.endWrite()
@@ -93,23 +101,27 @@ func (b SendBuffer) Commit(n int) (int, error) {
 	if err := loan.check(b.serial, n); err != nil {
 		return 0, c.opError("write", err)
 	}
-	p := loan.piece
-	loan.out, loan.piece = false, piece{}
-	if p.buffer == nil {
-		defer largeBlocks.put(p.block)
-	} else if sends := &c.device.sends; c.sendInPlace(p.buffer, n) {
-		sends.endLoan(p.buffer)
+	p := loan.end()
+	if p.buffer != nil && c.sendInPlace(p.buffer, n) {
+		c.device.sends.endLoan(p.buffer)
 		return n, nil
-	} else {
-		defer sends.release(p.buffer)
-		defer sends.endLoan(p.buffer)
 	}
+	defer c.freeSendLoan(p)
 	n, err := c.write(p.data[:n])
 	return n, c.opError("write", err)
 }
 
+func (c *stream) freeSendLoan(p piece) {
+	if p.buffer == nil {
+		p.block.free()
+		return
+	}
+	c.device.sends.endLoan(p.buffer)
+	c.device.sends.release(p.buffer)
+}
+
 func (c *stream) sendInPlace(b *buffer, n int) bool {
-	if n <= c.maxInline || c.phase != phaseOpen || c.writeError() != nil {
+	if n <= c.maxShort || c.phase != phaseOpen || c.writeError() != nil {
 		return false
 	}
 	if c.staged != nil {
@@ -123,7 +135,7 @@ func (c *stream) sendInPlace(b *buffer, n int) bool {
 	return true
 }
 
-func (l *sendLoan) check(serial uint64, n int) error {
+func (l *loan) check(serial uint64, n int) error {
 	switch {
 	case !l.out || l.serial != serial:
 		return ErrReturned
@@ -145,23 +157,22 @@ type RecvBuffer struct {
 // Peek waits as Read does, and returns the next bytes of the stream where they
 // lie. Until they are released, Read and Peek fail with ErrBorrowed.
 //
-// The caller must Release them, even after Close.
+// The caller must Release them, even after Close. Bytes is valid only while the
+// RecvBuffer or the Conn is reachable.
 func (c *Conn) Peek() (RecvBuffer, error) {
 	c.readers.Lock()
 	defer c.readers.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.awaitBytes(); err != nil {
+	c.reading = true
+	err := c.awaitBytes()
+	if c.reading = false; err != nil {
 		return RecvBuffer{}, c.opError("read", err)
 	}
-	d, loan := c.device, &c.recvLoan
-	if b := c.inbox.first().buffer; b != nil {
-		if d.receives.lend(b, d.size.spare/loanShare) {
-			b.holder.Store(nil)
-		} else {
-			c.spill()
-		}
+	if !c.lendFirst() {
+		c.spill()
 	}
+	loan := &c.recvLoan
 	loan.piece, loan.out = c.inbox.pop(), true
 	loan.serial++
 	return RecvBuffer{loan.data[:len(loan.data):len(loan.data)], c, loan.serial}, nil
@@ -174,25 +185,13 @@ func (b RecvBuffer) Release(n int) error {
 	if c == nil {
 		return ErrReturned
 	}
+	defer runtime.KeepAlive(c)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	loan := &c.recvLoan
-	if err := (*sendLoan)(loan).check(b.serial, n); err != nil {
+	if err := c.recvLoan.check(b.serial, n); err != nil {
 		return c.opError("read", err)
 	}
-	p := loan.piece
-	loan.out, loan.piece = false, piece{}
-	if p.buffer != nil {
-		defer c.device.receives.endLoan(p.buffer)
-	}
-	if p.data = p.data[n:]; len(p.data) == 0 || c.closed {
-		c.freePiece(p)
-	} else if c.inbox.unpop(p); c.phase == phaseEnded {
-		c.spill() // the device may be gone, and the memory with the loan
-	} else if p.buffer != nil {
-		p.buffer.holder.Store(c.stream)
-	}
-	if c.closed {
+	if c.putBack(c.recvLoan.end(), n); c.closed {
 		return c.opError("read", net.ErrClosed)
 	}
 	c.consumed(n)

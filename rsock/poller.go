@@ -65,8 +65,8 @@ type poller struct {
 }
 
 func newPoller(d *device, vector int) (*poller, error) {
-	ringBytes, err := d.pinRing(d.size.cqEntries, cqEntrySize)
-	if err != nil {
+	ringBytes := d.size.cqBytes()
+	if err := d.memory.pin(ringBytes); err != nil {
 		return nil, err
 	}
 	cq, err := d.dev.CreateCQ(ibv.CQConfig{Entries: d.size.cqEntries, Vector: vector, OnEvent: d.onEvent})
@@ -139,7 +139,7 @@ func (p *poller) pollRounds(rounds int) bool {
 // catchUp dispatches every completion that is in the CQ now.
 func (p *poller) catchUp() {
 	d := p.device
-	most := int(d.connCount.Load())*(d.size.sendDepth+d.size.credits) + d.size.maxSRQDepth
+	most := int(d.connCount.Load())*(d.size.deep.depth+d.size.credits) + d.size.maxSRQDepth
 	for polled := 0; polled <= most; polled += drainRounds * pollBatch {
 		p.token.Lock()
 		empty := p.pollRounds(drainRounds)

@@ -8,7 +8,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
-// A buffer is one segment of registered memory. It has one owner at a time: the
+// A buffer is a piece of registered memory. It has one owner at a time: the
 // pool, the device, a connection or a borrower.
 type buffer struct {
 	ibv.SGE
@@ -29,11 +29,12 @@ type chunk struct {
 	free, lent int
 }
 
-// A pool is a device's registered buffers for one direction. It grows a chunk
+// A pool is a device's registered buffers for one use. It grows a chunk
 // at a time, and the sweeper shrinks it.
 type pool struct {
-	device *device
-	access ibv.Access
+	device     *device
+	access     ibv.Access
+	bufferSize int
 	// table finds a chunk by its index without a lock. It is copied on change.
 	table atomic.Pointer[[]*chunk]
 
@@ -112,7 +113,7 @@ func (p *pool) putHeld(buffers []*buffer) {
 	p.free = append(p.free, buffers...)
 }
 
-func (p *pool) chunkBytes() int { return chunkBuffers * p.device.size.segment }
+func (p *pool) chunkBytes() int { return p.device.size.inPages(chunkBuffers * p.bufferSize) }
 
 func (p *pool) grow() error {
 	d := p.device
@@ -132,7 +133,7 @@ func (p *pool) grow() error {
 	p.generation++
 	c := &chunk{mr: mr, free: chunkBuffers}
 	for i := range c.buffers {
-		b, start, end := &c.buffers[i], i*d.size.segment, (i+1)*d.size.segment
+		b, start, end := &c.buffers[i], i*p.bufferSize, (i+1)*p.bufferSize
 		b.Buf, b.Key, b.chunk = mr.Bytes()[start:end:end], mr.LocalKey(), c
 		b.id = (uint64(p.generation)<<32 | uint64(index*chunkBuffers+i)) &^ sendBit
 		p.free = append(p.free, b)
@@ -215,6 +216,5 @@ func (p *pool) close() {
 func (p *pool) usage() (size, inUse int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	segment := p.device.size.segment
-	return p.size * segment, max(p.size-len(p.free), 0) * segment
+	return p.size * p.bufferSize, max(p.size-len(p.free), 0) * p.bufferSize
 }

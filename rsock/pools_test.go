@@ -119,7 +119,7 @@ func TestPoolsShrinkWhenIdle(t *testing.T) {
 func TestStalledReadersSpillAndStarveNobody(t *testing.T) {
 	for _, noSRQ := range []bool{false, true} {
 		t.Run(fmt.Sprint("NoSRQ ", noSRQ), func(t *testing.T) {
-			simulate(t, setup{stack: rsock.StackConfig{NoSRQ: noSRQ}}.tight(16<<20), func(t *testing.T, w *world) {
+			simulate(t, setup{stack: rsock.StackConfig{NoSRQ: noSRQ}, conn: fixedWindow.conn}.tight(16<<20), func(t *testing.T, w *world) {
 				stalled, began := w.connectMany(64), time.Now()
 				for i, p := range stalled {
 					send(t, p.a, content(i, firstWindow))

@@ -91,8 +91,8 @@ func TestNewerDialerGetsVersion1AndItsTermsAreKept(t *testing.T) {
 		assert.Equal(t, []wire.Header{
 			{Type: wire.Data, Length: 240, Limit: firstWindow, Credits: 1},
 			{Type: wire.Data, Length: 240, Limit: firstWindow},
-			{Type: wire.Data, Length: 20, Limit: firstWindow},
-			{Type: wire.Data, Length: 100, Limit: firstWindow, Credits: 1},
+			{Type: wire.Data, Length: 20, Limit: firstWindow, Flags: wire.Blocked},
+			{Type: wire.Data, Length: 100, Limit: firstWindow, Credits: 1, Flags: wire.Blocked},
 			{Type: wire.Fin, Limit: firstWindow},
 		}, r.heard)
 	})
@@ -228,6 +228,8 @@ func (j *judge) hear(message []byte) {
 	j.granted += int(binary.LittleEndian.Uint16(message[2:]))
 	if limit := binary.LittleEndian.Uint64(message[8:]); int64(limit-j.limit) > 0 {
 		j.limit = limit
+	} else if message[1]&2 != 0 {
+		j.limit = uint64(max(int64(limit), 1))
 	}
 	j.broken = kind < 2 || kind > 4 || uint64(binary.LittleEndian.Uint32(message[4:])) != uint64(len(data)) ||
 		(kind == 2) != (len(data) > 0) || j.granted > 1 || j.limit-1 > 1<<30 ||

@@ -27,9 +27,17 @@ type receiver struct {
 	recvWindow credits.RecvWindow
 	window     windowTuner
 	inbox      inbox
-	recvLoan   recvLoan
+	recvLoan   loan
+	// readTwice counts the bytes in the inbox that the window has seen consumed.
+	readTwice int
+	// preambleToReceive is what is left of Config.PreambleReceived.
+	preambleToReceive int
 
 	finReceived, readClosed bool
+	// reading says that a Read or Peek is under way.
+	reading bool
+	// peerClosed says that the peer has sent wire.Closed.
+	peerClosed bool
 	// finOwed says that the peer waits for FIN's credit to come back.
 	finOwed bool
 	// deaf drops every later message, since one before it was lost or bad.
@@ -42,16 +50,19 @@ type receiver struct {
 	reposts []ibv.RecvRequest
 }
 
-func (r *receiver) init(unread *budget, readBuffer int) {
+func (r *receiver) init(unread *budget, cfg *Config) {
 	r.inbox.memory = unread
-	r.window.init(readBuffer)
+	r.window.init(cfg.ReadBuffer)
+	r.preambleToReceive = max(cfg.PreambleReceived, 0)
 	r.updateAllowance = firstUpdates
 }
 
 // complete takes a run of the connection's completions. The caller holds the
 // poller's token.
 func (c *stream) complete(run []ibv.Completion) {
-	c.mu.Lock()
+	if !c.mu.TryLock() {
+		c.lockInTurn()
+	}
 	defer c.mu.Unlock()
 	c.counts.Completions += uint64(len(run))
 	for i := range run {
@@ -71,6 +82,12 @@ func (c *stream) complete(run []ibv.Completion) {
 	if !c.writer.woken() && c.writable() {
 		c.wake(&c.writer)
 	}
+}
+
+func (c *stream) lockInTurn() {
+	c.turnstile.Lock()
+	c.mu.Lock()
+	c.turnstile.Unlock()
 }
 
 func (c *stream) received(wc *ibv.Completion) {
@@ -102,7 +119,7 @@ func (c *stream) received(wc *ibv.Completion) {
 		}
 	}
 	if spare == b {
-		c.inbox.add(data)
+		c.inbox.add(data, c.recvWindow.Unread())
 	} else {
 		b.holder.Store(c)
 		c.inbox.push(piece{data: data, buffer: b})
@@ -155,22 +172,39 @@ func (c *stream) takeMessage(wc *ibv.Completion, b *buffer) ([]byte, error) {
 	case h.Type == wire.Open:
 		c.opened()
 	case h.Type == wire.Update:
-		if c.updateAllowance--; c.updateAllowance < 0 {
-			return nil, errors.New("flood of control messages")
-		}
+		c.updateAllowance--
 	case c.finReceived:
 		return nil, fmt.Errorf("message type %d after FIN", h.Type)
 	case h.Type == wire.Fin:
 		c.finReceived, c.finOwed = true, c.completesEarly()
+		c.trimWindow()
 	default:
 		if err := c.recvWindow.Arrived(int(h.Length)); err != nil {
 			return nil, err
 		}
-		c.counts.BytesReceived += uint64(h.Length)
-		c.counts.SegmentsReceived++
-		return b.Buf[wire.HeaderSize:wc.Len], nil
+		countData(int(h.Length), &c.preambleToReceive, &c.counts.BytesReceived, &c.counts.SegmentsReceived)
+		c.windowUsed(h.Flags&wire.Blocked != 0)
 	}
-	return nil, nil
+	if h.Flags != 0 {
+		c.takeFlags(h)
+	}
+	if h.Type == wire.Update && c.updateAllowance < 0 {
+		return nil, errors.New("flood of control messages")
+	}
+	return b.Buf[wire.HeaderSize:wc.Len], nil
+}
+
+// takeFlags comes after the message's own data, which wire.Retracted does not bind.
+func (c *stream) takeFlags(h wire.Header) {
+	if h.Flags&wire.Retract != 0 {
+		c.sendWindow.Retract(h.Limit)
+		c.flagsOwed |= wire.Retracted
+		c.updateAllowance-- // the answer earns the peer none
+	}
+	if h.Flags&wire.Retracted != 0 {
+		c.retracted()
+	}
+	c.peerClosed = c.peerClosed || h.Flags&wire.Closed != 0
 }
 
 // opened hands the connection to its listener. One that is already ending goes
@@ -232,5 +266,5 @@ func (c *stream) evict() {
 }
 
 func (c *stream) spill() {
-	c.counts.BytesSpilled += uint64(c.inbox.spill(func(b *buffer) { c.releaseHeld(b) }))
+	c.counts.BytesSpilled += uint64(c.inbox.spill(c.recvWindow.Unread(), func(b *buffer) { c.releaseHeld(b) }))
 }

@@ -25,7 +25,7 @@ const (
 
 // A sendSlot is a request on the send queue.
 type sendSlot struct {
-	buffer         *buffer // nil if inline
+	buffer         *buffer // nil for a short message
 	signaled, data bool
 }
 
@@ -33,9 +33,14 @@ type sendSlot struct {
 type sender struct {
 	sendWindow credits.SendWindow
 	slots      ring.Ring[sendSlot]
-	// maxPayload and maxInline are the most data in any message, and in one that
-	// needs no buffer.
-	maxPayload, maxInline int
+	// maxPayload and maxShort are the most data in any message, and in a short
+	// one, which needs no buffer from the pool.
+	maxPayload, maxShort int
+	short                shortMemory
+	// flagsOwed go on the next message.
+	flagsOwed wire.Flags
+	// preambleToSend is what is left of Config.PreambleSent.
+	preambleToSend int
 	// unsignaled counts requests since the last signaled one. The others count
 	// what is in slots.
 	unsignaled, signaledInFlight, dataInFlight, buffersInFlight int
@@ -59,47 +64,66 @@ type sender struct {
 	queued  bool
 	offered *buffer
 
-	sendLoan sendLoan
+	sendLoan loan
 
 	// chain[:chained] are built and not yet posted. It is empty outside c.mu.
 	chain   [chainLength]ibv.SendRequest
 	chained int
 	lists   [chainLength + 1]ibv.SGE
-	header  [wire.HeaderSize]byte
 }
 
-func (s *sender) init(size sizing, writeBuffer int) {
-	s.slots.Resize(size.sendDepth)
-	s.writeBuffer = cmp.Or(writeBuffer, defaultWriteBuffer)
+func (s *sender) init(cfg *Config) {
+	s.writeBuffer = cmp.Or(cfg.WriteBuffer, defaultWriteBuffer)
+	s.preambleToSend = max(cfg.PreambleSent, 0)
 }
 
 func (c *stream) canSendData() bool {
 	return c.credits.Allows(credits.Data) && !c.slots.Low(dataReserve)
 }
 
-// putHeader spends a credit, which the caller knows to be there, and piggybacks
-// all that the peer is owed.
-func (c *stream) putHeader(into []byte, kind wire.Type, purpose credits.Purpose, length int) {
-	returned, _ := c.credits.Spend(purpose)
-	before := c.recvWindow.Promised()
-	limit := c.recvWindow.Advertise(c.windowSize())
-	wire.Header{Type: kind, Credits: uint16(returned), Length: uint32(length), Limit: limit}.Put(into)
+// A draft is the header of the next message, which piggybacks all that the peer
+// is owed. Nothing has changed until it is committed.
+type draft struct {
+	wire.Header
+	window credits.RecvWindow
+}
 
+func (c *stream) draft(kind wire.Type, length int) draft {
+	_, owed := c.credits.Load()
+	d := draft{wire.Header{Type: kind, Flags: c.flagsOwed, Credits: uint16(owed), Length: uint32(length)}, c.recvWindow}
+	d.Limit = d.window.Advertise(c.windowSize())
+	if kind == wire.Data && c.sendWindow.Room() == 0 {
+		d.Flags |= wire.Blocked
+	}
+	return d
+}
+
+// commit spends a credit, which the caller knows to be there.
+func (c *stream) commit(d *draft, purpose credits.Purpose) {
+	c.credits.Spend(purpose)
+	updates := d.Credits > 0 || d.window != c.recvWindow
+	c.recvWindow = d.window
 	c.updateAllowance++
 	c.messagesSent++
-	c.finOwed = false
-	switch kind {
+	c.finOwed, c.flagsOwed = false, 0
+	switch d.Type {
 	case wire.Data:
 		c.dataNumber = c.messagesSent
-		c.updateAllowance += 1 + int64(length/bytesPerUpdate)
-		c.counts.BytesSent += uint64(length)
-		c.counts.SegmentsSent++
-		if returned > 0 || c.recvWindow.Promised() != before {
+		c.updateAllowance += 1 + int64(d.Length/bytesPerUpdate)
+		countData(int(d.Length), &c.preambleToSend, &c.counts.BytesSent, &c.counts.SegmentsSent)
+		if updates {
 			c.counts.UpdatesPiggybacked++
 		}
 	case wire.Update:
 		c.counts.UpdatesAlone++
 	}
+}
+
+// putHeader starts a message that is sure to be posted. Its window is already spent.
+func (c *stream) putHeader(into []byte, kind wire.Type, purpose credits.Purpose, length int) {
+	d := c.draft(kind, length)
+	d.Put(into)
+	c.commit(&d, purpose)
 }
 
 // enqueue adds a request to the chain. A quarter of the queue never goes by
@@ -131,8 +155,9 @@ func (c *stream) countInFlight(slot sendSlot, n int) {
 }
 
 // post rings the doorbell for the chain.
-func (c *stream) post() {
-	posted, err := c.qp.PostSend(c.chain[:c.chained])
+func (c *stream) post() { c.endPost(c.qp.PostSend(c.chain[:c.chained])) }
+
+func (c *stream) endPost(posted int, err error) {
 	if err != nil {
 		for range c.chained - posted {
 			slot, _ := c.slots.Undo()
@@ -142,16 +167,6 @@ func (c *stream) post() {
 		c.postFailed(err)
 	}
 	c.chained = 0
-}
-
-// sendInline posts data straight from the caller's memory.
-func (c *stream) sendInline(data []byte) {
-	c.sendWindow.Spend(len(data))
-	c.putHeader(c.header[:], wire.Data, credits.Data, len(data))
-	c.lists[0].Buf, c.lists[1].Buf = c.header[:], data
-	c.enqueue(ibv.OpSend, ibv.SendInline, c.lists[:2], sendSlot{signaled: c.delay, data: true})
-	c.post()
-	c.lists[1].Buf = nil
 }
 
 // enqueueBuffer chains the n bytes of data in b, whose window is already spent.
@@ -173,13 +188,6 @@ func (c *stream) sendStaged() {
 	c.enqueueBuffer(b, c.stagedLen, true)
 }
 
-func (c *stream) sendControl(kind wire.Type, purpose credits.Purpose, signaled bool) {
-	c.putHeader(c.header[:], kind, purpose, 0)
-	c.lists[0].Buf = c.header[:]
-	c.enqueue(ibv.OpSend, ibv.SendInline, c.lists[:1], sendSlot{signaled: signaled})
-	c.post()
-}
-
 // sendProbe asks the peer's device for an acknowledgement. It needs no credit.
 func (c *stream) sendProbe() {
 	c.enqueue(ibv.OpProbe, 0, nil, sendSlot{signaled: true})
@@ -193,7 +201,7 @@ func (c *stream) advance() {
 		return
 	}
 	if c.staged != nil {
-		if c.signaledInFlight > 0 && c.ending == endNone && !c.credits.Allows(credits.Return) && !c.windowUpdateDue() {
+		if c.signaledInFlight > 0 && c.ending == endNone && !c.credits.Allows(credits.Return) && !c.updateDue() {
 			return
 		}
 		c.sendStaged()
@@ -207,10 +215,13 @@ func (c *stream) advance() {
 	switch {
 	case c.credits.Allows(credits.Return):
 		c.sendControl(wire.Update, credits.Return, false)
-	case (c.finOwed || c.windowUpdateDue()) && c.credits.Allows(credits.Data):
+	case c.updateDue() && c.credits.Allows(credits.Data):
 		c.sendControl(wire.Update, credits.Data, false)
 	}
 }
+
+// updateDue reports whether the peer waits for anything but credits.
+func (c *stream) updateDue() bool { return c.finOwed || c.flagsOwed&^wire.Closed != 0 || c.windowUpdateDue() }
 
 // sent frees the requests that a completion finishes.
 func (c *stream) sent(wc *ibv.Completion) {

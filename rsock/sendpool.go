@@ -18,7 +18,7 @@ type sendPool struct {
 	waiting []*stream
 	// returned says that a buffer came back since the watchdog last looked.
 	returned bool
-	// stuck lets writers trickle their bytes inline until one does.
+	// stuck lets writers trickle their bytes in short messages until one does.
 	stuck    bool
 	watchdog *time.Timer
 }

@@ -19,12 +19,12 @@ func (s *Stack) newConn(ctx context.Context, cancel context.CancelCauseFunc, end
 		return nil, explainShortage(err)
 	}
 	c := &stream{
-		device: d, endpoint: endpoint, serial: s.serial.Add(1), port: endpoint.Port(),
+		device: d, endpoint: endpoint, serial: s.serial.Add(1), port: endpoint.Port(), peerHost: endpoint.RemoteAddr().Addr(),
 		spinLimit: spinLimitFor(cfg.SpinTime), started: time.Now(), cancelSetup: cancel, tag: tag,
 	}
 	c.takeAddresses()
-	c.sender.init(d.size, cfg.WriteBuffer)
-	c.receiver.init(&s.unread, cfg.ReadBuffer)
+	c.receiver.init(&s.unread, &cfg)
+	c.sender.init(&cfg)
 	c.linger = -1
 	c.keepAlive.configure(cfg.keepAlive())
 
@@ -53,11 +53,16 @@ func (c *stream) createQP() error {
 	if err != nil {
 		return err
 	}
-	buffers, err := c.ownReceiveBuffers()
+	var buffers []*buffer
+	maxShort, err := c.short.open(c.device, qp, c.reserved.queue)
+	if err == nil {
+		buffers, err = c.ownReceiveBuffers()
+	}
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.qp, c.qpNum, c.maxInline = qp, qp.Num(), qp.MaxInline()-wire.HeaderSize
+	c.qp, c.qpNum, c.maxShort = qp, qp.Num(), maxShort
+	c.slots.Resize(c.reserved.queue.depth)
 	c.poller.register(c)
 	c.posted.Resize(len(buffers))
 	for _, b := range buffers {
@@ -109,7 +114,7 @@ func (c *stream) agree(peer wire.Hello, next phase) {
 	c.credits.Init(c.reserved.credits, peer.Credits)
 	c.peerCredits = peer.Credits
 	c.maxPayload = c.device.size.payload(peer.Segment)
-	c.maxInline = min(c.maxInline, c.maxPayload)
+	c.maxShort = min(c.maxShort, c.maxPayload)
 	_ = c.sendWindow.Extend(uint64(peer.Window)) // within the limit, as parsed
 }
 

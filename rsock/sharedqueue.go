@@ -28,11 +28,12 @@ type sharedQueue struct {
 	hand int
 }
 
-func (q *sharedQueue) open() (err error) {
+func (q *sharedQueue) open() error {
 	d := q.device
-	if q.ringBytes, err = d.pinRing(d.size.maxSRQDepth, recvEntrySize); err != nil {
+	if err := d.memory.pin(d.size.srqBytes()); err != nil {
 		return err
 	}
+	q.ringBytes = d.size.srqBytes()
 	srq, err := d.pd.CreateSRQ(ibv.SRQConfig{Depth: d.size.maxSRQDepth, OnEvent: d.onEvent})
 	if err != nil {
 		return err

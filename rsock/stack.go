@@ -14,18 +14,20 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
-// lingerTime is how long an unused device is kept for the next connection.
-const lingerTime = time.Second
+// lingerTime is how long an unused device is kept for the next connection. Its
+// goroutines must be gone before a program's leak check gives up on them.
+const lingerTime = 100 * time.Millisecond
 
 // A Stack runs streams over one provider. It holds no goroutine, descriptor or
 // registered memory until it is used, and gives them back when it no longer is.
 type Stack struct {
 	provider ibv.Provider
 	cfg      StackConfig
-	// pinned is registered memory and rings, grown what windows promise beyond
-	// their first size, and unread the ordinary memory that holds unread bytes.
-	pinned, grown, unread budget
-	serial                atomic.Uint32
+	pinned   memoryBudget
+	// grown is what windows take beyond their first size, and unread the ordinary
+	// memory that holds unread bytes.
+	grown, unread budget
+	serial        atomic.Uint32
 
 	mu        sync.Mutex
 	closed    bool
@@ -51,7 +53,7 @@ func NewStack(provider ibv.Provider, cfg StackConfig) (*Stack, error) {
 		listeners: map[*listener]struct{}{},
 		past:      statsByName{},
 	}
-	s.pinned.limit = cmp.Or(cfg.MemoryLimit, defaultMemoryLimit())
+	s.pinned.setLimit(cmp.Or(cfg.MemoryLimit, defaultMemoryLimit()))
 	s.grown.limit = cmp.Or(cfg.UnreadLimit, defaultUnreadLimit)
 	s.unread.limit = s.grown.limit
 	return s, nil

@@ -35,6 +35,15 @@ type Counters struct {
 	BytesSpilled uint64 `json:"bytesSpilled"`
 }
 
+// countData counts a message of n bytes, less what is left of its direction's preamble.
+func countData(n int, preamble *int, bytes, segments *uint64) {
+	hidden := min(n, *preamble)
+	if *preamble -= hidden; n > hidden {
+		*bytes += uint64(n - hidden)
+		*segments++
+	}
+}
+
 func (c *Counters) add(o Counters) {
 	c.BytesSent += o.BytesSent
 	c.BytesReceived += o.BytesReceived
@@ -76,15 +85,20 @@ type ConnStats struct {
 
 // Stats returns the connection's counters and state. It works after Close too.
 func (c *Conn) Stats() ConnStats {
+	c.querying.Lock()
+	defer c.querying.Unlock()
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	s := ConnStats{
 		Counters: c.counts, Network: c.Network(), Device: c.device.attr.Name, Port: c.port,
-		Local: c.LocalAddr().String(), Remote: c.RemoteAddr().String(), Started: c.started, QP: c.qpNum,
-		SendWindow: c.sendWindow.Room(), RecvWindow: c.windowSize(), Unread: c.recvWindow.Unread(),
+		Started: c.started, QP: c.qpNum,
+		SendWindow: c.sendWindow.Room(), RecvWindow: c.windowSize(), Unread: c.recvWindow.Unread() + c.readTwice,
 	}
 	s.SendCredits, _ = c.credits.Load()
-	if qp, ok := c.qp.(ibv.QueryableQP); ok {
+	qp, ok := c.qp.(ibv.QueryableQP)
+	c.mu.Unlock()
+
+	s.Local, s.Remote = c.LocalAddr().String(), c.RemoteAddr().String()
+	if ok {
 		if attr, err := qp.Query(); err == nil {
 			s.State, s.MTU, s.PeerQP = attr.State, attr.MTU, attr.PeerQP
 		}
@@ -98,8 +112,8 @@ type DeviceStats struct {
 	Counters
 	Network string `json:"network"`
 	Name    string `json:"name"`
-	// FailedCompletions counts by the name of the status. Closing a connection
-	// may flush a few.
+	// FailedCompletions counts by the name of the status. What fails only because
+	// a connection has ended counts as flushed, so closing one may add a few.
 	FailedCompletions map[string]uint64 `json:"failedCompletions"`
 	// Interrupts counts the times a completion channel woke the process.
 	Interrupts uint64 `json:"interrupts"`

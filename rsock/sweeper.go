@@ -37,6 +37,7 @@ func (s *sweeper) sweep() {
 	more := d.shared != nil && d.shared.relax()
 	more = d.receives.shrink(d.size.srqDepth) || more
 	more = d.sends.shrink(chunkBuffers) || more
+	more = d.slabs.shrink(0) || more
 	if _, sending := d.sends.usage(); more || sending > 0 {
 		s.start()
 	}

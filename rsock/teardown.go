@@ -3,6 +3,7 @@ package rsock
 import (
 	"errors"
 	"net"
+	"os"
 	"syscall"
 	"time"
 
@@ -27,8 +28,13 @@ func (c *stream) abort(cause error) {
 	c.fail(cause)
 }
 
+// completionFailed counts as flushed what fails only because the connection
+// has ended, so that the other statuses always mean a fault.
 func (c *stream) completionFailed(wc *ibv.Completion) {
-	c.device.counts.countFailure(wc.Status)
+	counted := wc.Status
+	if ordinary(c.cause) {
+		counted = ibv.StatusFlushed
+	}
 	switch {
 	case wc.Status == ibv.StatusFlushed && c.cause != nil:
 	case wc.Status == ibv.StatusLocalLength && wc.ID&sendBit == 0:
@@ -37,10 +43,22 @@ func (c *stream) completionFailed(wc *ibv.Completion) {
 		wc.Status == ibv.StatusLocalQPOperation && wc.ID&sendBit != 0 && c.completesEarly():
 		// The first device does not time out: it knows that the peer's QP is gone.
 		// The second is siw, which reports a broken TCP connection so.
+		counted = ibv.StatusFlushed
 		c.fail(&ibv.EventError{Event: ibv.Event{Type: ibv.EventDisconnected, Status: int(wc.Status)}})
 	default:
 		c.fail(wc.Err())
 	}
+	c.device.counts.countFailure(counted)
+}
+
+// report returns the error of a call on a connection that has ended. A peer that
+// has only left gives exactly TCP's, since programs take that apart by hand.
+func (c *stream) report(call string) error {
+	c.reported = true
+	if disconnected(c.cause) || flushed(c.cause) && c.peerCanFlush() {
+		return os.NewSyscallError(call, syscall.ECONNRESET)
+	}
+	return c.cause
 }
 
 // postFailed ends a connection whose request was refused. Some devices refuse
@@ -123,16 +141,20 @@ func (c *stream) tearDown() {
 }
 
 // ordinary reports whether err says only that one end or the other has left.
-func ordinary(err error) bool {
+func ordinary(err error) bool { return errors.Is(err, net.ErrClosed) || disconnected(err) }
+
+func disconnected(err error) bool {
 	e, ok := err.(*ibv.EventError) //nolint:errorlint // as in vague
-	return errors.Is(err, net.ErrClosed) || ok && e.Type == ibv.EventDisconnected && e.Cause == nil
+	return ok && e.Type == ibv.EventDisconnected && e.Cause == nil
 }
 
 func (c *stream) closeQP() {
+	c.querying.Lock()
 	c.mu.Lock()
 	qp := c.qp
 	c.qp = nil
 	c.mu.Unlock()
+	c.querying.Unlock()
 	if qp != nil {
 		c.poller.unregister(c)
 		_ = qp.Close()
@@ -160,8 +182,14 @@ func (c *stream) leaveDevice() {
 		d.sweeper.start()
 	}
 	c.spill()
-	d.stack.grown.give(c.window.grown)
-	c.window.grown = 0
+	c.trimWindow()
+	c.short.close(d)
+	if c.window.timer != nil {
+		c.window.timer.Stop()
+	}
+	if c.stalled {
+		d.countStalled(c.peerHost, -1)
+	}
 	counts := c.counts
 	c.mu.Unlock()
 

@@ -1,6 +1,11 @@
 package rsock
 
-import "github.com/rsock-go/rnet/rsock/credits"
+import (
+	"time"
+
+	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/rsock/credits"
+)
 
 const (
 	firstWindow = 256 << 10
@@ -9,16 +14,35 @@ const (
 	// pressedWindow is all that a window reopens to while the stack's unread
 	// bytes are over their limit.
 	pressedWindow = 16 << 10
+
+	// A window that has grown, or that holds the peer back, is looked at every
+	// windowPeriod. It shrinks after idleLooks without traffic, or after one if
+	// half of the budget is taken.
+	windowPeriod, idleLooks = 50 * time.Millisecond, 20
+	// refusedPeriod is how often a window that found no budget asks again.
+	refusedPeriod = 2 * time.Second
 )
 
-// A windowTuner sizes the receive window.
+// A windowTuner sizes the receive window. It grows only when it has held the
+// peer back: for speed if the reader keeps up, and otherwise to stand in for
+// the kernel's buffers, on which programs that write before they read rely.
 type windowTuner struct {
 	size  int
 	fixed bool
-	// grown is what the size has taken from the stack's budget.
+	// grown is what the stream holds of the stack's budget for windows.
 	grown int
-	// limiting counts bytes read promptly while the peer was short of window.
-	limiting int
+	// limiting says that the peer has run out of window since it last grew.
+	limiting bool
+	// retracting says that the peer has yet to answer a wire.Retract.
+	retracting bool
+
+	timer *time.Timer
+	// watched says that the timer is pending.
+	watched bool
+	// arrived and read say what has happened since the last look, and idle counts
+	// the looks since either did.
+	arrived, read bool
+	idle          int
 }
 
 func (t *windowTuner) init(readBuffer int) {
@@ -32,6 +56,14 @@ func (t *windowTuner) fix(size int) {
 	t.size, t.fixed = min(max(size, minWindow), credits.MaxWindow), true
 }
 
+// base is the part of the window that takes nothing from the budget.
+func (t *windowTuner) base() int {
+	if t.fixed {
+		return max(t.size, firstWindow)
+	}
+	return firstWindow
+}
+
 func (c *stream) windowSize() int {
 	if c.inbox.memory.spent() {
 		return min(c.window.size, pressedWindow)
@@ -39,23 +71,147 @@ func (c *stream) windowSize() int {
 	return c.window.size
 }
 
+// receiving reports whether more bytes may come for the program.
+func (c *stream) receiving() bool { return !c.finReceived && !c.closed && c.phase <= phaseOpen }
+
 func (c *stream) windowUpdateDue() bool {
-	return !c.finReceived && !c.closed && c.recvWindow.UpdateDue(c.windowSize())
+	return c.receiving() && c.recvWindow.UpdateDue(c.windowSize())
 }
 
-// consumed reopens the window by n bytes that the application took, and doubles
-// it if it is the window, not the reader, that holds the peer back.
-func (c *stream) consumed(n int) {
-	c.recvWindow.Consumed(n)
+func (c *stream) windowMayGrow() bool {
+	return !c.window.fixed && c.window.size < maxWindow && c.receiving()
+}
+
+// peerWaitsForRead reports whether only growth or a Read can let the peer go on.
+func (c *stream) peerWaitsForRead() bool {
+	return c.recvWindow.Promised() == 0 && c.windowMayGrow() && !c.windowUpdateDue()
+}
+
+// windowUsed hears of data from the peer. The caller goes on to advance.
+func (c *stream) windowUsed(blocked bool) {
 	t := &c.window
-	if !t.fixed && t.size < maxWindow && c.recvWindow.Promised() <= t.size*3/4 && c.recvWindow.Unread() <= t.size/2 {
-		if t.limiting += n; t.limiting >= t.size/2 && c.phase == phaseOpen && c.device.stack.grown.take(t.size) {
-			t.grown += t.size
-			t.size, t.limiting = 2*t.size, 0
-		}
+	t.arrived = true
+	t.limiting = t.limiting || blocked || c.recvWindow.Promised() == 0
+	waits := c.peerWaitsForRead()
+	if waits && !c.reading {
+		c.growForUnread()
+	}
+	if waits || t.grown > 0 {
+		c.watchWindow(windowPeriod)
+	}
+}
+
+// consumed reopens the window by n bytes that the application took.
+func (c *stream) consumed(n int) {
+	again := min(n, c.readTwice)
+	c.readTwice -= again
+	c.recvWindow.Consumed(n - again)
+	t := &c.window
+	t.read = true
+	if t.limiting && c.recvWindow.Unread() <= t.size/2 && c.windowMayGrow() {
+		c.growWindow(c.device.stack.grown.limit)
+	}
+	if t.grown > 0 {
+		c.trimWindow()
+		c.watchWindow(windowPeriod)
 	}
 	if c.windowUpdateDue() {
 		c.advance()
+	}
+}
+
+// growForUnread leaves half of the budget to readers that keep up.
+func (c *stream) growForUnread() bool { return c.growWindow(c.device.stack.grown.limit / 2) }
+
+// growWindow makes the window four times as large, or else twice, unless the
+// stack's windows would then take more than most.
+func (c *stream) growWindow(most int64) bool {
+	t := &c.window
+	t.limiting = false
+	for _, factor := range [...]int{4, 2} {
+		size := min(factor*t.size, maxWindow)
+		more := max(size-firstWindow-t.grown, 0)
+		if !c.inbox.memory.spent() && c.device.stack.grown.takeWithin(more, most) {
+			t.size, t.grown = size, t.grown+more
+			return true
+		}
+	}
+	return false
+}
+
+// trimWindow gives back the budget that neither unread bytes nor a promise needs.
+func (c *stream) trimWindow() {
+	t, needed := &c.window, c.recvWindow.Unread()
+	switch {
+	case c.closed:
+		needed = 0
+	case c.receiving() || c.phase == phaseEnding:
+		needed = max(needed+c.recvWindow.Expected(), t.size)
+	}
+	if spare := t.grown - max(needed-t.base(), 0); spare > 0 {
+		c.device.stack.grown.give(spare)
+		t.grown -= spare
+	}
+}
+
+func (c *stream) watchWindow(wait time.Duration) {
+	t := &c.window
+	if t.watched || !c.receiving() {
+		return
+	}
+	if t.watched = true; t.timer == nil {
+		t.timer = time.AfterFunc(wait, c.checkWindow)
+	} else {
+		t.timer.Reset(wait)
+	}
+}
+
+func (c *stream) checkWindow() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	t, budget := &c.window, &c.device.stack.grown
+	if t.idle++; t.arrived || t.read {
+		t.idle = 0
+	}
+	read := t.read
+	t.watched, t.arrived, t.read = false, false, false
+
+	switch waits := c.peerWaitsForRead(); {
+	case waits && !read && !c.growForUnread():
+		c.watchWindow(refusedPeriod)
+	case waits:
+		t.idle = 0
+		c.watchWindow(windowPeriod)
+	case t.grown == 0 || !c.receiving():
+	case t.idle >= idleLooks || t.idle > 0 && budget.used.Load() > budget.limit/2:
+		c.shrinkWindow()
+	default:
+		c.watchWindow(windowPeriod)
+	}
+	c.trimWindow()
+	c.advance()
+}
+
+// shrinkWindow leaves the peer the room that it began with. The budget comes
+// back once the peer has answered.
+func (c *stream) shrinkWindow() {
+	t := &c.window
+	if !t.fixed {
+		t.size = min(t.size, c.recvWindow.Unread()+firstWindow)
+	}
+	t.limiting = false
+	if !t.retracting && c.recvWindow.Retract(t.base()) {
+		t.retracting = true
+		c.flagsOwed |= wire.Retract
+	}
+}
+
+// retracted takes the peer's word that it keeps to the lower limit.
+func (c *stream) retracted() {
+	c.window.retracting = false
+	c.recvWindow.Settle()
+	if c.trimWindow(); c.window.grown > 0 {
+		c.watchWindow(windowPeriod)
 	}
 }
 

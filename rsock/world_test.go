@@ -7,7 +7,9 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -37,6 +39,9 @@ type setup struct {
 	conn   rsock.Config
 	listen rsock.ListenConfig
 }
+
+// fixedWindow holds a writer back at the first window.
+var fixedWindow = setup{conn: rsock.Config{ReadBuffer: firstWindow}}
 
 // tight returns s with a memory limit that the fabric enforces too.
 func (s setup) tight(limit int64) setup {
@@ -225,4 +230,10 @@ func requireFatal(t *testing.T, err, errno error) {
 	t.Helper()
 	require.ErrorIs(t, err, errno)
 	require.False(t, requireAs[*net.OpError](t, err).Timeout(), err)
+}
+
+// requireAsOnTCP checks that err has the very shape of a failed system call's.
+func requireAsOnTCP(t *testing.T, err error, call string, errno syscall.Errno) {
+	t.Helper()
+	require.Equal(t, os.NewSyscallError(call, errno), requireAs[*net.OpError](t, err).Err)
 }

@@ -4,8 +4,10 @@ import (
 	"errors"
 	"net"
 	"os"
+	"runtime"
 	"syscall"
 
+	"github.com/rsock-go/rnet/internal/guarded"
 	"github.com/rsock-go/rnet/internal/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
@@ -17,6 +19,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	n, err := c.write(p)
 	c.endWrite()
+	runtime.KeepAlive(c)
 	if err != nil {
 		return n, c.opError("write", err)
 	}
@@ -46,17 +49,19 @@ func (c *stream) write(p []byte) (n int, err error) {
 		if len(p) == 0 {
 			return 0, nil
 		}
-		accepted := c.accept(p[n:], gather)
-		if n += accepted; n == len(p) {
+		accepted, ok := c.accept(p[n:], gather)
+		switch n += accepted; {
+		case !ok:
+			return n, os.NewSyscallError("write", syscall.EFAULT)
+		case n == len(p):
 			return n, nil
-		}
-		if accepted == 0 {
+		case accepted == 0:
 			c.waitToSend()
-			continue
+		default:
+			// A long write lets completions and the reader in between segments.
+			c.mu.Unlock()
+			c.lockInTurn()
 		}
-		// A long write lets completions and the reader in between segments.
-		c.mu.Unlock()
-		c.mu.Lock() //nolint:staticcheck // see above
 	}
 }
 
@@ -70,10 +75,12 @@ func (c *stream) writeError() error {
 		return os.NewSyscallError("write", syscall.EPIPE)
 	case c.phase != phaseEnded:
 		return nil
-	case c.finReceived && errors.Is(c.cause, syscall.ECONNRESET) && !errors.Is(c.cause, syscall.EPROTO):
-		return &causedError{syscall.EPIPE, errors.New("the peer has closed the connection")}
 	}
-	return c.cause
+	err := c.report("write")
+	if c.finReceived && errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, syscall.EPROTO) {
+		return os.NewSyscallError("write", syscall.EPIPE)
+	}
+	return err
 }
 
 func (c *stream) waitToSend() {
@@ -94,11 +101,12 @@ func (c *stream) writable() bool {
 	return c.sendWindow.Room() > 0 && (c.staged != nil || c.canSendData())
 }
 
-// accept takes as much of p as can go without waiting. With gather, the bytes
-// may stay behind a signaled send for later ones to join them.
-func (c *stream) accept(p []byte, gather bool) int {
+// accept takes as much of p as can go without waiting, and reports false if it
+// met memory that faults. With gather, the bytes may stay behind a signaled send
+// for later ones to join them.
+func (c *stream) accept(p []byte, gather bool) (n int, ok bool) {
 	if c.phase != phaseOpen || !c.writable() {
-		return 0
+		return 0, true
 	}
 	p = p[:min(len(p), c.sendWindow.Room())]
 	if c.staged != nil {
@@ -106,49 +114,78 @@ func (c *stream) accept(p []byte, gather bool) int {
 	}
 	direct := c.device.attr.CopiesOnPost
 	gather = gather && c.signaledInFlight > 0
-	if !direct && (gather || len(p) > c.maxInline) {
+	if !direct && (gather || len(p) > c.maxShort) {
 		var b *buffer
-		b, direct = c.sendBuffer(len(p) > c.maxInline)
+		b, direct = c.sendBuffer(len(p) > c.maxShort)
 		switch {
 		case b != nil && gather:
-			c.staged, c.stagedLen = b, 0
-			c.setDepending(true)
-			return c.stage(p)
+			return c.startStage(b, p)
 		case b != nil:
 			return c.sendChain(b, p)
 		}
 	}
-	if !direct && len(p) > c.maxInline {
-		return 0
+	if !direct && len(p) > c.maxShort {
+		return 0, true
 	}
-	p = p[:min(len(p), c.maxInline)]
-	c.sendInline(p)
-	return len(p)
+	if p = p[:min(len(p), c.maxShort)]; !c.sendShort(p) {
+		return 0, false
+	}
+	return len(p), true
 }
 
-func (c *stream) stage(p []byte) int {
-	n := copy(c.staged.Buf[wire.HeaderSize+c.stagedLen:wire.HeaderSize+c.maxPayload], p)
+// fill copies the start of p into a buffer that has used bytes of data already.
+func (c *stream) fill(b *buffer, used int, p []byte) (n int, ok bool) {
+	return guarded.Copy(b.Buf[wire.HeaderSize+used:wire.HeaderSize+c.maxPayload], p)
+}
+
+// fillNew is fill for an empty buffer, which it frees if p faults.
+func (c *stream) fillNew(b *buffer, p []byte) (n int, ok bool) {
+	if n, ok = c.fill(b, 0, p); !ok {
+		c.device.sends.release(b)
+	}
+	return n, ok
+}
+
+func (c *stream) startStage(b *buffer, p []byte) (n int, ok bool) {
+	if n, ok = c.fillNew(b, p); ok {
+		c.staged, c.stagedLen = b, 0
+		c.setDepending(true)
+		c.countStaged(n)
+	}
+	return n, ok
+}
+
+func (c *stream) stage(p []byte) (n int, ok bool) {
+	n, ok = c.fill(c.staged, c.stagedLen, p)
+	c.countStaged(n)
+	return n, ok
+}
+
+func (c *stream) countStaged(n int) {
 	c.sendWindow.Spend(n)
 	if c.stagedLen += n; c.stagedLen == c.maxPayload {
 		c.sendStaged()
 	}
-	return n
 }
 
 // sendChain copies p into b and further buffers, and posts them together.
-func (c *stream) sendChain(b *buffer, p []byte) (total int) {
-	for b != nil {
-		n := copy(b.Buf[wire.HeaderSize:wire.HeaderSize+c.maxPayload], p[total:])
+func (c *stream) sendChain(b *buffer, p []byte) (total int, ok bool) {
+	n, ok := c.fillNew(b, p)
+	for n > 0 {
 		c.sendWindow.Spend(n)
 		total += n
+		// The next is filled first: whether there is one decides how b is posted.
 		var next *buffer
+		var nextLen int
 		if total < len(p) && c.roomForTwo() {
-			next = c.device.sends.take()
+			if next = c.device.sends.take(); next != nil {
+				nextLen, ok = c.fillNew(next, p[total:])
+			}
 		}
-		c.enqueueBuffer(b, n, next == nil)
-		b = next
+		c.enqueueBuffer(b, n, nextLen == 0)
+		b, n = next, nextLen
 	}
-	return total
+	return total, ok
 }
 
 // roomForTwo reports whether another segment could follow the one in hand.
@@ -198,8 +235,9 @@ func (c *stream) offerBuffer(b *buffer) {
 // WriteBuffers writes the slices as one Write of them all would. Small ones
 // share a message.
 func (c *Conn) WriteBuffers(buffers [][]byte) (int64, error) {
-	scratch := largeBlocks.get()
-	defer largeBlocks.put(scratch)
+	defer runtime.KeepAlive(c)
+	scratch := getBlock(maxBlock)
+	defer scratch.free()
 	c.writers.Lock()
 	c.mu.Lock()
 	defer c.endWrite()
@@ -209,19 +247,31 @@ func (c *Conn) WriteBuffers(buffers [][]byte) (int64, error) {
 		var next []byte
 		next, buffers = pack(scratch.bytes[:0], buffers)
 		n, err := c.write(next)
+		if call, ok := err.(*os.SyscallError); ok { //nolint:errorlint // write made it
+			call.Syscall = "writev"
+		}
 		if total += int64(n); err != nil || len(buffers) == 0 {
 			return total, c.opError("writev", err)
 		}
 	}
 }
 
-// pack joins the leading slices that fit in scratch, or returns the first alone.
+// pack joins the leading slices that fit in scratch, or returns the first alone,
+// as it does one that faults.
 func pack(scratch []byte, buffers [][]byte) (next []byte, rest [][]byte) {
 	if len(buffers) == 1 || len(buffers) > 1 && len(buffers[0])+len(buffers[1]) > cap(scratch) {
 		return buffers[0], buffers[1:]
 	}
 	for len(buffers) > 0 && len(scratch)+len(buffers[0]) <= cap(scratch) {
-		scratch, buffers = append(scratch, buffers[0]...), buffers[1:]
+		n, ok := guarded.Copy(scratch[len(scratch):cap(scratch)], buffers[0])
+		switch {
+		case ok:
+			scratch, buffers = scratch[:len(scratch)+n], buffers[1:]
+		case len(scratch) > 0:
+			return scratch, buffers
+		default:
+			return buffers[0], buffers[1:]
+		}
 	}
 	return scratch, buffers
 }

@@ -23,9 +23,24 @@ const (
 	Fin
 )
 
+// Flags say more about a message. An end ignores those that it does not know.
+type Flags uint8
+
+const (
+	// Blocked marks the Data that uses up the sender's window.
+	Blocked Flags = 1 << iota
+	// Retract makes the header's Limit replace a higher one.
+	Retract
+	// Retracted answers Retract: no later Data goes past the lower limit.
+	Retracted
+	// Closed says that the sender's program will read no more.
+	Closed
+)
+
 // A Header starts every message.
 type Header struct {
-	Type Type
+	Type  Type
+	Flags Flags
 	// Credits are returned to the receiver.
 	Credits uint16
 	// Length is that of the payload.
@@ -36,7 +51,7 @@ type Header struct {
 
 // Put encodes h at the start of b.
 func (h Header) Put(b []byte) {
-	order.PutUint64(b, uint64(h.Type)|uint64(h.Credits)<<16|uint64(h.Length)<<32)
+	order.PutUint64(b, uint64(h.Type)|uint64(h.Flags)<<8|uint64(h.Credits)<<16|uint64(h.Length)<<32)
 	order.PutUint64(b[8:], h.Limit)
 }
 
@@ -47,7 +62,7 @@ func ParseHeader(message []byte) (Header, error) {
 		return Header{}, fmt.Errorf("message of %d bytes is shorter than a header", len(message))
 	}
 	word := order.Uint64(message)
-	h := Header{Type(word), uint16(word >> 16), uint32(word >> 32), order.Uint64(message[8:])}
+	h := Header{Type(word), Flags(word >> 8), uint16(word >> 16), uint32(word >> 32), order.Uint64(message[8:])}
 	switch payload := len(message) - HeaderSize; {
 	case h.Type < Open || h.Type > Fin:
 		return Header{}, fmt.Errorf("unknown message type %d", h.Type)

@@ -92,13 +92,18 @@ func TestGoldenHeaders(t *testing.T) {
 		message, put := unhex(golden), bytes.Repeat([]byte{0xaa}, wire.HeaderSize)
 		want.Put(put)
 		assert.Equal(t, message[:wire.HeaderSize], put)
-		for _, reserved := range []byte{0, 0xff} {
-			message[1] = reserved
+		for _, want.Flags = range []wire.Flags{0, wire.Blocked | wire.Closed, 0xff} {
+			want.Put(message)
+			assert.Equal(t, byte(want.Flags), message[1])
 			got, err := wire.ParseHeader(message)
 			require.NoError(t, err)
 			assert.Equal(t, want, got)
 		}
 	}
+}
+
+func TestGoldenFlags(t *testing.T) {
+	assert.Equal(t, []wire.Flags{1, 2, 4, 8}, []wire.Flags{wire.Blocked, wire.Retract, wire.Retracted, wire.Closed})
 }
 
 func TestGoldenRefusals(t *testing.T) {

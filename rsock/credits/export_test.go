@@ -8,5 +8,5 @@ func SendWindowAt(sent, limit uint64) SendWindow { return SendWindow{sent, limit
 
 // RecvWindowAt returns a window in the middle of a stream.
 func RecvWindowAt(consumed, received, advertised uint64) RecvWindow {
-	return RecvWindow{consumed, received, advertised}
+	return RecvWindow{consumed: consumed, received: received, advertised: advertised}
 }

@@ -7,6 +7,8 @@ const MaxWindow = 1 << 30
 // ever compared by their difference. In stream order:
 //
 //	consumed <= received <= sent <= limit <= advertised
+//
+// From a Retract until it is settled, the last may be an earlier, higher one.
 
 // A SendWindow is the room that the peer has promised. The zero value has none.
 type SendWindow struct {
@@ -31,10 +33,17 @@ func (w *SendWindow) Extend(limit uint64) error {
 	return nil
 }
 
+// Retract gives up the room past limit.
+func (w *SendWindow) Retract(limit uint64) {
+	w.limit -= uint64(min(max(int64(w.limit-limit), 0), int64(w.Room())))
+}
+
 // A RecvWindow is the room promised to the peer. The caller passes the size
-// that it wants at each step, since a promise once made is never taken back.
+// that it wants at each step, since a smaller one takes no promise back.
 type RecvWindow struct {
 	consumed, received, advertised uint64
+	// retracted is the room past advertised that the peer may still count on.
+	retracted int
 }
 
 // Unread is how many bytes have arrived and wait for the application.
@@ -43,14 +52,40 @@ func (w *RecvWindow) Unread() int { return int(w.received - w.consumed) }
 // Promised is how many more bytes the peer may send.
 func (w *RecvWindow) Promised() int { return int(w.advertised - w.received) }
 
+// Expected is Promised, and the room that the peer may not know to be retracted.
+func (w *RecvWindow) Expected() int { return w.Promised() + w.retracted }
+
 // Arrived accounts for n bytes from the peer.
 func (w *RecvWindow) Arrived(n int) error {
-	if n > w.Promised() {
-		return &limitError{"bytes sent into the window", uint64(n), uint64(w.Promised())}
+	if n > w.Expected() {
+		return &limitError{"bytes sent into the window", uint64(n), uint64(w.Expected())}
 	}
+	w.promise(n - w.Promised())
 	w.received += uint64(n)
 	return nil
 }
+
+func (w *RecvWindow) promise(more int) {
+	if more > 0 {
+		w.advertised += uint64(more)
+		w.retracted = max(w.retracted-more, 0)
+	}
+}
+
+// Retract lowers the promise to room bytes, and reports whether it was higher.
+// The peer must then be told, and its answer passed to Settle, before the next.
+func (w *RecvWindow) Retract(room int) bool {
+	less := w.Promised() - room
+	if less <= 0 {
+		return false
+	}
+	w.advertised -= uint64(less)
+	w.retracted += less
+	return true
+}
+
+// Settle holds the peer to the lower limit from now on.
+func (w *RecvWindow) Settle() { w.retracted = 0 }
 
 // Consumed accounts for n bytes, at most Unread, that the application took.
 func (w *RecvWindow) Consumed(n int) { w.consumed += uint64(n) }
@@ -69,6 +104,6 @@ func (w *RecvWindow) UpdateDue(size int) bool {
 // Advertise moves the limit as far as size allows and returns it, for the
 // header of a message that must then be sent.
 func (w *RecvWindow) Advertise(size int) uint64 {
-	w.advertised += uint64(max(w.gain(size), 0))
+	w.promise(w.gain(size))
 	return w.advertised
 }

@@ -1,0 +1,83 @@
+package rsock
+
+import (
+	"io"
+	"syscall"
+)
+
+// ReadFrom writes what r gives until its EOF. While r blocks, no bytes are held
+// back and no registered buffer is held. After an error a file, or any reader
+// that can seek, stands at the first byte that was not written.
+func (c *Conn) ReadFrom(r io.Reader) (n int64, err error) {
+	w := struct{ io.Writer }{c}
+	// A file's own WriteTo would drop what it has read and cannot write.
+	_, isFile := r.(syscall.Conn)
+	if source, ok := r.(io.WriterTo); ok && !isFile {
+		n, err = source.WriteTo(w)
+	} else {
+		n, err = relay(w, r)
+	}
+	return n, c.opError("readfrom", err)
+}
+
+// WriteTo writes the stream to w until its EOF. While w blocks, no registered
+// buffer is held for it. What w does not take is read again next.
+func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	n, err := relay(w, c)
+	return n, c.opError("writeto", err)
+}
+
+// relay is io.Copy, but hands r back the bytes that w did not take.
+func relay(w io.Writer, r io.Reader) (int64, error) {
+	scratch := getBlock(maxBlock)
+	defer scratch.free()
+	source := &lastRead{Reader: r}
+	n, err := io.CopyBuffer(struct{ io.Writer }{w}, source, scratch.bytes)
+	if lost := int(source.total - n); lost > 0 {
+		rewind(r, source.last[len(source.last)-lost:])
+	}
+	return n, err
+}
+
+// A lastRead remembers the bytes of its latest Read.
+type lastRead struct {
+	io.Reader
+	last  []byte
+	total int64
+}
+
+func (r *lastRead) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	r.last, r.total = p[:max(n, 0)], r.total+int64(max(n, 0))
+	return n, err
+}
+
+// rewind makes r give data again, and reports whether it can.
+func rewind(r io.Reader, data []byte) bool {
+	switch r := r.(type) {
+	case *io.LimitedReader:
+		if !rewind(r.R, data) {
+			return false
+		}
+		r.N += int64(len(data))
+		return true
+	case interface{ unread([]byte) }:
+		r.unread(data)
+		return true
+	case io.Seeker:
+		_, err := r.Seek(-int64(len(data)), io.SeekCurrent)
+		return err == nil
+	}
+	return false
+}
+
+// unread puts at most a block of bytes, which Read gave, back in front.
+func (c *stream) unread(data []byte) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.closed {
+		c.inbox.unpop(c.inbox.copyOf(data))
+		c.readTwice += len(data)
+		c.wake(&c.reader)
+	}
+}
