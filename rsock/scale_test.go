@@ -18,16 +18,22 @@ import (
 )
 
 func TestEveryKindOfDeviceCarriesManyStreams(t *testing.T) {
-	for name, s := range map[string]setup{
-		"SRQ":            {},
-		"SRQ unused":     {stack: rsock.StackConfig{NoSRQ: true}},
-		"no SRQ":         {fabric: ibvtest.Config{NoSRQ: true}},
-		"iWARP":          {fabric: ibvtest.Config{IWARP: true}},
-		"little inline":  {fabric: ibvtest.Config{MaxInline: wire.HeaderSize + 1}},
-		"small segments": {stack: rsock.StackConfig{SegmentSize: wire.MinSegment}},
-		"tight SRQ":      setup{}.tight(2 << 20),
-		"tight per QP":   setup{stack: rsock.StackConfig{NoSRQ: true}}.tight(2 << 20),
-	} {
+	setups := map[string]setup{
+		"SRQ":                        {},
+		"SRQ unused":                 {stack: rsock.StackConfig{NoSRQ: true}},
+		"no SRQ":                     {fabric: ibvtest.Config{NoSRQ: true}},
+		"iWARP":                      {fabric: ibvtest.Config{IWARP: true}},
+		"little inline":              {fabric: ibvtest.Config{MaxInline: wire.HeaderSize + 1}},
+		"small segments":             {stack: rsock.StackConfig{SegmentSize: wire.MinSegment}},
+		"tight SRQ":                  setup{}.tight(2 << 20),
+		"tight per QP":               setup{stack: rsock.StackConfig{NoSRQ: true}}.tight(2 << 20),
+		"no inline":                  {fabric: ibvtest.Config{MaxInline: -1}},
+		"a header's worth of inline": {fabric: ibvtest.Config{MaxInline: wire.HeaderSize}},
+	}
+	for _, p := range ibvtest.Personalities() {
+		setups[p.Name], setups["tight "+p.Name] = setup{fabric: p.Config}, setup{fabric: p.Config}.tight(2<<20)
+	}
+	for name, s := range setups {
 		t.Run(name, func(t *testing.T) {
 			s.fabric.MaxDelay = 50 * time.Microsecond
 			simulate(t, s, func(t *testing.T, w *world) {

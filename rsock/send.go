@@ -221,7 +221,9 @@ func (c *stream) advance() {
 }
 
 // updateDue reports whether the peer waits for anything but credits.
-func (c *stream) updateDue() bool { return c.finOwed || c.flagsOwed&^wire.Closed != 0 || c.windowUpdateDue() }
+func (c *stream) updateDue() bool {
+	return c.finOwed || c.flagsOwed&^wire.Closed != 0 || c.windowUpdateDue()
+}
 
 // sent frees the requests that a completion finishes.
 func (c *stream) sent(wc *ibv.Completion) {

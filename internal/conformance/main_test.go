@@ -83,7 +83,7 @@ func TestBehaviour(t *testing.T) {
 		{check: badHandshakesStayOutOfAccept, except: testbed.Kernel | testbed.Switched},
 		{check: abandonedDialsStayOutOfAccept},
 		{check: addressesMirrorEachOther},
-		{check: wildcardServesBothFamilies},
+		{check: wildcardServesBothFamilies, except: testbed.IPv4Only},
 		{check: noWayPastTheConn, except: testbed.Kernel},
 	})
 }

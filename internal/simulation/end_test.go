@@ -16,7 +16,7 @@ import (
 )
 
 // noise is what every end writes, each from an offset of its own.
-var noise = testbed.Bytes(1, 1<<20)
+var noise = testbed.Bytes(1, 4<<20)
 
 // An end plays one side of a connection and records what it saw.
 type end struct {
@@ -62,7 +62,7 @@ func (e *end) run(c *rsock.Conn) {
 	e.converse()
 	freedAt := time.Now()
 	cutter.Wait()
-	if !cutAt.IsZero() && !e.plan.naps && e.plan.stall == 0 && freedAt.After(cutAt) {
+	if !cutAt.IsZero() && !e.plan.naps && e.plan.stall == 0 && e.talk.plan.rest == 0 && freedAt.After(cutAt) {
 		e.errorf("Close freed the blocked calls only after %v", freedAt.Sub(cutAt))
 	}
 	e.close()
@@ -104,6 +104,7 @@ func (e *end) converse() {
 	case pingPong:
 		for round := 1; round <= plan.rounds && e.readErr == nil && e.writeErr == nil; round++ {
 			if e == e.talk.ends[0] {
+				time.Sleep(plan.rest)
 				e.write(e.plan.size)
 			}
 			if e.readUpTo(round * e.peer.plan.size); e == e.talk.ends[1] {

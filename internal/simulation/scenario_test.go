@@ -17,9 +17,11 @@ const hostCount = 3
 // A scenario is all that a seed decides.
 type scenario struct {
 	fabric ibvtest.Config
-	hosts  [hostCount]hostPlan
-	talks  []talkPlan
-	faults []fault
+	// personality names the adapter that the fabric plays, if any.
+	personality string
+	hosts       [hostCount]hostPlan
+	talks       []talkPlan
+	faults      []fault
 	// tight says that a budget may refuse a dial.
 	tight bool
 }
@@ -53,7 +55,9 @@ type talkPlan struct {
 	// dialLimit, if set, cancels the dial.
 	dialLimit time.Duration
 	rounds    int
-	ends      [2]endPlan
+	// rest is the dialer's pause before each round of a ping-pong.
+	rest time.Duration
+	ends [2]endPlan
 }
 
 type endPlan struct {
@@ -78,8 +82,8 @@ func (s *scenario) tick() time.Duration { return max(s.fabric.MaxDelay, 10*time.
 func (s *scenario) String() string {
 	var b strings.Builder
 	f := s.fabric
-	fmt.Fprintf(&b, "fabric: iWARP %v, no SRQ %v, delay %v, inline %d, CQ %d, QPs %d, memlock %d\n",
-		f.IWARP, f.NoSRQ, f.MaxDelay, f.MaxInline, f.MaxCQEntries, f.MaxQP, f.Memlock)
+	fmt.Fprintf(&b, "fabric: %s iWARP %v, no SRQ %v, delay %v, inline %d, CQ %d, QPs %d, memlock %d\n",
+		s.personality, f.IWARP, f.NoSRQ, f.MaxDelay, f.MaxInline, f.MaxCQEntries, f.MaxQP, f.Memlock)
 	for i, h := range s.hosts {
 		fmt.Fprintf(&b, "host %d: %+v, window %d, write buffer %d, spin %v, keepalive %v\n",
 			i, h.stack, h.conn.ReadBuffer, h.conn.WriteBuffer, h.conn.SpinTime, h.conn.KeepAliveConfig.Idle)
@@ -110,7 +114,12 @@ func newScenario(seed uint64) *scenario {
 	s.fabric = ibvtest.Config{
 		Seed: seed, IWARP: seed%3 == 2, NoSRQ: seed%3 == 1,
 		MaxDelay:  pick(d, 0, 20*time.Microsecond, 300*time.Microsecond, 2*time.Millisecond),
-		MaxInline: pick(d, 0, 0, 32, 80),
+		MaxInline: pick(d, 0, 0, 32, 80, -1),
+	}
+	if d.oneIn(3) {
+		p := pick(d, ibvtest.Personalities()...)
+		p.Config.Seed, p.Config.MaxDelay = seed, s.fabric.MaxDelay
+		s.personality, s.fabric = p.Name, p.Config
 	}
 	if s.tight {
 		s.fabric.MaxCQEntries = pick(d, 63, 127, 255)
@@ -128,6 +137,8 @@ func newScenario(seed uint64) *scenario {
 	}
 	if d.oneIn(20) {
 		s.stopReader(d)
+	} else if d.oneIn(20) {
+		s.outgrowWindows(d)
 	}
 	// Probes bring completions, which would hide a lost wakeup. So keepalive is
 	// on only where a fault calls for it, and now and then for its own sake.
@@ -151,6 +162,28 @@ func (s *scenario) stopReader(d dice) {
 	}
 	writer := &p.ends[d.IntN(2)]
 	writer.size, writer.maxWrite = 400000, max(writer.maxWrite, 200)
+}
+
+// outgrowWindows sends bursts larger than the first window, with pauses about as
+// long as it takes for the window to be retracted.
+func (s *scenario) outgrowWindows(d dice) {
+	for i := range s.hosts {
+		h := &s.hosts[i]
+		h.conn.ReadBuffer, h.stack.UnreadLimit = 0, pick[int64](d, 0, 1<<20)
+		h.stack.SegmentSize = 4096
+		if s.tight {
+			h.stack.MemoryLimit = 1 << 20
+		}
+	}
+	for i := range min(len(s.talks), 2) {
+		p := &s.talks[i]
+		p.pattern, p.rounds = pingPong, 3
+		p.rest = pick(d, 50*time.Millisecond, time.Second) + time.Duration(d.IntN(int(60*time.Millisecond)))
+		for j := range p.ends {
+			e := &p.ends[j]
+			e.size, e.maxWrite, e.maxRead = pick(d, 100, 300_000+d.IntN(300_000)), 400_000, 100_000
+		}
+	}
 }
 
 func (s *scenario) newHost(d dice) hostPlan {

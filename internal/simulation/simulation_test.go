@@ -140,7 +140,7 @@ func (c *coverage) add(w *world) {
 // TestEveryCallFails fails a host's first verbs call, then in a new world its
 // second, and so on until a run ends without reaching the call.
 func TestEveryCallFails(t *testing.T) {
-	fabrics := map[string]ibvtest.Config{"srq": {}, "nosrq": {NoSRQ: true}, "iwarp": {IWARP: true}}
+	fabrics := map[string]ibvtest.Config{"srq": {}, "nosrq": {NoSRQ: true}, "iwarp": {IWARP: true}, "noinline": {MaxInline: -1}}
 	delays := []time.Duration{100 * time.Microsecond, 0}
 	if raceEnabled || testing.Short() {
 		delays = delays[:1]

@@ -58,6 +58,16 @@ func table() []row {
 		{"sim-iwarp", Simulated | IWARP | Variant, simulated(ibvtest.Config{IWARP: true})},
 		{"sim-delayed", Simulated | Variant, simulated(ibvtest.Config{MaxDelay: 50 * time.Microsecond})},
 	}
+	for _, p := range ibvtest.Personalities() {
+		traits := Simulated | Variant
+		if p.Config.IWARP {
+			traits |= IWARP
+		}
+		if p.Config.IPv4Only {
+			traits |= IPv4Only
+		}
+		rows = append(rows, row{"sim-" + p.Name, traits, simulated(p.Config)})
+	}
 	if runtime.GOOS == "linux" {
 		rows = append(rows, row{"shm", Shared, sharedMemory}, row{"tcp-to-shm", Shared | Switched, switched})
 	}
@@ -127,7 +137,7 @@ func simulated(cfg ibvtest.Config) func(testing.TB) *Network {
 		server := fabric.Host(SimulatedServer, SimulatedServer6)
 		client := fabric.Host(SimulatedClient, SimulatedClient6)
 		// A fixed budget keeps the results apart from this user's memlock limit.
-		n := overStacks(t, server, client, SimulatedServer, rsock.StackConfig{Network: "rdma", MemoryLimit: 64 << 20})
+		n := overStacks(t, server, client, SimulatedServer, rsock.StackConfig{Network: "rdma", MemoryLimit: 256 << 20})
 		n.fabric = cfg
 		return n
 	}
