@@ -1,6 +1,7 @@
 package rnet
 
 import (
+	"io"
 	"net"
 
 	"github.com/rsock-go/rnet/internal/lending"
@@ -14,8 +15,8 @@ var (
 	ErrReturned = rsock.ErrReturned
 )
 
-// A LendingConn is a connection that can also lend out its buffers, which saves
-// the copies of Write and Read. The two styles mix freely.
+// A LendingConn is a connection that can also lend out its buffers, which can
+// save the copies of Write and Read. The two styles mix freely.
 type LendingConn struct {
 	net.Conn
 	// One of these is set.
@@ -28,9 +29,10 @@ type lender interface {
 	Peek() (rsock.RecvBuffer, error)
 }
 
-// Lending wraps conn. On shm and RDMA the loans are the stream's own buffers.
-// On any other connection, kernel TCP or TLS say, the same calls work by
-// copying. From then on read and close only through the result.
+// Lending wraps conn. On RDMA both kinds of loan save a copy, and on shm those
+// of Peek do; short messages, and loans past a share of the device's buffers,
+// are copied all the same. On any other connection, kernel TCP or TLS say, the
+// calls work by copying. From then on read and close only through the result.
 func Lending(conn net.Conn) *LendingConn {
 	switch conn := conn.(type) {
 	case *LendingConn:
@@ -50,9 +52,14 @@ func (c *LendingConn) NetConn() net.Conn {
 	return c.Conn
 }
 
+// ReadFrom is that of the connection that was wrapped, so that io.Copy from a
+// file can be resumed after a deadline.
+func (c *LendingConn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(c.NetConn(), r) }
+
 // A SendBuffer is memory on loan from [LendingConn.Borrow].
 type SendBuffer struct {
-	// Bytes is the caller's to fill, and must not be touched after Commit.
+	// Bytes is the caller's to fill, and must not be touched after Commit. It is
+	// valid only while the buffer or its connection is reachable.
 	Bytes   []byte
 	stream  rsock.SendBuffer
 	copying lending.Loan
@@ -83,7 +90,8 @@ func (b SendBuffer) Commit(n int) (int, error) {
 // A RecvBuffer is received bytes on loan from [LendingConn.Peek].
 type RecvBuffer struct {
 	// Bytes is never empty, and must not be touched after Release. On shm a
-	// misbehaving peer can change it while it is being read.
+	// misbehaving peer can change it while it is being read. It is valid only
+	// while the buffer or its connection is reachable.
 	Bytes   []byte
 	stream  rsock.RecvBuffer
 	copying lending.Loan

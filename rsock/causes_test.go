@@ -209,3 +209,15 @@ func TestOrdinaryEndsAreNotLogged(t *testing.T) {
 		assert.Empty(t, log.settled())
 	})
 }
+
+func TestOnlyFaultsAreCountedByTheirStatus(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		left, failed := w.connect(), w.connect()
+		require.NoError(t, left.b.Close())
+		idle(0)
+		left.a.FailThenDisconnect(ibv.StatusRetryExceeded)
+		assert.Equal(t, map[string]uint64{"work request flushed": 1}, w.client.stats().FailedCompletions)
+		failed.a.FailThenDisconnect(ibv.StatusRetryExceeded)
+		assert.EqualValues(t, 1, w.client.stats().FailedCompletions["transport retries exceeded"])
+	})
+}

@@ -1,8 +1,10 @@
 package rsock_test
 
 import (
+	"errors"
 	"io"
 	"net"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -13,6 +15,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/rsock"
 )
 
 func TestWriteCloseExitLosesNothing(t *testing.T) {
@@ -149,4 +152,96 @@ func TestCloseTellsThisHostsFailureFromAReset(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestCloseOnIWARPReportsAFailureBeforeIt(t *testing.T) {
+	for _, told := range []bool{false, true} {
+		simulate(t, setup{fabric: ibvtest.Config{IWARP: true, RetryTimeout: time.Minute}}, func(t *testing.T, w *world) {
+			p := w.connect()
+			w.server.Vanish()
+			send(t, p.a, content(0, 10))
+			require.True(t, w.client.FailQP(addrPort(p.a.LocalAddr()), addrPort(p.a.RemoteAddr())))
+			idle(0)
+			if told {
+				require.Error(t, readError(p.a))
+				require.NoError(t, p.a.Close(), "the program knows")
+			} else {
+				requireFatal(t, p.a.Close(), syscall.ECONNRESET)
+			}
+		})
+	}
+}
+
+// As when both ends of TLS send their closing alerts at once.
+func TestCloseOnIWARPIsQuietAboutAPeerThatClosed(t *testing.T) {
+	for seed := range uint64(100) {
+		simulate(t, setup{fabric: ibvtest.Config{IWARP: true, MaxDelay: time.Millisecond, Seed: seed}}, func(t *testing.T, w *world) {
+			p := w.connect()
+			leave := func(c *rsock.Conn) <-chan error {
+				return start(func() error {
+					_, _ = c.Write(content(0, 10))
+					return c.Close()
+				})
+			}
+			first := leave(p.a)
+			time.Sleep(time.Duration(seed) * 20 * time.Microsecond)
+			require.NoError(t, errors.Join(<-leave(p.b), <-first), "seed %d", seed)
+		})
+	}
+}
+
+func TestIdleConnectionsToAStoppedPeerCloseAtOnce(t *testing.T) {
+	simulate(t, patient, func(t *testing.T, w *world) {
+		pairs, other := w.connectMany(200), w.link(w.client, w.node(w.stack))
+		for _, p := range pairs {
+			send(t, p.a, []byte("unanswered"))
+			expect(t, p.b, []byte("unanswered"))
+		}
+		idle(time.Second)
+		w.server.Pause()
+		var waits []time.Duration
+		for _, p := range pairs {
+			began := time.Now()
+			require.NoError(t, p.a.Close())
+			waits = append(waits, time.Since(began))
+		}
+		assert.Equal(t, []time.Duration{0, 50 * time.Millisecond, time.Millisecond}, slices.Compact(waits))
+		exchange(t, 10, other)
+
+		idle(10 * time.Minute)
+		w.server.Resume()
+		for _, p := range pairs {
+			require.Equal(t, io.EOF, readError(p.b))
+		}
+
+		idle(0)
+		p, began := w.connect(), time.Now()
+		w.server.Vanish()
+		require.NoError(t, p.a.Close())
+		assert.Equal(t, 50*time.Millisecond, time.Since(began), "the stall is forgotten")
+	})
+}
+
+func TestClosedConnectionGivesUpOnAStoppedPeerInTheEnd(t *testing.T) {
+	simulate(t, setup{fabric: ibvtest.Config{RetryTimeout: time.Hour}}, func(t *testing.T, w *world) {
+		p := w.connect()
+		w.server.Vanish()
+		require.NoError(t, p.a.Close())
+		idle(15 * time.Minute)
+		assert.Empty(t, w.client.stack.Conns())
+	})
+}
+
+func TestHandshakeOutlastsAPauseOfTheListener(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		r, err := w.rawDial(rawHello.Marshal())
+		require.NoError(t, err)
+		w.server.stack.Conns()[0].Oversleep()
+		idle(0)
+		r.send(wire.Header{Type: wire.Open}, nil)
+		require.True(t, r.sendData([]byte("in time")))
+		c, err := w.server.ln.AcceptConn()
+		require.NoError(t, err)
+		expect(t, c, []byte("in time"))
+	})
 }

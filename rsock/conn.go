@@ -42,9 +42,9 @@ type stream struct {
 
 	// readers and writers make concurrent calls take turns.
 	readers, writers sync.Mutex
-	// turnstile is held while waiting for mu, by a long Write between its segments
+	// handoff is held while waiting for mu, by a long Write between its segments
 	// and by the dispatch, so that the first cannot keep the second waiting.
-	turnstile sync.Mutex
+	handoff sync.Mutex
 	// querying keeps the QP from closing while Stats asks the device about it.
 	querying sync.Mutex
 

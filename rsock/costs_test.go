@@ -214,3 +214,15 @@ func TestCountersAgreeWithATransfer(t *testing.T) {
 		assert.Zero(t, gone.Conns+gone.CQs+gone.SendPoolBytes+gone.RecvPoolBytes)
 	})
 }
+
+func TestCountersLeaveOutThePreamble(t *testing.T) {
+	simulate(t, setup{conn: rsock.Config{PreambleSent: 17, PreambleReceived: 17}}, func(t *testing.T, w *world) {
+		p := w.connect()
+		for _, size := range []int{1, 10, 10, 5} {
+			send(t, p.a, content(0, size))
+		}
+		idle(0)
+		a, b := p.a.Stats(), p.b.Stats()
+		assert.Equal(t, []uint64{9, 2, 9, 2}, []uint64{a.BytesSent, a.SegmentsSent, b.BytesReceived, b.SegmentsReceived})
+	})
+}

@@ -15,7 +15,7 @@ package rsock
 //
 //	stream.readers or stream.writers
 //	poller.token, stream.querying
-//	stream.turnstile
+//	stream.handoff
 //	stream.mu
 //	Listener.mu, sharedQueue.mu, sendPool.mu
 //	device.mu

@@ -33,3 +33,38 @@ var (
 	Spinners    = &spinners
 	PollsAwake  = &pollsAwake
 )
+
+// GrownWindows and UnreadMemory are what the stack's two budgets have in use.
+func (s *Stack) GrownWindows() int64 { return s.grown.used.Load() }
+func (s *Stack) UnreadMemory() int64 { return s.unread.used.Load() }
+
+// BlockBytes is the ordinary memory that holds the unread bytes.
+func (c *Conn) BlockBytes() (total int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, p := range c.inbox.pieces {
+		if p.block != nil {
+			total += len(p.block.bytes)
+		}
+	}
+	return total
+}
+
+// Locked reports whether the lock that the dispatch of completions needs is held.
+func (c *Conn) Locked() bool {
+	if c.mu.TryLock() {
+		c.mu.Unlock()
+		return false
+	}
+	return true
+}
+
+// CopyingUnlocked takes that lock, and reports whether a Read is copying meanwhile.
+func (c *Conn) CopyingUnlocked() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	pool := &c.device.receives
+	pool.mu.Lock()
+	defer pool.mu.Unlock()
+	return c.reading && pool.lent > 0
+}

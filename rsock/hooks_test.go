@@ -21,6 +21,8 @@ type hooks struct {
 	// which it can fail.
 	disconnect func()
 	allocMR    func() error
+	// query runs first in QP.Query.
+	query func()
 
 	// The latest QP, and who hears its events.
 	qp        ibv.QP
@@ -51,7 +53,22 @@ func (e hookedEndpoint) Device() ibv.Device { return hookedDevice{e.Endpoint.Dev
 func (e hookedEndpoint) CreateQP(pd ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
 	qp, err := e.Endpoint.CreateQP(pd.(hookedPD).PD, cfg)
 	e.h.qp, e.h.onQPEvent = qp, cfg.OnEvent
-	return qp, err
+	if err != nil {
+		return nil, err
+	}
+	return hookedQP{qp, e.h}, nil
+}
+
+type hookedQP struct {
+	ibv.QP
+	h *hooks
+}
+
+func (q hookedQP) Query() (ibv.QPAttr, error) {
+	if q.h.query != nil {
+		q.h.query()
+	}
+	return q.QP.(ibv.QueryableQP).Query()
 }
 
 func (e hookedEndpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, error) {

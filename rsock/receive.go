@@ -85,9 +85,9 @@ func (c *stream) complete(run []ibv.Completion) {
 }
 
 func (c *stream) lockInTurn() {
-	c.turnstile.Lock()
+	c.handoff.Lock()
 	c.mu.Lock()
-	c.turnstile.Unlock()
+	c.handoff.Unlock()
 }
 
 func (c *stream) received(wc *ibv.Completion) {

@@ -47,7 +47,7 @@ func TestEveryKindOfDeviceCarriesManyStreams(t *testing.T) {
 }
 
 func TestThousandConnectionsFitIn8MiB(t *testing.T) {
-	s := setup{fabric: ibvtest.Config{Memlock: 8 << 20}, stack: rsock.StackConfig{MemoryLimit: 8<<20 - 256<<10}}
+	s := setup{fabric: ibvtest.Config{Memlock: 8 << 20, MLX5Rings: true}, stack: rsock.StackConfig{MemoryLimit: 8<<20 - 256<<10}}
 	simulate(t, s, func(t *testing.T, w *world) {
 		exchange(t, 20_000, w.connectMany(1000)...)
 		used, _ := w.server.stack.PinnedMemory()
@@ -184,5 +184,16 @@ func TestWildcardListenerServesEveryDeviceAndPort(t *testing.T) {
 		server.RestoreDevice(ips[1])
 		idle(0)
 		exchange(t, 100_000, w.link(client, server))
+	})
+}
+
+// Leak checks such as goleak's give up after about 400 ms.
+func TestNothingOutlivesTheLastCloseForLong(t *testing.T) {
+	onBothPaths(t, setup{}.tight(8<<20), func(t *testing.T, w *world) {
+		p := w.connect()
+		exchange(t, 1<<20, p)
+		require.NoError(t, errors.Join(p.a.Close(), p.b.Close()))
+		idle(100 * time.Millisecond)
+		assert.Zero(t, w.client.Counters().PinnedBytes+w.server.Counters().PinnedBytes)
 	})
 }

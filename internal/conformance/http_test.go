@@ -4,6 +4,7 @@ package conformance
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -14,6 +15,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/testbed"
 )
 
@@ -68,4 +71,38 @@ func postAndCompare(client *http.Client, url string, body []byte) error {
 		err = fmt.Errorf("sent %d bytes and got %d others back, with status %s", len(body), len(echo), response.Status)
 	}
 	return err
+}
+
+func TestHealthyHTTPCountsNoFault(t *testing.T) {
+	testbed.Run(t, testbed.Kernel|testbed.Simulated|testbed.DataOnly, func(t *testing.T, n *testbed.Network) {
+		faults := func() (count uint64) {
+			for _, d := range rnet.ReadStats().Devices {
+				for status, failed := range d.FailedCompletions {
+					if status != ibv.StatusFlushed.String() {
+						count += failed
+					}
+				}
+			}
+			return count
+		}
+		before, ln := faults(), n.Listener(t)
+		server := http.Server{Handler: http.NotFoundHandler()}
+		served := testbed.Go(func() error { return server.Serve(ln) })
+		client := http.Client{Transport: &http.Transport{DialContext: n.DialContext, DisableKeepAlives: true}}
+		testbed.All(t, 8, func(int) error {
+			for range n.Scale(160) {
+				response, err := client.Get("http://" + ln.Addr().String())
+				if err != nil {
+					return err
+				}
+				if err := errors.Join(errOf(io.Copy(io.Discard, response.Body)), response.Body.Close()); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+		require.NoError(t, server.Shutdown(t.Context()))
+		require.ErrorIs(t, testbed.Await(t, served), http.ErrServerClosed)
+		require.Equal(t, before, faults())
+	})
 }

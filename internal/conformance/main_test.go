@@ -109,6 +109,22 @@ func TestTCPConnMethods(t *testing.T) {
 	})
 }
 
+func TestNothingIsLost(t *testing.T) {
+	run(t, []behaviour{
+		{check: fileCopyResumesAfterADeadline, except: testbed.Variant},
+		// The kernel's copy drops them.
+		{check: copyOutKeepsWhatWasNotTaken, except: testbed.Kernel | testbed.Variant},
+		{check: writeFromMemoryThatFaults},
+		{check: readIntoMemoryThatFaults},
+		{check: resetsUnwrapByHand},
+		// Over any distance the bytes may still be on their way, on TCP too.
+		{check: closeSeesBytesThatJustArrived, except: testbed.Distant},
+		{check: bothEndsWriteBeforeReading},
+		{check: droppedConnectionIsClosed, except: testbed.Switched},
+		{check: blockedCallKeepsItsConnection, except: testbed.Variant | testbed.Switched},
+	})
+}
+
 // TestKnownFaults covers what users of other RDMA socket libraries have met.
 func TestKnownFaults(t *testing.T) {
 	run(t, []behaviour{

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"os"
 	"strings"
@@ -23,7 +22,10 @@ import (
 	"github.com/rsock-go/rnet/internal/testbed"
 )
 
-var killCount = flag.Int("kills", 0, "how many peers to kill (default 1000, or 150 with -race or -short)")
+var (
+	killCount = flag.Int("kills", 0, "how many peers to kill (default 1000, or 150 with -race or -short)")
+	seed      = flag.Uint64("seed", 1, "fixes the traffic and the moments of the kills, but not the scheduling")
+)
 
 // lanes is how many victims live at a time.
 const lanes = 3
@@ -63,7 +65,7 @@ func TestKillsAtRandomMoments(t *testing.T) {
 	for lane := range lanes {
 		running.Go(func() {
 			for number := lane; number < count && !t.Failed(); number += lanes {
-				assert.NoError(t, s.outlive(number, fmt.Sprint(ownNetwork, 2+lane, ":0")), "victim %d", number)
+				assert.NoError(t, s.outlive(number, fmt.Sprint(ownNetwork, 2+lane, ":0")), "victim %d of seed %d", number, *seed)
 			}
 		})
 	}
@@ -86,7 +88,8 @@ func (s *survivor) outlive(number int, listenAt string) error {
 	// Half die after a count of bytes, so that a slow machine still kills in
 	// mid-stream, and half by the clock, which reaches into the rendezvous.
 	afterBytes, dials := number&1 == 0, number&2 == 0
-	v.awaited.Store(1 + rand.Int64N(1<<(10+rand.IntN(11))))
+	killer := dice(number, -1)
+	v.awaited.Store(1 + killer.Int64N(1<<(10+killer.IntN(11))))
 	verb, address := "listen", listenAt
 	if dials {
 		verb, address = "dial", s.ln.Addr().String()
@@ -97,10 +100,10 @@ func (s *survivor) outlive(number int, listenAt string) error {
 	var clients sync.WaitGroup
 	for i := 0; !dials && i < dialers; i++ {
 		clients.Go(func() {
-			for !v.doomed.Load() && !s.t.Failed() {
+			for dice := dice(number, i); !v.doomed.Load() && !s.t.Failed(); {
 				conn, err := rnet.Dial("shm", v.address)
 				if err == nil {
-					err = request(conn, newOrder(number), v.progress)
+					err = request(conn, newOrder(number, dice), v.progress)
 				}
 				s.judge(err, v.doomed.Load())
 			}
@@ -110,7 +113,7 @@ func (s *survivor) outlive(number int, listenAt string) error {
 	if afterBytes {
 		stalled = within(v.ripe, "no traffic")
 	} else {
-		time.Sleep(rand.N(4*time.Millisecond) >> rand.IntN(4))
+		time.Sleep(time.Duration(killer.Int64N(int64(4*time.Millisecond))) >> killer.IntN(4))
 	}
 	killErr := v.kill()
 	freed := make(chan struct{})

@@ -23,9 +23,14 @@ type order struct {
 	Victim, Seed, Size uint64
 }
 
+// dice are the choices of one of a victim's dialers, or for -1 of its killer.
+func dice(victim, dialer int) *rand.Rand {
+	return rand.New(rand.NewPCG(*seed, uint64(victim*(dialers+1)+dialer+1)))
+}
+
 // newOrder mixes connections that are mostly set-up and close with long ones.
-func newOrder(victim int) order {
-	return order{uint64(victim), rand.Uint64(), rand.Uint64N(1 << (8 + 4*rand.IntN(5)))}
+func newOrder(victim int, dice *rand.Rand) order {
+	return order{uint64(victim), dice.Uint64(), dice.Uint64N(1 << (8 + 4*dice.IntN(5)))}
 }
 
 // request plays the dialer's end. progress hears of every verified read.

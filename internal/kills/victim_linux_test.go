@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// roleVariable makes the test binary a victim: "dial|listen NUMBER ADDRESS".
+	// roleVariable makes the test binary a victim: "dial|listen NUMBER ADDRESS SEED".
 	roleVariable = "RNET_TEST_VICTIM"
 	// dialers is how many connections a victim has at a time.
 	dialers = 3
@@ -45,7 +45,7 @@ func playVictim(role string) {
 	}
 	var verb, address string
 	var number int
-	_, err := fmt.Sscan(role, &verb, &number, &address)
+	_, err := fmt.Sscan(role, &verb, &number, &address, seed)
 	must(err)
 	if verb == "listen" {
 		ln, err := rnet.Listen("shm", address)
@@ -60,10 +60,10 @@ func playVictim(role string) {
 	fmt.Println(address)
 	for i := 0; verb == "dial" && i < dialers; i++ {
 		go func() {
-			for {
+			for dice := dice(number, i); ; {
 				conn, err := rnet.Dial("shm", address)
 				must(err)
-				must(request(conn, newOrder(number), func(int) {}))
+				must(request(conn, newOrder(number, dice), func(int) {}))
 			}
 		}()
 	}
@@ -94,7 +94,7 @@ func (v *victim) start(verb string, number int, address string) error {
 		return err
 	}
 	v.cmd = exec.Command(self)
-	v.cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s %d %s", roleVariable, verb, number, address), "GORACE=halt_on_error=1")
+	v.cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s %d %s %d", roleVariable, verb, number, address, *seed), "GORACE=halt_on_error=1")
 	v.cmd.Stderr = os.Stderr
 	if _, err := v.cmd.StdinPipe(); err != nil {
 		return err

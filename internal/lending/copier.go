@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
 
+	"github.com/rsock-go/rnet/internal/guarded"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -179,7 +181,10 @@ func (c *Copier) Read(p []byte) (int, error) {
 	if err := c.usable("read", d); err != nil {
 		return 0, err
 	}
-	n := copy(p, d.pending)
+	n, ok := guarded.Copy(p, d.pending)
+	if !ok {
+		return 0, c.opError("read", os.NewSyscallError("read", syscall.EFAULT))
+	}
 	d.pending = d.pending[n:]
 	return n, nil
 }

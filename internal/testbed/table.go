@@ -48,20 +48,20 @@ var kernelRow = row{"kernel", Kernel, kernel}
 func table() []row {
 	if AdapterPromised() {
 		return []row{
-			{"rdma", Adapter, adapter},
-			{"rdma-nosrq", Adapter | Variant | DataOnly, adapterWithoutSRQ},
+			{"rdma", Adapter | Distant, adapter},
+			{"rdma-nosrq", Adapter | Distant | Variant | DataOnly, adapterWithoutSRQ},
 		}
 	}
 	rows := []row{
 		kernelRow,
 		{"sim-ib", Simulated, simulated(ibvtest.Config{})},
-		{"sim-iwarp", Simulated | IWARP | Variant, simulated(ibvtest.Config{IWARP: true})},
-		{"sim-delayed", Simulated | Variant, simulated(ibvtest.Config{MaxDelay: 50 * time.Microsecond})},
+		{"sim-iwarp", Simulated | IWARP | Distant | Variant, simulated(ibvtest.Config{IWARP: true})},
+		{"sim-delayed", Simulated | Distant | Variant, simulated(ibvtest.Config{MaxDelay: 50 * time.Microsecond})},
 	}
 	for _, p := range ibvtest.Personalities() {
 		traits := Simulated | Variant
 		if p.Config.IWARP {
-			traits |= IWARP
+			traits |= IWARP | Distant
 		}
 		if p.Config.IPv4Only {
 			traits |= IPv4Only

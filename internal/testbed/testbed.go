@@ -48,6 +48,8 @@ const (
 	IWARP
 	// Variant differs from another network only in how the device behaves.
 	Variant
+	// Distant delivers some time after Write has returned.
+	Distant
 	// IPv4Only has a device that knows no IPv6.
 	IPv4Only
 	// DataOnly is worth its time only for tests that move a lot of data.

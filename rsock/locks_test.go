@@ -1,0 +1,45 @@
+package rsock_test
+
+import (
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestLargeReadsCopyWithoutTheLock(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 2)))
+	p := newLiveWorld(t).connect()
+	var seen, stop atomic.Bool
+	watched := make(chan struct{})
+	go func() {
+		defer close(watched)
+		for !stop.Load() && !seen.Load() {
+			seen.Store(p.b.CopyingUnlocked())
+		}
+	}()
+	for began := time.Now(); !seen.Load() && time.Since(began) < time.Minute; {
+		send(t, p.a, content(0, firstWindow/2))
+		expect(t, p.b, content(0, firstWindow/2))
+	}
+	stop.Store(true)
+	<-watched
+	assert.True(t, seen.Load())
+}
+
+func TestStatsAsksTheDeviceWithoutTheLock(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		h := new(hooks)
+		w.hookClient(h)
+		p, queries := w.connect(), 0
+		h.query = func() {
+			queries++
+			assert.False(t, p.a.Locked())
+		}
+		p.a.Stats()
+		require.Equal(t, 1, queries)
+	})
+}
