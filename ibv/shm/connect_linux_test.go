@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -41,7 +42,7 @@ func TestListenersClashAndServeAsTCPDoes(t *testing.T) {
 			taken[dst] = true
 		}
 		for _, dst := range serves[dual] {
-			if e, err := newProvider().Resolve(guarded(t), at(dst.ip, port), ibv.DialOptions{}); taken[dst] {
+			if e, err := newProvider().Resolve(bounded(t), at(dst.ip, port), ibv.DialOptions{}); taken[dst] {
 				require.NoError(t, err)
 				require.NoError(t, e.Close())
 			} else {
@@ -80,24 +81,24 @@ func listenOnLowPort(t *testing.T, ip string, opts ibv.ListenOptions) ibv.Listen
 func TestOnlyLocalAddressesAreReached(t *testing.T) {
 	ln := listen(t, at("::", 0), ibv.ListenOptions{})
 	p, foreign := newProvider(), at("203.0.113.77", ln.Addr().Port())
-	_, err := p.Resolve(guarded(t), foreign, ibv.DialOptions{})
+	_, err := p.Resolve(bounded(t), foreign, ibv.DialOptions{})
 	require.ErrorIs(t, err, ibv.ErrNoRoute)
 	require.ErrorIs(t, err, syscall.ENETUNREACH)
 	_, err = p.Listen(foreign, ibv.ListenOptions{})
 	require.ErrorIs(t, err, syscall.EADDRNOTAVAIL)
-	_, err = p.Resolve(guarded(t), at("127.0.0.1", foreign.Port()), ibv.DialOptions{Source: foreign})
+	_, err = p.Resolve(bounded(t), at("127.0.0.1", foreign.Port()), ibv.DialOptions{Source: foreign})
 	require.ErrorIs(t, err, syscall.EADDRNOTAVAIL)
 
 	first := resolve(t, p, at("::1", foreign.Port())).Device()
 	for _, addr := range must(net.InterfaceAddrs()) {
 		if ip := netip.MustParsePrefix(addr.String()).Addr(); ip.Is4() {
-			require.True(t, must(routesLocally(ip)), ip)
+			require.True(t, must(isLocal(ip, 0)), ip)
 			require.Same(t, first, resolve(t, p, netip.AddrPortFrom(ip, foreign.Port())).Device())
 		}
 	}
 }
 
-func TestConcurrentDialsShareALinkAndDifferInPort(t *testing.T) {
+func TestConcurrentDialsShareALink(t *testing.T) {
 	ln := listen(t, anyLoopback, ibv.ListenOptions{})
 	providers := []*Provider{newProvider(), newProvider()}
 	endpoints := make([]ibv.Endpoint, 1000)
@@ -106,21 +107,11 @@ func TestConcurrentDialsShareALinkAndDifferInPort(t *testing.T) {
 		wg.Go(func() { endpoints[i] = resolve(t, providers[i%2], ln.Addr()) })
 	}
 	wg.Wait()
-	devices, addrs := map[ibv.Device]bool{}, map[netip.AddrPort]bool{}
+	devices := map[ibv.Device]bool{}
 	for _, e := range endpoints {
-		devices[e.Device()], addrs[e.LocalAddr()] = true, true
+		devices[e.Device()] = true
 	}
 	assert.Len(t, devices, len(providers))
-	assert.Len(t, addrs, len(endpoints))
-}
-
-func TestSourcePortsOutgrowTheirLane(t *testing.T) {
-	ports, seen := newSourcePorts(3), map[uint16]bool{firstPort + 3: true}
-	for range maxEndpoints {
-		port := ports.take(firstPort + 3)
-		require.False(t, seen[port])
-		seen[port] = true
-	}
 }
 
 func TestClosedListenerKeepsConnectionsAndYieldsItsPort(t *testing.T) {
@@ -129,8 +120,8 @@ func TestClosedListenerKeepsConnectionsAndYieldsItsPort(t *testing.T) {
 	late := r.prepare()
 	require.NoError(t, r.listener.Close())
 
-	require.ErrorIs(t, <-r.start(guarded(t), late, endless), syscall.ECONNREFUSED)
-	_, err := r.provider.Resolve(guarded(t), privateAddr(), ibv.DialOptions{})
+	require.ErrorIs(t, <-r.start(bounded(t), late, endless), syscall.ECONNREFUSED)
+	_, err := r.provider.Resolve(bounded(t), privateAddr(), ibv.DialOptions{})
 	require.ErrorIs(t, err, syscall.ECONNREFUSED)
 	newRigWith(t, r.provider, listen(t, privateAddr(), ibv.ListenOptions{})).carries()
 
@@ -188,11 +179,13 @@ func TestFullControlRingLosesNoDisconnect(t *testing.T) {
 func TestBacklogRefusesAndCancelReachesTheAcceptor(t *testing.T) {
 	r := newRigOn(t, listen(t, anyLoopback, ibv.ListenOptions{Backlog: 1}))
 	ln, _ := r.listener.(*listener)
-	ctx, cancel := context.WithCancel(guarded(t))
+	ctx, cancel := context.WithCancel(bounded(t))
 	defer cancel()
 	waiting := r.start(ctx, r.prepare(), endless)
 	eventually(t, func() bool { return len(ln.requests) == 1 })
-	require.ErrorIs(t, <-r.start(ctx, r.prepare(), endless), syscall.ECONNREFUSED)
+	full := <-r.start(ctx, r.prepare(), endless)
+	require.ErrorIs(t, full, syscall.ECONNREFUSED)
+	require.ErrorContains(t, full, "backlog is full")
 	cancel()
 	require.ErrorIs(t, <-waiting, context.Canceled)
 
@@ -207,7 +200,7 @@ func TestBacklogRefusesAndCancelReachesTheAcceptor(t *testing.T) {
 	}
 }
 
-func TestStalledDialersDelayNobody(t *testing.T) {
+func TestStalledDialersKeepNobodyOut(t *testing.T) {
 	r := newRig(t)
 	var stalled []*socket
 	for range maxHandshakes + 1 {
@@ -217,7 +210,8 @@ func TestStalledDialersDelayNobody(t *testing.T) {
 		stalled = append(stalled, s)
 	}
 	r.carries()
-	eventually(t, stalled[0].hungUp)
+	eventually(t, func() bool { return slices.ContainsFunc(stalled, (*socket).hungUp) })
+	require.False(t, stalled[maxHandshakes].hungUp(), "only a crowd cuts the wait short")
 }
 
 func TestStalledListenerHoldsOnlyItsOwnDials(t *testing.T) {
@@ -225,7 +219,7 @@ func TestStalledListenerHoldsOnlyItsOwnDials(t *testing.T) {
 	silent := must(bind(listenerName(privateAddr(), false)))
 	defer silent.close()
 	r := newRig(t)
-	ctx, cancel := context.WithCancel(guarded(t))
+	ctx, cancel := context.WithCancel(bounded(t))
 	defer cancel()
 	result := make(chan error)
 	go func() {
@@ -243,34 +237,27 @@ func TestDialerOutOfDescriptorsNamesTheLimit(t *testing.T) {
 	leakcheck.Check(t)
 	server := startChild(t, anyLoopback, nil)
 	for limit := uint64(0); ; limit++ {
-		restore := limitDescriptors(t, 0, limit)
-		e, err := newProvider().Resolve(guarded(t), server.addr, ibv.DialOptions{})
+		restore := setLimit(t, 0, unix.RLIMIT_NOFILE, limit)
+		e, err := newProvider().Resolve(bounded(t), server.addr, ibv.DialOptions{})
 		restore()
 		if err == nil {
 			require.NoError(t, e.Close())
 			require.Positive(t, limit)
 			return
 		}
-		require.ErrorContains(t, err, "RLIMIT_NOFILE")
+		requireLimit(t, err, "file descriptors", "RLIMIT_NOFILE")
 	}
 }
 
 func TestListenerOutOfDescriptorsNamesTheLimit(t *testing.T) {
 	server := startChild(t, anyLoopback, nil)
 	open := must(os.ReadDir(fmt.Sprintf("/proc/%d/fd", server.Process.Pid)))
-	restore := limitDescriptors(t, server.Process.Pid, uint64(len(open)))
+	restore := setLimit(t, server.Process.Pid, unix.RLIMIT_NOFILE, uint64(len(open)))
 	for range 3 {
-		_, err := newProvider().Resolve(guarded(t), server.addr, ibv.DialOptions{})
+		_, err := newProvider().Resolve(bounded(t), server.addr, ibv.DialOptions{})
 		require.ErrorIs(t, err, syscall.ECONNREFUSED)
-		require.ErrorContains(t, err, "RLIMIT_NOFILE")
+		requireLimit(t, err, "file descriptors at the shm listener", "RLIMIT_NOFILE")
 	}
 	restore()
 	newRigOn(t, server).connectToChild()
-}
-
-func limitDescriptors(t *testing.T, pid int, limit uint64) (restore func()) {
-	var old unix.Rlimit
-	require.NoError(t, unix.Prlimit(pid, unix.RLIMIT_NOFILE, nil, &old))
-	require.NoError(t, unix.Prlimit(pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit, Max: old.Max}, nil))
-	return func() { require.NoError(t, unix.Prlimit(pid, unix.RLIMIT_NOFILE, &old, nil)) }
 }

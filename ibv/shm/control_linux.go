@@ -119,8 +119,8 @@ func (l *link) handleControl(m *controlMessage) error {
 	e := l.endpoints[m.id]
 	switch dialer := l.listener == nil; {
 	case m.kind == controlRequest && !dialer:
-		if e != nil || !l.takeRequest(m) {
-			l.sendControl(&controlMessage{id: m.id, kind: controlReject})
+		if why, taken := l.takeRequest(m); !taken {
+			l.sendControl(&controlMessage{id: m.id, kind: controlReject, verdict: why})
 		}
 	case (m.kind == controlAccept || m.kind == controlReject) && dialer:
 		if e != nil && e.state == connecting {
@@ -136,22 +136,37 @@ func (l *link) handleControl(m *controlMessage) error {
 	return nil
 }
 
-func (l *link) takeRequest(m *controlMessage) bool {
+// takeRequest queues a request for Accept. A rejection with no verdict says that
+// nobody listens.
+func (l *link) takeRequest(m *controlMessage) (why verdict, taken bool) {
+	ln, table := l.listener, &l.provider.accepted
 	source, target := netip.AddrFrom16(m.source).Unmap(), netip.AddrFrom16(m.target).Unmap()
-	if l.ended() || len(l.endpoints) >= maxEndpoints || !l.listener.serves(source, target) {
-		return false
+	r := route{namespace: l.place.namespace, source: source, target: netip.AddrPortFrom(target, l.place.port)}
+	if needsZone(source) || needsZone(target) {
+		r.zone = m.zone
 	}
-	e := &endpoint{
-		link:   l,
-		id:     m.id,
-		state:  requested,
-		local:  netip.AddrPortFrom(target, l.name.port),
-		remote: netip.AddrPortFrom(source, m.sourcePort),
+	switch {
+	case l.ended() || l.endpoints[m.id] != nil || !ln.serves(r):
+		return 0, false
+	case len(l.endpoints) >= maxEndpoints:
+		return refusedConnections, false
 	}
+
+	e := &endpoint{link: l, id: m.id, state: requested}
+	port, ok := m.sourcePort, false
+	if m.portBound != 0 && port != 0 {
+		if !table.admit(&e.lease, r, port) {
+			return refusedPair, false
+		}
+	} else if port, ok = table.choose(&e.lease, r, port, ln.ephemeral); !ok {
+		return refusedPorts, false
+	}
+	e.setAddresses(r, port)
 	e.takeTerms(m)
-	if !l.listener.enqueue(e) {
-		return false
+	if why, taken = ln.enqueue(e); !taken {
+		table.release(&e.lease)
+		return why, false
 	}
 	l.endpoints[e.id] = e
-	return true
+	return 0, true
 }

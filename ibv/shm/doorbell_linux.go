@@ -48,12 +48,19 @@ func pollable(fd int) (*os.File, syscall.RawConn, error) {
 	}
 	if err != nil {
 		_ = file.Close()
-		return nil, nil, err
+		return nil, nil, shortOf(epollWatches, err)
 	}
 	return file, raw, nil
 }
 
-func (b *bell) hasRung(uintptr) bool {
+func (b *bell) hasRung(epoll uintptr) bool {
+	if b.state.rings.Load() == b.seen {
+		// gVisor wakes nobody for an epoll instance that is already ready, so the
+		// last ring is taken off it before a sleep. A ring that goes with it has
+		// been counted by then.
+		var event [1]unix.EpollEvent
+		_, _ = unix.EpollWait(int(epoll), event[:], 0)
+	}
 	rings := b.state.rings.Load()
 	rang := rings != b.seen
 	b.seen = rings
@@ -99,6 +106,9 @@ func (r *ringer) open(state *bellState, epoll int) error {
 	err = unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET})
 	if errors.Is(err, unix.EINVAL) {
 		return violation("its doorbell is not an epoll instance")
+	}
+	if errors.Is(err, unix.ENOSPC) {
+		return shortOf(epollWatches, systemError("epoll_ctl", err))
 	}
 	return systemError("epoll_ctl", err)
 }

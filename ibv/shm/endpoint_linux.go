@@ -3,7 +3,7 @@ package shm
 import (
 	"cmp"
 	"context"
-	"fmt"
+	"errors"
 	"math"
 	"net/netip"
 	"slices"
@@ -36,12 +36,18 @@ const (
 // An endpoint is one end of a connection. Its changing fields are guarded by
 // link.mu.
 type endpoint struct {
-	link          *link
-	local, remote netip.AddrPort
-	id            uint32
-	state         endpointState
-	ownsPort      bool
-	closed        bool
+	link *link
+	// source, with sourcePort, is the dialer's address and target the listener's.
+	source netip.Addr
+	target netip.AddrPort
+	// sourcePort may change until Connect returns, unless portBound.
+	sourcePort atomic.Uint32
+	portBound  bool
+	zone       uint32
+	lease      lease
+	id         uint32
+	state      endpointState
+	closed     bool
 	// decided says that Connect has its outcome: failure, or else private.
 	decided atomic.Bool
 	failure error
@@ -54,29 +60,68 @@ type endpoint struct {
 	onEvent func(ibv.Event)
 }
 
-// dial makes an endpoint, which takes over the caller's reference.
-func (l *link) dial(source, dst netip.AddrPort) (*endpoint, error) {
+// dial makes an endpoint, which takes over the caller's reference. bound is the
+// source that the caller asked for. It runs on the caller's thread.
+func (l *link) dial(r route, bound netip.AddrPort) (*endpoint, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.endpoints) >= maxEndpoints {
-		return nil, exhausted("the link has its limit of %d connections", maxEndpoints)
+		return nil, shortOf(connections, unix.ENOMEM)
 	}
+	e := &endpoint{link: l, portBound: bound.Port() != 0}
+	port, err := l.leasePort(&e.lease, r, bound)
+	if err != nil {
+		return nil, err
+	}
+	e.setAddresses(r, port)
 	for l.lastID++; l.lastID == 0 || l.endpoints[l.lastID] != nil; {
 		l.lastID++
 	}
-	e := &endpoint{link: l, id: l.lastID, local: source, remote: dst, ownsPort: source.Port() == 0}
-	if e.ownsPort {
-		e.local = netip.AddrPortFrom(source.Addr(), l.ports.take(dst.Port()))
-	}
-	l.endpoints[e.id] = e
+	e.id, l.endpoints[l.lastID] = l.lastID, e
 	census.Opened(census.Endpoint)
 	return e, nil
 }
 
+func (l *link) leasePort(holder *lease, r route, bound netip.AddrPort) (uint16, error) {
+	table := &l.provider.dialed
+	if bound.Port() != 0 {
+		if !table.bind(holder, r, bound.Port(), bound.Addr().IsUnspecified()) {
+			return 0, systemError("bind", unix.EADDRINUSE)
+		}
+		return bound.Port(), nil
+	}
+	if l.ephemeral == nil || time.Since(l.ephemeral.read) > ephemeralLifetime {
+		if fresh, err := readEphemeralPorts(); err == nil {
+			l.ephemeral = fresh
+		} else if l.ephemeral == nil {
+			return 0, err
+		}
+	}
+	port, ok := table.choose(holder, r, 0, l.ephemeral)
+	if !ok {
+		return 0, shortOf(sourcePorts, unix.EADDRNOTAVAIL)
+	}
+	return port, nil
+}
+
+func (e *endpoint) setAddresses(r route, sourcePort uint16) {
+	s := e.link.socket
+	e.source, e.zone = s.withZone(r.source, r.zone), r.zone
+	e.target = netip.AddrPortFrom(s.withZone(r.target.Addr(), r.zone), r.target.Port())
+	e.sourcePort.Store(uint32(sourcePort))
+}
+
 func (e *endpoint) Device() ibv.Device         { return e.link }
 func (e *endpoint) Port() int                  { return 1 }
-func (e *endpoint) LocalAddr() netip.AddrPort  { return e.local }
-func (e *endpoint) RemoteAddr() netip.AddrPort { return e.remote }
+func (e *endpoint) LocalAddr() netip.AddrPort  { return e.addrOf(e.link.listener == nil) }
+func (e *endpoint) RemoteAddr() netip.AddrPort { return e.addrOf(e.link.listener != nil) }
+
+func (e *endpoint) addrOf(dialer bool) netip.AddrPort {
+	if dialer {
+		return netip.AddrPortFrom(e.source, uint16(e.sourcePort.Load()))
+	}
+	return e.target
+}
 
 func (e *endpoint) PrivateData() []byte {
 	if e.link.listener == nil {
@@ -87,7 +132,7 @@ func (e *endpoint) PrivateData() []byte {
 
 // message encodes this end's terms.
 func (e *endpoint) message(kind controlKind, params ibv.ConnParams) (controlMessage, error) {
-	m := controlMessage{id: e.id, kind: kind, rnrRetry: params.RNRRetry}
+	m := controlMessage{id: e.id, kind: kind, rnrRetry: params.RNRRetry, sourcePort: uint16(e.sourcePort.Load())}
 	switch {
 	case len(params.PrivateData) > ibv.MaxPrivateData:
 		return m, invalid("%d bytes of private data are more than %d", len(params.PrivateData), ibv.MaxPrivateData)
@@ -113,7 +158,10 @@ func (e *endpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, 
 	if err = cmp.Or(err, ctx.Err()); err != nil {
 		return nil, err
 	}
-	m.source, m.sourcePort, m.target = e.local.Addr().As16(), e.local.Port(), e.remote.Addr().As16()
+	m.source, m.target, m.zone = e.source.As16(), e.target.Addr().As16(), e.zone
+	if e.portBound {
+		m.portBound = 1
+	}
 	if err := e.request(&m, params.OnEvent); err != nil {
 		return nil, err
 	}
@@ -137,7 +185,7 @@ func (e *endpoint) request(m *controlMessage, onEvent func(ibv.Event)) error {
 	case l.ended():
 		return refusal(l.ending.Load().cause)
 	case len(l.control.overflow) >= maxEndpoints:
-		return fmt.Errorf("%w (the shm listener has %d requests unread)", unix.ECONNREFUSED, maxEndpoints)
+		return refusedBacklog.err()
 	}
 	e.state, e.onEvent = connecting, onEvent
 	e.qp.startReceiving()
@@ -186,8 +234,11 @@ func (e *endpoint) parkForAnswer(ctx context.Context) {
 func (e *endpoint) answered(m *controlMessage) {
 	e.takeTerms(m)
 	if m.kind == controlReject {
-		e.decide(over, &ibv.RejectError{PrivateData: e.private})
+		e.decide(over, cmp.Or[error](m.verdict.err(), &ibv.RejectError{PrivateData: e.private}))
 		return
+	}
+	if port := uint32(m.sourcePort); port != 0 && !e.portBound && e.sourcePort.Swap(port) != port {
+		e.link.provider.dialed.move(&e.lease, m.sourcePort)
 	}
 	e.qp.startSending(e.patience)
 	e.decide(connected, nil)
@@ -207,10 +258,14 @@ func refusal(cause error) error {
 	if cause == nil {
 		return errRefused
 	}
+	if errors.Is(cause, unix.ECONNREFUSED) {
+		return cause // the listener's verdict
+	}
 	return &ibv.EventError{Event: ibv.Event{Type: ibv.EventConnectError, Cause: cause}}
 }
 
 func (e *endpoint) peerLeft(cause error) {
+	e.lease.disconnected.Store(true)
 	switch e.state {
 	case connecting:
 		e.decide(over, refusal(cause))
@@ -257,6 +312,7 @@ func (e *endpoint) Reject(privateData []byte) error {
 	switch {
 	case e.state == requested:
 		e.state = over
+		e.lease.disconnected.Store(true)
 		l.sendControl(&m)
 	case e.failure == nil || l.listener == nil:
 		return invalid("Reject needs an unanswered request")
@@ -274,6 +330,7 @@ func (e *endpoint) Disconnect() error {
 // hangUp stops the QP first, so that no message follows the disconnect. A
 // waiting Connect fails with failure.
 func (e *endpoint) hangUp(failure error) {
+	e.lease.disconnected.Store(true)
 	if e.qp != nil {
 		_ = e.qp.Flush()
 	}
@@ -300,8 +357,10 @@ func (e *endpoint) Close() error {
 	e.closed = true
 	e.hangUp(unix.ECONNABORTED)
 	delete(l.endpoints, e.id)
-	if e.ownsPort {
-		l.ports.give(e.local.Port())
+	if l.listener == nil {
+		l.provider.dialed.release(&e.lease)
+	} else {
+		l.provider.accepted.release(&e.lease)
 	}
 	l.mu.Unlock()
 	census.Closed(census.Endpoint)

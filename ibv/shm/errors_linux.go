@@ -18,7 +18,7 @@ func invalid(format string, args ...any) error {
 	return fmt.Errorf("shm: %s: %w", fmt.Sprintf(format, args...), unix.EINVAL)
 }
 
-// exhausted describes a limit that was reached. It matches ENOMEM.
+// exhausted describes a queue or a count that the caller has overrun. It matches ENOMEM.
 func exhausted(format string, args ...any) error {
 	return fmt.Errorf("shm: %s: %w", fmt.Sprintf(format, args...), unix.ENOMEM)
 }
@@ -26,8 +26,11 @@ func exhausted(format string, args ...any) error {
 // systemError wraps a failed call, and names the limit behind it if it has one.
 func systemError(call string, err error) error {
 	err = os.NewSyscallError(call, err)
-	if outOfDescriptors(err) {
-		return fmt.Errorf("%w (raise RLIMIT_NOFILE with ulimit -n)", err)
+	switch {
+	case errors.Is(err, unix.ENFILE):
+		return shortOf(hostFiles, err)
+	case outOfDescriptors(err):
+		return shortOf(descriptors, err)
 	}
 	return err
 }

@@ -19,7 +19,7 @@ func truncatedFile(t *testing.T, size int) []byte {
 	file := must(os.CreateTemp(t.TempDir(), ""))
 	defer file.Close()
 	require.NoError(t, file.Truncate(int64(2*page)))
-	mapping := must(unix.Mmap(int(file.Fd()), 0, 2*page, unix.PROT_READ, unix.MAP_SHARED))
+	mapping := must(unix.Mmap(int(file.Fd()), 0, 2*page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
 	t.Cleanup(func() { must(0, unix.Munmap(mapping)) })
 	require.NoError(t, file.Truncate(int64(page)))
 	return mapping[page-size/2:][:size]

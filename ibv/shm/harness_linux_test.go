@@ -36,7 +36,12 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func newProvider(users ...int) *Provider { return must(New(Config{Users: users})) }
+// newProvider behaves alike whatever the host's overcommit mode.
+func newProvider(users ...int) *Provider {
+	p := must(New(Config{Users: users}))
+	p.strictOvercommit = func() (bool, error) { return false, nil }
+	return p
+}
 
 func listen(t testing.TB, addr netip.AddrPort, opts ibv.ListenOptions) ibv.Listener {
 	t.Helper()
@@ -46,7 +51,7 @@ func listen(t testing.TB, addr netip.AddrPort, opts ibv.ListenOptions) ibv.Liste
 	return ln
 }
 
-func guarded(t testing.TB) context.Context {
+func bounded(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(context.Background(), hangGuard)
 	t.Cleanup(cancel)
 	return ctx
@@ -54,7 +59,7 @@ func guarded(t testing.TB) context.Context {
 
 func resolve(t testing.TB, p *Provider, dst netip.AddrPort) ibv.Endpoint {
 	t.Helper()
-	e, err := p.Resolve(guarded(t), dst, ibv.DialOptions{})
+	e, err := p.Resolve(bounded(t), dst, ibv.DialOptions{})
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = e.Close() })
 	return e
@@ -197,7 +202,7 @@ func newRigOn(t testing.TB, ln ibv.Listener) *rig {
 
 // prepare returns a dialing end that is ready for Connect.
 func (r *rig) prepare() *conn {
-	e := must(r.provider.Resolve(guarded(r.t), r.listener.Addr(), ibv.DialOptions{}))
+	e := must(r.provider.Resolve(bounded(r.t), r.listener.Addr(), ibv.DialOptions{}))
 	if r.dialer == nil {
 		r.dialer = newSide(e.Device())
 	}
@@ -217,7 +222,7 @@ func (r *rig) start(ctx context.Context, c *conn, rnrRetry uint8) <-chan error {
 
 func (r *rig) connect(rnrRetry uint8) (dialed, accepted *conn) {
 	dialed = r.prepare()
-	result := r.start(guarded(r.t), dialed, rnrRetry)
+	result := r.start(bounded(r.t), dialed, rnrRetry)
 	e := must(r.listener.Accept())
 	if r.server == nil {
 		r.server = newSide(e.Device())

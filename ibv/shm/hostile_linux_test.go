@@ -10,6 +10,7 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/require"
@@ -17,6 +18,12 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 )
+
+const regionSeals = sizeSeals | unix.F_SEAL_SEAL
+
+func greeting(v verdict) hello {
+	return hello{versions: versions{sparseVersion, sparseVersion}, verdict: v}
+}
 
 // In these tests the dialer is the honest end. The other writes through its
 // own mappings, as a faulty peer would.
@@ -60,7 +67,7 @@ func TestScribblingEndsThatLinkOnly(t *testing.T) {
 		"control kind":        control(controlMessage{id: 1, kind: 99}),
 		"request to a dialer": control(controlMessage{id: 1, kind: controlRequest}),
 		"private data":        control(controlMessage{id: 1, kind: controlAccept, privateLen: 57}),
-		"second hello":        func(r *rig, _ *conn) { must(0, r.server.socket.send(newHello(welcome, 0).encode())) },
+		"second hello":        func(r *rig, _ *conn) { must(0, r.server.socket.send(greeting(welcome).encode())) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
@@ -80,15 +87,14 @@ func TestScribblingEndsThatLinkOnly(t *testing.T) {
 
 func TestRequestWithForeignAddressesIsRejected(t *testing.T) {
 	for _, forge := range []func(*endpoint){
-		func(e *endpoint) { e.local = at("203.0.113.77", 1) },
-		func(e *endpoint) { e.remote = at("127.0.0.2", 1) },
+		func(e *endpoint) { e.source = netip.MustParseAddr("203.0.113.77") },
+		func(e *endpoint) { e.target = at("127.0.0.2", 1) },
 	} {
 		r := newRig(t)
 		c := r.prepare()
 		e, _ := c.Endpoint.(*endpoint)
-		e.ownsPort = false
 		forge(e)
-		require.ErrorIs(t, <-r.start(guarded(t), c, endless), syscall.ECONNREFUSED)
+		require.ErrorIs(t, <-r.start(bounded(t), c, endless), syscall.ECONNREFUSED)
 	}
 }
 
@@ -100,7 +106,7 @@ func socketPair() (a, b *socket) {
 // meet answers a dial with a hello of the test's making, and returns how it ended.
 func meet(t testing.TB, message []byte, fds ...int) error {
 	honest, fake := socketPair()
-	l := newLink(newProvider(), honest, name{})
+	l := newLink(newProvider(), honest, place{})
 	defer l.unpin()
 	defer fake.close()
 	require.NoError(t, fake.send(message, fds...))
@@ -117,16 +123,16 @@ func TestBadOffersAreRefused(t *testing.T) {
 	}
 	good, epoll := memfd(regionSize, regionSeals), must(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
 	defer closeAll(epoll)
-	greeting := newHello(welcome, 0).encode()
+	offer := greeting(welcome).encode()
 
-	require.NoError(t, meet(t, append(hello{1, 9, welcome, 0}.encode(), "more"...), good, epoll, epoll))
-	require.ErrorContains(t, meet(t, hello{2, 3, welcome, 0}.encode()), "versions 2 to 3, and this end 1 to 1")
+	require.NoError(t, meet(t, append(hello{versions: versions{1, 9}}.encode(), "more"...), good, epoll, epoll))
+	require.ErrorContains(t, meet(t, hello{versions: versions{3, 4}}.encode()), "versions 3 to 4, and this end 1 to 2")
 	require.ErrorContains(t, meet(t, []byte("GET / HTTP/1.1")), "not a hello")
-	require.ErrorContains(t, meet(t, greeting, good, epoll), "2 descriptors")
-	require.ErrorContains(t, meet(t, greeting, good, epoll, epoll, epoll, epoll, epoll), "descriptors, not 3")
-	require.ErrorContains(t, meet(t, greeting, memfd(regionSize, 0), epoll, epoll), "not a sealed memfd")
-	require.ErrorContains(t, meet(t, greeting, memfd(4096, regionSeals), epoll, epoll), "4096 bytes")
-	require.ErrorContains(t, meet(t, greeting, good, epoll, good), "not an epoll instance")
+	require.ErrorContains(t, meet(t, offer, good, epoll), "2 descriptors")
+	require.ErrorContains(t, meet(t, offer, good, epoll, epoll, epoll, epoll, epoll), "descriptors, not 3")
+	require.ErrorContains(t, meet(t, offer, memfd(regionSize, 0), epoll, epoll), "not a sealed memfd")
+	require.ErrorContains(t, meet(t, offer, memfd(4096, regionSeals), epoll, epoll), "4096 bytes")
+	require.ErrorContains(t, meet(t, offer, good, epoll, good), "not an epoll instance")
 }
 
 // lingeringSocket returns a loopback TCP socket whose last close waits an hour
@@ -169,12 +175,12 @@ func TestPassedSocketThatLingersHoldsNobody(t *testing.T) {
 			honest, fake := socketPair()
 			defer fake.close()
 			fd := lingeringSocket(t)
-			require.NoError(t, fake.send(newHello(welcome, 0).encode(), append(c.before, fd)...))
+			require.NoError(t, fake.send(greeting(welcome).encode(), append(c.before, fd)...))
 			closeAll(fd)
 
 			done := make(chan struct{})
 			go func() {
-				l := newLink(newProvider(), honest, name{})
+				l := newLink(newProvider(), honest, place{})
 				c.act(l)
 				l.unpin()
 				close(done)
@@ -185,13 +191,13 @@ func TestPassedSocketThatLingersHoldsNobody(t *testing.T) {
 }
 
 func FuzzRendezvous(f *testing.F) {
-	own, memfd, err := createRegion()
+	own, memfd, err := createRegion(regionSeals)
 	require.NoError(f, err)
 	own.unmap()
 	epoll := must(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
 	defer closeAll(memfd, epoll)
-	f.Add(newHello(welcome, 200).encode(), []byte{0, 1, 1})
-	f.Add(newHello(refusedLinks, 0).encode(), []byte{})
+	f.Add(greeting(welcome).encode(), []byte{0, 1, 1})
+	f.Add(greeting(refusedLinks).encode(), []byte{})
 	f.Add([]byte(helloMagic), []byte{1, 0, 0, 1, 1})
 	f.Fuzz(func(t *testing.T, message, kinds []byte) {
 		var fds []int
@@ -200,7 +206,7 @@ func FuzzRendezvous(f *testing.F) {
 		}
 		message = message[:min(len(message), 2*maxHelloSize)]
 		sound := len(message) >= helloSize && bytes.HasPrefix(message, []byte(helloMagic)) &&
-			message[8] <= version && message[9] >= version && message[10] == 0 &&
+			message[8] <= sparseVersion && message[9] >= sparseVersion && message[10] == 0 &&
 			len(fds) == 3 && fds[0] == memfd && fds[1] == epoll && fds[2] == epoll
 		require.Equal(t, sound, meet(t, message, fds...) == nil)
 	})
@@ -255,7 +261,7 @@ func FuzzSharedMemory(f *testing.F) {
 				if op > 127 {
 					value = ^value
 				}
-				binary.NativeEndian.PutUint64(sides[op%7-4].own.mapping[words[int(x)%len(words)]:], value)
+				binary.NativeEndian.PutUint64(sides[op%7-4].own.headerPages[words[int(x)%len(words)]:], value)
 			case 6:
 				s.advance()
 			}
@@ -272,6 +278,7 @@ func FuzzSharedMemory(f *testing.F) {
 func TestPeerStuckInACopyCannotHoldClose(t *testing.T) {
 	r := newRig(t)
 	a, _ := r.connect(endless)
+	r.provider.withdrawNap = time.Microsecond
 	r.server.peer.copying.Store(1)
 	require.NoError(t, a.qp.Close())
 	require.NoError(t, r.dialer.srq.Close())

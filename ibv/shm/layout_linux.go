@@ -82,14 +82,20 @@ type controlMessage struct {
 	kind       controlKind
 	rnrRetry   uint8
 	privateLen uint8
-	_          uint8
-	rnrMicros  uint32
+	// verdict is why the provider itself rejected a request, or else zero.
+	verdict   verdict
+	rnrMicros uint32
+	// sourcePort is proposed by a request, and settled by the accept.
 	sourcePort uint16
-	_          uint16
-	source     [16]byte
-	target     [16]byte
-	private    [56]byte
-	_          [16]byte
+	// portBound is 1 if no other source port will do.
+	portBound uint8
+	_         uint8
+	source    [16]byte
+	target    [16]byte
+	private   [56]byte
+	// zone is the interface of the link-local addresses, or zero.
+	zone uint32
+	_    [12]byte
 }
 
 // bellState is the shared half of a doorbell.

@@ -1,8 +1,6 @@
 package shm
 
 import (
-	"errors"
-	"io"
 	"sync"
 	"sync/atomic"
 
@@ -13,11 +11,12 @@ import (
 // A link is one end of the memory shared by a dialing provider and a listener.
 // It is their ibv.Device.
 //
-// Locks are taken in this order: mu, tx.mu, rx.mu, then a CQ's or memory's.
+// Locks are taken in this order: mu, tx.mu, rx.mu, then a CQ's, memory's or a port table's.
 type link struct {
 	provider *Provider
 	listener *listener // nil at the dialing end
-	name     name
+	place    place
+	version  uint8
 
 	socket              *socket
 	own, peer           region
@@ -45,7 +44,7 @@ type link struct {
 	control     controlRings
 	endpoints   map[uint32]*endpoint
 	lastID      uint32
-	ports       *sourcePorts
+	ephemeral   *ephemeralPorts
 	hasCQ       bool
 	subscribers map[*func(ibv.Event)]struct{}
 	// finished says that the end has been announced.
@@ -57,8 +56,8 @@ type link struct {
 // An ending is why a link ended: no cause if either end let go or died.
 type ending struct{ cause error }
 
-func newLink(p *Provider, s *socket, n name) *link {
-	l := &link{provider: p, socket: s, name: n}
+func newLink(p *Provider, s *socket, at place) *link {
+	l := &link{provider: p, socket: s, place: at}
 	l.endpoints = map[uint32]*endpoint{}
 	l.subscribers = map[*func(ibv.Event)]struct{}{}
 	l.rx.qps = map[uint32]*qp{}
@@ -126,21 +125,6 @@ func (l *link) ended() bool { return l.ending.Load() != nil }
 // takesRequests says whether the listener at the other end is still there.
 func (l *link) takesRequests() bool {
 	return !l.ended() && l.peer.listening.Load() == 1 && !l.socket.hungUp()
-}
-
-// watch waits for the peer to let go or die.
-func (l *link) watch() {
-	message, fds, err := l.socket.receive()
-	closePassed(fds)
-	if err == nil {
-		err = violation("it sent a second hello")
-		if h, malformed := parseHello(message); malformed == nil && h.verdict != welcome {
-			err = h.verdict.err()
-		}
-	} else if errors.Is(err, io.EOF) {
-		err = nil
-	}
-	l.end(err)
 }
 
 // serve is the link's goroutine. It reads control messages, moves what waited

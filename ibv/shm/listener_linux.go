@@ -3,11 +3,11 @@ package shm
 import (
 	"cmp"
 	"errors"
-	"math/rand/v2"
 	"net"
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,76 +17,110 @@ import (
 )
 
 const (
-	defaultBacklog = 1024
-	maxBacklog     = 1 << 16
-	// A rendezvous past maxHandshakes ends the oldest, so that stalled dialers
-	// cannot keep others out.
+	defaultBacklog   = 1024
+	maxBacklog       = 1 << 16
 	maxHandshakes    = 256
-	handshakeTimeout = 10 * time.Second
 	acceptRetryDelay = 10 * time.Millisecond
-
-	// Port 0 picks from Linux's default ephemeral range.
-	firstPickedPort, pickedPorts, pickAttempts = 32768, 28232, 256
 )
 
 type listener struct {
 	provider *Provider
 	addr     netip.AddrPort
-	name     name
-	binding  *binding
-	requests chan *endpoint
-	closing  sync.Once
-	done     chan struct{}
-	workers  sync.WaitGroup
+	place    place
+	// zone is the interface of a link-local addr.
+	zone      uint32
+	binding   *binding
+	local     localAddrs
+	ephemeral *ephemeralPorts
+	requests  chan *endpoint
+	closing   sync.Once
+	done      chan struct{}
+	workers   sync.WaitGroup
+
+	// seats has an entry for each unfinished rendezvous. While a dialer waits for
+	// one, crowded cuts short those that have stalled.
+	seats   chan struct{}
+	crowded atomic.Bool
 
 	mu         sync.Mutex
 	closed     bool
-	handshakes []*socket
-	// links maps each link to its lane. The listener holds a reference to each,
-	// or a dial could pick a link just as this end let go of it.
-	links    map[*link]uint8
-	laneLoad [lanes]int
+	handshakes map[*socket]struct{}
+	// The listener holds a reference to each link, or a dial could pick one just
+	// as this end let go of it.
+	links map[*link]struct{}
 }
 
 // Listen takes the abstract socket name for addr. Ports are a space of their
 // own, apart from TCP's.
 func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listener, error) {
-	ip := addr.Addr().Unmap()
 	switch {
-	case !ip.IsValid():
+	case !addr.IsValid():
 		return nil, invalid("no address to listen on")
 	case opts.Backlog < 0:
 		return nil, invalid("Backlog is negative")
-	case !ip.IsUnspecified():
-		if err := p.checkBindable(ip); err != nil {
-			return nil, err
-		}
 	}
 	ln := &listener{
-		provider: p,
-		requests: make(chan *endpoint, min(cmp.Or(opts.Backlog, defaultBacklog), maxBacklog)),
-		done:     make(chan struct{}),
-		links:    map[*link]uint8{},
+		provider:   p,
+		requests:   make(chan *endpoint, min(cmp.Or(opts.Backlog, defaultBacklog), maxBacklog)),
+		done:       make(chan struct{}),
+		seats:      make(chan struct{}, maxHandshakes),
+		handshakes: map[*socket]struct{}{},
+		links:      map[*link]struct{}{},
 	}
-	var err error
-	for range pickAttempts {
-		ln.addr = netip.AddrPortFrom(ip, cmp.Or(addr.Port(), uint16(firstPickedPort+rand.IntN(pickedPorts))))
-		ln.name = listenerName(ln.addr, opts.IPv6Only)
-		if ln.binding, err = bind(ln.name); addr.Port() != 0 || !errors.Is(err, unix.EADDRINUSE) {
-			break
-		}
-	}
-	if err != nil {
+	ip := addr.Addr().Unmap()
+	if err := ln.locate(ip); err != nil {
 		return nil, err
 	}
 	spare, err := openSocket(unix.SOCK_DGRAM)
+	if err == nil {
+		err = ln.bind(ip.WithZone(""), addr.Port(), opts.IPv6Only)
+	}
 	if err != nil {
-		ln.binding.close()
+		closeAll(spare)
+		ln.local.close()
 		return nil, err
 	}
 	census.Opened(census.Listener)
 	ln.workers.Go(func() { ln.serve(spare) })
 	return ln, nil
+}
+
+// locate takes from the calling thread all that depends on its network namespace.
+func (ln *listener) locate(ip netip.Addr) (err error) {
+	if ln.zone, err = zoneOf(ip); err != nil {
+		return err
+	}
+	if ip = ip.WithZone(""); !ip.IsUnspecified() {
+		if err := checkBindable(ip, ln.zone); err != nil {
+			return err
+		}
+	}
+	if ln.ephemeral, err = readEphemeralPorts(); err != nil {
+		return err
+	}
+	ln.place.namespace = currentNamespace()
+	return ln.local.open(ln.place.namespace)
+}
+
+// bind takes the port, or for port 0 a free ephemeral one.
+func (ln *listener) bind(ip netip.Addr, port uint16, ipv6Only bool) (err error) {
+	if port != 0 {
+		ln.place.name = listenerName(netip.AddrPortFrom(ip, port), ipv6Only)
+		if ln.binding, err = bind(ln.place.name); err == nil {
+			ln.addr = netip.AddrPortFrom(ln.binding.socket.withZone(ip, ln.zone), port)
+		}
+		return err
+	}
+	var tried portSet
+	for tried.add(0); ; tried.add(port) {
+		var ok bool
+		if port, ok = ln.ephemeral.pick(ln.ephemeral.span, &tried); !ok {
+			return systemError("bind", unix.EADDRINUSE)
+		}
+		if err = ln.bind(ip, port, ipv6Only); !errors.Is(err, unix.EADDRINUSE) {
+			return err
+		}
+	}
 }
 
 // serve meets dialers. When descriptors run out it gives up the spare one, so
@@ -108,68 +142,63 @@ func (ln *listener) serve(spare int) {
 			select {
 			case <-ln.done:
 				return
-			case <-time.After(acceptRetryDelay):
+			default:
+				nap(acceptRetryDelay)
 			}
 		}
 	}
 }
 
 func (ln *listener) greet(s *socket) {
-	l := newLink(ln.provider, s, ln.name)
+	l := newLink(ln.provider, s, ln.place)
 	l.listener = ln
-	var err error
-	if err = ln.provider.admit(s); err != nil {
-		s.refuse(refusedUser)
-	} else if ln.beginHandshake(l) {
-		return
+	err := ln.provider.admit(s)
+	if err == nil {
+		err = ln.beginHandshake(l)
 	}
-	l.unpin()
+	if err != nil {
+		s.refuse(err)
+		l.unpin()
+	}
 }
 
-// beginHandshake says whether it has taken over l.
-func (ln *listener) beginHandshake(l *link) bool {
+// beginHandshake takes over l, unless it fails.
+func (ln *listener) beginHandshake(l *link) error {
+	ln.crowded.Store(len(ln.seats) == cap(ln.seats))
+	ln.seats <- struct{}{}
+	ln.crowded.Store(false)
+
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	switch {
 	case ln.closed:
-		return false // end of file says that nobody listens
+		<-ln.seats
+		return net.ErrClosed // end of file says that nobody listens
 	case len(ln.links)+len(ln.handshakes) >= maxLinks:
-		l.socket.refuse(refusedLinks)
-		return false
-	case len(ln.handshakes) >= maxHandshakes:
-		ln.handshakes[0].shutdown()
-		ln.handshakes = slices.Delete(ln.handshakes, 0, 1)
+		<-ln.seats
+		return shortOf(links, unix.ENOMEM)
 	}
-	ln.handshakes = append(ln.handshakes, l.socket)
-	lane := slices.Index(ln.laneLoad[:], slices.Min(ln.laneLoad[:]))
-	ln.laneLoad[lane]++
-	ln.workers.Go(func() { ln.handshake(l, uint8(lane)) })
-	return true
+	ln.handshakes[l.socket] = struct{}{}
+	ln.workers.Go(func() { ln.handshake(l) })
+	return nil
 }
 
-func (ln *listener) handshake(l *link, lane uint8) {
-	err := l.offer(lane)
-	if err == nil {
-		_ = l.socket.file.SetReadDeadline(time.Now().Add(handshakeTimeout))
-		_, err = l.adopt()
-		_ = l.socket.file.SetReadDeadline(time.Time{})
-	}
-	// A dialer that was already welcomed finds this where it watches for death.
-	if outOfDescriptors(err) {
-		l.socket.refuse(refusedDescriptors)
-	} else if errors.Is(err, unix.ENOMEM) {
-		l.socket.refuse(refusedResources)
+func (ln *listener) handshake(l *link) {
+	err := l.meetDialer()
+	if err != nil {
+		// A dialer that was already welcomed finds this where it watches for death.
+		l.socket.refuse(err)
 	}
 
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	ln.handshakes = slices.DeleteFunc(ln.handshakes, func(s *socket) bool { return s == l.socket })
+	delete(ln.handshakes, l.socket)
+	<-ln.seats
 	if err != nil || ln.closed {
-		ln.laneLoad[lane]--
 		l.unpin()
 		return
 	}
-	ln.links[l] = lane
+	ln.links[l] = struct{}{}
 	l.start()
 }
 
@@ -177,39 +206,42 @@ func (ln *listener) handshake(l *link, lane uint8) {
 func (ln *listener) forget(l *link) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	if lane, ok := ln.links[l]; ok {
+	if _, ok := ln.links[l]; ok {
 		delete(ln.links, l)
-		ln.laneLoad[lane]--
 		l.Release()
 	}
 }
 
 // serves says whether a request's addresses could have come from an honest dial.
-func (ln *listener) serves(source, target netip.Addr) bool {
-	names := candidates(netip.AddrPortFrom(target, ln.name.port))
-	if !slices.Contains(names[:], ln.name) || source.Is4() != target.Is4() {
+func (ln *listener) serves(r route) bool {
+	names, target := candidates(r.target), r.target.Addr()
+	if !slices.Contains(names[:], ln.place.name) || r.source.Is4() != target.Is4() {
 		return false
 	}
-	for _, addr := range [...]netip.Addr{source, target} {
-		// Zones do not travel, and without one a link-local address cannot be checked.
-		if local, _ := ln.provider.local.contains(addr); !local && (addr.Is4() || !addr.IsLinkLocalUnicast()) {
-			return false
-		}
+	if ln.zone != 0 && r.zone != 0 && r.zone != ln.zone {
+		return false
 	}
-	return true
+	// The listener's own address was checked when it was bound.
+	local := func(addr netip.Addr) bool {
+		return addr == ln.place.addr && !ln.place.wildcard() || ln.local.contains(addr, r.zone)
+	}
+	return local(target) && (r.source == target || local(r.source))
 }
 
 // enqueue hands a request to Accept, with a reference to its link, if there is room.
-func (ln *listener) enqueue(e *endpoint) bool {
+func (ln *listener) enqueue(e *endpoint) (why verdict, taken bool) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	if _, held := ln.links[e.link]; !held || len(ln.requests) == cap(ln.requests) {
-		return false
+	if _, held := ln.links[e.link]; !held {
+		return 0, false
+	}
+	if len(ln.requests) == cap(ln.requests) {
+		return refusedBacklog, false
 	}
 	e.link.Retain()
 	census.Opened(census.Endpoint)
 	ln.requests <- e
-	return true
+	return 0, true
 }
 
 func (ln *listener) Accept() (ibv.Endpoint, error) {
@@ -231,7 +263,7 @@ func (ln *listener) Close() error {
 		for l := range links {
 			l.own.listening.Store(0)
 		}
-		for _, s := range ln.handshakes {
+		for s := range ln.handshakes {
 			s.shutdown()
 		}
 		ln.mu.Unlock()
@@ -240,6 +272,7 @@ func (ln *listener) Close() error {
 		ln.binding.socket.stopReading()
 		ln.workers.Wait()
 		ln.binding.close()
+		ln.local.close()
 		close(ln.requests)
 		for e := range ln.requests {
 			_ = e.Close()

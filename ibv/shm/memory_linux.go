@@ -23,6 +23,7 @@ type memory struct {
 	free []span
 }
 
+// A span includes start and not end.
 type span struct{ start, end int }
 
 func (m *memory) init() {
@@ -131,22 +132,25 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 	case size <= 0:
 		return nil, invalid("a memory region cannot have %d bytes", size)
 	case access&ibv.AccessLocalWrite != 0:
-		page, ok := os.Getpagesize(), false
+		ok := false
 		if size <= arenaSize {
-			r.pages, ok = l.memory.reserve((size + page - 1) / page * page)
+			r.pages, ok = l.memory.reserve(roundUp(size, os.Getpagesize()))
 		}
 		if !ok {
-			return nil, exhausted("no room for %d bytes in the link's %d MiB of receive memory", size, arenaSize>>20)
+			return nil, shortOf(receiveMemory, unix.ENOMEM)
+		}
+		if err := l.preparePages(r.pages); err != nil {
+			l.releasePages(r.pages)
+			return nil, err
 		}
 		r.bytes = l.own.arena[r.pages.start:][:size:size]
-		r.discard() // the peer may have written to free pages
 		l.pin()
 	case access&(ibv.AccessRemoteWrite|ibv.AccessRemoteAtomic) != 0:
 		return nil, invalid("remote writes need AccessLocalWrite")
 	default:
 		var err error
 		if r.bytes, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
-			return nil, systemError("mmap", err)
+			return nil, mappingError("mmap", size, err)
 		}
 	}
 	l.memory.register(r)
@@ -157,11 +161,39 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 
 func (r *mr) shared() bool { return r.pages.end != 0 }
 
-// discard zeroes a shared region by giving its pages back.
-func (r *mr) discard() {
-	if unix.Madvise(r.pd.link.own.arena[r.pages.start:r.pages.end], unix.MADV_REMOVE) != nil {
-		clear(r.bytes) // locked memory cannot be given back
+// preparePages makes reserved pages of the arena zero and safe to touch.
+func (l *link) preparePages(s span) error {
+	l.memory.mu.Lock()
+	err := l.own.open(s.end)
+	l.memory.mu.Unlock()
+	if err != nil {
+		return err
 	}
+	// The peer may have written to free pages.
+	pages := l.own.arena[s.start:s.end]
+	if !discard(pages) || l.committed() {
+		if err := l.provider.commit(pages); err != nil {
+			return err
+		}
+		clear(pages)
+	}
+	if l.own.locked() {
+		// The program wants nothing that it receives swapped out. This commits no page.
+		const onFault = 1 // MLOCK_ONFAULT
+		_, _, _ = unix.Syscall(unix.SYS_MLOCK2, address(pages), uintptr(len(pages)), onFault)
+	}
+	return nil
+}
+
+func (l *link) releasePages(s span) {
+	discard(l.own.arena[s.start:s.end])
+	l.memory.unreserve(s)
+}
+
+// discard zeroes pages by giving them back, which a committed link cannot do.
+func discard(pages []byte) bool {
+	_ = unix.Munlock(pages)
+	return unix.Madvise(pages, unix.MADV_REMOVE) == nil
 }
 
 func (r *mr) Bytes() []byte    { return r.bytes }
@@ -190,8 +222,7 @@ func (r *mr) Close() error {
 	if !r.shared() {
 		return systemError("munmap", unix.Munmap(r.bytes))
 	}
-	r.discard()
-	r.pd.link.memory.unreserve(r.pages)
+	r.pd.link.releasePages(r.pages)
 	r.pd.link.unpin()
 	return nil
 }

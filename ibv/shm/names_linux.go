@@ -18,6 +18,12 @@ type name struct {
 	port uint16
 }
 
+// A place is a name in a network namespace.
+type place struct {
+	namespace namespace
+	name
+}
+
 func listenerName(addr netip.AddrPort, ipv6Only bool) name {
 	if addr.Addr() == netip.IPv6Unspecified() && !ipv6Only {
 		return name{port: addr.Port()}
@@ -27,11 +33,14 @@ func listenerName(addr netip.AddrPort, ipv6Only bool) name {
 
 // candidates are the names that may serve dst, in the order to try them.
 func candidates(dst netip.AddrPort) [3]name {
-	wildcard := netip.IPv6Unspecified()
-	if dst.Addr().Is4() {
-		wildcard = netip.IPv4Unspecified()
+	return [3]name{{dst.Addr(), dst.Port()}, {port: dst.Port()}, {wildcardOf(dst.Addr()), dst.Port()}}
+}
+
+func wildcardOf(addr netip.Addr) netip.Addr {
+	if addr.Is4() {
+		return netip.IPv4Unspecified()
 	}
-	return [3]name{{dst.Addr(), dst.Port()}, {port: dst.Port()}, {wildcard, dst.Port()}}
+	return netip.IPv6Unspecified()
 }
 
 func (n name) wildcard() bool { return !n.addr.IsValid() || n.addr.IsUnspecified() }
@@ -67,17 +76,8 @@ type binding struct {
 }
 
 func bind(n name) (*binding, error) {
-	fd, err := openSocket(unix.SOCK_SEQPACKET)
-	if err != nil {
-		return nil, err
-	}
 	b := &binding{}
-	err = systemError("bind", unix.Bind(fd, n.sockaddr()))
-	for _, family := range n.families() {
-		if err == nil {
-			err = b.claim(n, family)
-		}
-	}
+	fd, err := b.take(n)
 	if err == nil {
 		err = systemError("listen", unix.Listen(fd, maxLinks))
 	}
@@ -91,6 +91,29 @@ func bind(n name) (*binding, error) {
 		return nil, err
 	}
 	return b, nil
+}
+
+// checkUnbound fails with EADDRINUSE if a listener has the port of a source.
+func checkUnbound(source netip.AddrPort) error {
+	var b binding
+	fd, err := b.take(name{source.Addr(), source.Port()})
+	closeAll(append(b.claims, fd)...)
+	return err
+}
+
+// take returns a socket with the name. The caller closes it and the claims, even
+// after an error.
+func (b *binding) take(n name) (int, error) {
+	fd, err := openSocket(unix.SOCK_SEQPACKET)
+	if err == nil {
+		err = systemError("bind", unix.Bind(fd, n.sockaddr()))
+	}
+	for _, family := range n.families() {
+		if err == nil {
+			err = b.claim(n, family)
+		}
+	}
+	return fd, err
 }
 
 func (b *binding) claim(n name, family string) error {
@@ -141,6 +164,10 @@ func connect(dst netip.AddrPort) (*socket, name, error) {
 	if err != nil {
 		return nil, name{}, err
 	}
+	if err := mark(fd); err != nil {
+		closeAll(fd)
+		return nil, name{}, err
+	}
 	for _, n := range candidates(dst) {
 		if err = unix.Connect(fd, n.sockaddr()); err == nil {
 			s, err := newSocket(fd)
@@ -155,7 +182,7 @@ func connect(dst netip.AddrPort) (*socket, name, error) {
 	case errors.Is(err, unix.ECONNREFUSED):
 		return nil, name{}, errRefused
 	case errors.Is(err, unix.EAGAIN):
-		return nil, name{}, refusedResources.err()
+		return nil, name{}, refusedBacklog.err()
 	}
 	return nil, name{}, systemError("connect", err)
 }

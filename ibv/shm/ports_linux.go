@@ -1,52 +1,123 @@
 package shm
 
-import "math/rand/v2"
-
-const (
-	firstPort = 1024
-	portCount = 1<<16 - firstPort
-	lanes     = 32
-	laneSize  = portCount / lanes
+import (
+	"sync"
+	"sync/atomic"
 )
 
-// sourcePorts hands out a link's source ports. The listener gives each link a
-// lane, one residue modulo lanes, so that dialers in different processes pick
-// different ports without asking. A link that fills its lane takes from others.
-type sourcePorts struct {
-	lane   int
-	cursor int
-	inLane int
-	used   [portCount / 64]uint64
+// A portTable knows the source ports of a provider's dialed connections, or of
+// its accepted ones. A dialer only proposes a port: the listener, which alone
+// sees every process, has the last word.
+type portTable struct {
+	mu     sync.Mutex
+	routes map[route]*routePorts
 }
 
-func newSourcePorts(lane uint8) *sourcePorts {
-	return &sourcePorts{lane: int(lane % lanes), cursor: rand.IntN(portCount)}
+type routePorts struct {
+	route   route
+	taken   portSet
+	holders map[uint16]*lease
 }
 
-// take returns a port that the link is not using, other than the listener's.
-// One is always free, since maxEndpoints is below portCount.
-func (p *sourcePorts) take(listener uint16) uint16 {
-	step := 1
-	if p.inLane < laneSize-1 {
-		step, p.cursor = lanes, p.cursor-p.cursor%lanes+p.lane
+// A lease is a connection's hold on its source port.
+type lease struct {
+	// Guarded by portTable.mu.
+	ports *routePorts
+	port  uint16
+	// disconnected lets a dialer that asks for this very port have it.
+	disconnected atomic.Bool
+}
+
+// choose gives l the wished port if that is free, and else another. Past the
+// ephemeral ports, where TCP gives up, it takes any unprivileged one.
+func (t *portTable) choose(l *lease, r route, wish uint16, ephemeral *ephemeralPorts) (port uint16, ok bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	ports := t.on(r)
+	if port, ok = wish, wish != 0 && !ports.taken.has(wish); !ok {
+		port, ok = ephemeral.pick(ephemeral.span, &ports.taken)
 	}
-	for {
-		p.cursor = (p.cursor + step) % portCount
-		word, bit := &p.used[p.cursor/64], uint64(1)<<(p.cursor%64)
-		if port := uint16(firstPort + p.cursor); *word&bit == 0 && port != listener {
-			*word |= bit
-			if p.cursor%lanes == p.lane {
-				p.inLane++
-			}
-			return port
+	if !ok {
+		port, ok = ephemeral.pick(unprivileged, &ports.taken)
+	}
+	if ok {
+		t.grant(l, ports, port)
+	}
+	return port, ok
+}
+
+// bind gives a dialer the port that it names, unless a connection to any target
+// has that source. anySource makes it clash with every address of its family.
+func (t *portTable) bind(l *lease, r route, port uint16, anySource bool) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for other, ports := range t.routes {
+		overlap := other.source == r.source || anySource && other.source.Is4() == r.source.Is4()
+		if other.namespace == r.namespace && overlap && ports.holders[port] != nil {
+			return false
 		}
 	}
+	t.grant(l, t.on(r), port)
+	return true
 }
 
-func (p *sourcePorts) give(port uint16) {
-	i := int(port) - firstPort
-	p.used[i/64] &^= 1 << (i % 64)
-	if i%lanes == p.lane {
-		p.inLane--
+// admit gives an accepted connection the port that its dialer has bound, unless
+// a live connection has the same pair of addresses.
+func (t *portTable) admit(l *lease, r route, port uint16) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	ports := t.on(r)
+	if holder := ports.holders[port]; holder != nil && !holder.disconnected.Load() {
+		return false
+	}
+	t.grant(l, ports, port)
+	return true
+}
+
+// move follows the listener's choice of port.
+func (t *portTable) move(l *lease, port uint16) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	r := l.ports.route
+	t.revoke(l)
+	t.grant(l, t.on(r), port)
+}
+
+func (t *portTable) release(l *lease) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.revoke(l)
+}
+
+func (t *portTable) on(r route) *routePorts {
+	ports := t.routes[r]
+	if ports == nil {
+		ports = &routePorts{route: r, holders: map[uint16]*lease{}}
+		ports.taken.add(r.target.Port()) // no connection is its own peer
+	}
+	return ports
+}
+
+// grant takes the port from any earlier holder.
+func (t *portTable) grant(l *lease, ports *routePorts, port uint16) {
+	if t.routes == nil {
+		t.routes = map[route]*routePorts{}
+	}
+	l.ports, l.port = ports, port
+	t.routes[ports.route], ports.holders[port] = ports, l
+	ports.taken.add(port)
+}
+
+func (t *portTable) revoke(l *lease) {
+	ports := l.ports
+	if ports.holders[l.port] != l {
+		return
+	}
+	delete(ports.holders, l.port)
+	if l.port != ports.route.target.Port() {
+		ports.taken.remove(l.port)
+	}
+	if len(ports.holders) == 0 {
+		delete(t.routes, ports.route)
 	}
 }

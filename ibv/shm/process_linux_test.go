@@ -123,15 +123,15 @@ func (c *child) kill() {
 	_ = c.Wait()
 }
 
-func startChild(t testing.TB, addr netip.AddrPort, user *syscall.Credential) *child {
+func startChild(t testing.TB, addr netip.AddrPort, attr *syscall.SysProcAttr) *child {
 	c := &child{Cmd: exec.Command("/proc/self/exe")}
 	c.Env = append(os.Environ(), childVariable+"="+addr.String())
-	c.SysProcAttr = &syscall.SysProcAttr{Credential: user}
+	c.SysProcAttr = attr
 	c.Stderr = os.Stderr
 	must(c.StdinPipe())
 	out := bufio.NewScanner(must(c.StdoutPipe()))
-	if err := c.Start(); user != nil && err != nil {
-		t.Skip("cannot run a process as another user:", err)
+	if err := c.Start(); attr != nil && err != nil {
+		unavailable(t, "cannot run a process as another user:", err)
 	} else {
 		require.NoError(t, err)
 	}
@@ -143,7 +143,7 @@ func startChild(t testing.TB, addr netip.AddrPort, user *syscall.Credential) *ch
 
 func (r *rig) connectToChild() *conn {
 	c := r.prepare()
-	must(c.Connect(guarded(r.t), c.params(endless)))
+	must(c.Connect(bounded(r.t), c.params(endless)))
 	return c
 }
 
@@ -178,22 +178,6 @@ func newRigWith(t testing.TB, p *Provider, ln ibv.Listener) *rig {
 func privateAddr() netip.AddrPort {
 	pid := os.Getpid()
 	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 128 | byte(pid>>16), byte(pid >> 8), byte(pid)}), 2000)
-}
-
-func TestBothEndsCheckTheUser(t *testing.T) {
-	const nobody = 65534
-	if os.Geteuid() != 0 {
-		t.Skip("a second user needs root")
-	}
-	server := startChild(t, anyLoopback, &syscall.Credential{Uid: nobody, Gid: nobody})
-
-	_, err := newProvider().Resolve(guarded(t), server.addr, ibv.DialOptions{})
-	require.ErrorIs(t, err, syscall.EACCES)
-	require.ErrorContains(t, err, "runs as user 65534")
-
-	_, err = newProvider(nobody).Resolve(guarded(t), server.addr, ibv.DialOptions{})
-	require.ErrorIs(t, err, syscall.EACCES)
-	require.ErrorContains(t, err, "listener does not allow this user")
 }
 
 // roundTrip sends message and waits for its echo.

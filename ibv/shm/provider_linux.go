@@ -3,39 +3,47 @@ package shm
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
 )
 
-// maxLinks bounds the links of a listener, and those that a provider dials.
-const maxLinks = 4096
-
-var (
-	errRefused  error = &ibv.RejectError{}
-	errNotLocal       = fmt.Errorf("%w: shm reaches this host only: %w", ibv.ErrNoRoute, unix.ENETUNREACH)
+const (
+	// maxLinks bounds the links of a listener, and those that a provider dials.
+	maxLinks = 4096
+	// maxSetups bounds the rendezvous of one dial, to listeners that hang up.
+	maxSetups = 3
 )
+
+var errRefused error = &ibv.RejectError{}
 
 // A Provider makes links to other processes, or to its own. It holds no
 // goroutine or descriptor while it has no listener and no device.
+//
+// Listen and Resolve act in the network namespace of the calling thread.
 type Provider struct {
-	users []int
-	local localAddrs
+	users            []int
+	dialed, accepted portTable
+
+	// Tests replace these.
+	strictOvercommit           func() (bool, error)
+	commit                     func(pages []byte) error
+	handshakeTick, withdrawNap time.Duration
 
 	mu     sync.Mutex
-	links  map[name]*link
-	setups map[name]*setup
+	links  map[place]*link
+	setups map[place]*setup
 }
 
 // A setup is a rendezvous in progress, shared by the dials that need its link.
 type setup struct {
-	name   name
+	place  place
 	socket *socket
 	done   chan struct{}
 
@@ -52,7 +60,10 @@ func New(cfg Config) (*Provider, error) {
 			return nil, invalid("Config.Users has the negative id %d", uid)
 		}
 	}
-	return &Provider{users: slices.Clone(cfg.Users), links: map[name]*link{}, setups: map[name]*setup{}}, nil
+	return &Provider{
+		users: slices.Clone(cfg.Users), links: map[place]*link{}, setups: map[place]*setup{},
+		strictOvercommit: strictOvercommit, commit: commit, handshakeTick: handshakeTick, withdrawNap: withdrawNap,
+	}, nil
 }
 
 // Resolve finds or makes the link to the listener that serves dst. It fails
@@ -62,33 +73,21 @@ func (p *Provider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.Dia
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	target := dst.Addr().Unmap()
-	switch target {
-	case netip.IPv4Unspecified():
-		target = netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	case netip.IPv6Unspecified():
-		target = netip.IPv6Loopback()
-	}
-	if local, err := p.local.contains(target); err != nil {
-		return nil, err
-	} else if !local {
-		return nil, errNotLocal
-	}
-	source := opts.Source.Addr().Unmap()
-	if !source.IsValid() || source.IsUnspecified() {
-		source = target
-	} else if source.Is4() != target.Is4() {
-		return nil, systemError("bind", unix.EAFNOSUPPORT)
-	} else if err := p.checkBindable(source); err != nil {
-		return nil, err
-	}
-
-	dst = netip.AddrPortFrom(target.WithZone(""), dst.Port())
-	l, err := p.linkTo(ctx, dst)
+	r, err := findRoute(opts.Source.Addr(), dst)
 	if err != nil {
 		return nil, err
 	}
-	e, err := l.dial(netip.AddrPortFrom(source.WithZone(""), opts.Source.Port()), dst)
+	bound := boundSource(r, opts.Source)
+	if bound.Port() != 0 {
+		if err := checkUnbound(bound); err != nil {
+			return nil, err
+		}
+	}
+	l, err := p.linkTo(ctx, r.namespace, r.target)
+	if err != nil {
+		return nil, err
+	}
+	e, err := l.dial(r, bound)
 	if err != nil {
 		l.Release()
 		return nil, err
@@ -96,41 +95,45 @@ func (p *Provider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.Dia
 	return e, nil
 }
 
-func (p *Provider) checkBindable(addr netip.Addr) error {
-	local, err := p.local.contains(addr)
-	if err == nil && !local {
-		return systemError("bind", unix.EADDRNOTAVAIL)
+// boundSource is what a TCP socket would be bound to before it connects.
+func boundSource(r route, asked netip.AddrPort) netip.AddrPort {
+	addr := r.source
+	if given := asked.Addr().Unmap(); !given.IsValid() || given.IsUnspecified() {
+		addr = wildcardOf(addr)
 	}
-	return err
+	return netip.AddrPortFrom(addr, asked.Port())
 }
 
 // linkTo returns a link with a reference for the caller.
-func (p *Provider) linkTo(ctx context.Context, dst netip.AddrPort) (*link, error) {
-	for first := true; ; first = false {
+func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort) (*link, error) {
+	for attempt := 1; ; attempt++ {
 		p.mu.Lock()
-		if l := p.warmLink(dst); l != nil {
+		if l := p.warmLink(ns, dst); l != nil {
 			p.mu.Unlock()
 			return l, nil
 		}
-		s, joined, err := p.joinSetup(dst)
+		s, joined, err := p.joinSetup(ns, dst)
 		p.mu.Unlock()
 		if err != nil {
 			return nil, err
 		}
 		l, err := p.await(ctx, s)
-		// A set-up older than this dial may have been with an earlier listener.
-		if err == nil && joined && first && !l.takesRequests() {
+		// A set-up older than this dial may have been with an earlier listener. One
+		// that hangs up may have a successor, or have tired of a dialer that was stopped.
+		older := joined && attempt == 1
+		switch {
+		case err == nil && older && !l.takesRequests():
 			l.Release()
-		} else if !joined || !first || !errors.Is(err, errRefused) {
+		case err == nil || ctx.Err() != nil || attempt == maxSetups || !older && !errors.Is(err, errRefused):
 			return l, err
 		}
 	}
 }
 
-func (p *Provider) warmLink(dst netip.AddrPort) *link {
+func (p *Provider) warmLink(ns namespace, dst netip.AddrPort) *link {
 	for _, n := range candidates(dst) {
-		l := p.links[n]
-		if l == nil {
+		l := p.links[place{ns, n}]
+		if l == nil || !ns.serves(l.socket) {
 			continue
 		}
 		if l.tryRetain() {
@@ -139,33 +142,33 @@ func (p *Provider) warmLink(dst netip.AddrPort) *link {
 			}
 			l.Release()
 		}
-		delete(p.links, n)
+		delete(p.links, l.place)
 	}
 	return nil
 }
 
-func (p *Provider) joinSetup(dst netip.AddrPort) (s *setup, joined bool, err error) {
+func (p *Provider) joinSetup(ns namespace, dst netip.AddrPort) (s *setup, joined bool, err error) {
 	for _, n := range candidates(dst) {
-		if s := p.setups[n]; s != nil {
+		if s := p.setups[place{ns, n}]; s != nil && ns.serves(s.socket) {
 			s.waiters++
 			return s, true, nil
 		}
 	}
 	if len(p.links)+len(p.setups) >= maxLinks {
-		return nil, false, exhausted("the provider has its limit of %d links", maxLinks)
+		return nil, false, shortOf(links, unix.ENOMEM)
 	}
 	sock, n, err := connect(dst)
 	if err != nil {
 		return nil, false, err
 	}
-	s = &setup{name: n, socket: sock, done: make(chan struct{}), waiters: 1}
-	p.setups[n] = s
+	s = &setup{place: place{ns, n}, socket: sock, done: make(chan struct{}), waiters: 1}
+	p.setups[s.place] = s
 	go p.runSetup(s)
 	return s, false, nil
 }
 
 func (p *Provider) runSetup(s *setup) {
-	l := newLink(p, s.socket, s.name)
+	l := newLink(p, s.socket, s.place)
 	err := l.meetListener()
 	if errors.Is(err, io.EOF) {
 		err = errRefused
@@ -174,28 +177,14 @@ func (p *Provider) runSetup(s *setup) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	defer close(s.done)
-	if p.setups[s.name] == s {
-		delete(p.setups, s.name)
-	}
+	p.dropSetup(s)
 	if err != nil || s.waiters == 0 {
 		s.err = err
 		l.unpin()
 		return
 	}
-	s.link, p.links[s.name] = l, l
+	s.link, p.links[s.place] = l, l
 	l.start()
-}
-
-func (l *link) meetListener() (err error) {
-	if err = l.provider.admit(l.socket); err != nil {
-		return err
-	}
-	h, err := l.adopt()
-	if err != nil {
-		return err
-	}
-	l.ports = newSourcePorts(h.lane)
-	return l.offer(0)
 }
 
 func (p *Provider) await(ctx context.Context, s *setup) (*link, error) {
@@ -215,16 +204,22 @@ func (p *Provider) await(ctx context.Context, s *setup) (*link, error) {
 	case s.err != nil:
 		return nil, s.err
 	case s.waiters == 0:
-		delete(p.setups, s.name)
+		p.dropSetup(s)
 		s.socket.shutdown()
 	}
 	return nil, ctx.Err()
 }
 
+func (p *Provider) dropSetup(s *setup) {
+	if p.setups[s.place] == s {
+		delete(p.setups, s.place)
+	}
+}
+
 func (p *Provider) forget(l *link) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.links[l.name] == l {
-		delete(p.links, l.name)
+	if p.links[l.place] == l {
+		delete(p.links, l.place)
 	}
 }

@@ -11,10 +11,12 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/guarded"
 )
 
-// withdrawTimeout bounds the wait for a peer that is in the middle of a copy.
-const withdrawTimeout = time.Second
+// The wait for a peer that is in the middle of a copy is counted in naps, so
+// that a pause of this process costs only one.
+const withdrawNap, withdrawNaps = 500 * time.Microsecond, 2000
 
 // receiver is the incoming half of a link. The peer takes receives in order,
 // so one index names a receive, its descriptor and its slot.
@@ -119,10 +121,11 @@ func (s *srq) Close() error {
 	rx.mu.Unlock()
 
 	// The peer sets copying before it reads floor, so at most one copy is under way.
-	for start := time.Now(); l.own.copying.Load() != 0 && !l.ended(); time.Sleep(50 * time.Microsecond) {
-		if time.Since(start) > withdrawTimeout {
+	for naps := 0; l.own.copying.Load() != 0 && !l.ended(); naps++ {
+		if naps == withdrawNaps {
 			l.end(errors.New("shm peer stalled while writing to a withdrawn receive"))
 		}
+		nap(l.provider.withdrawNap)
 	}
 	s.pd.children.Add(-1)
 	census.Closed(census.SRQ)
@@ -181,7 +184,12 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 			c.Len, c.Status, q.cutoff = 0, ibv.StatusLocalLength, head
 			overrun = append(overrun, q)
 		} else if length <= slotPayload {
-			copy(l.own.arena[r.offset:], s.payload[:length])
+			if _, ok := guarded.Copy(l.own.arena[r.offset:], s.payload[:length]); !ok {
+				n--
+				rx.broken.Store(true)
+				l.end(shortOf(commitLimit, unix.ENOMEM))
+				break
+			}
 		}
 	}
 	raceAcquire()

@@ -1,24 +1,38 @@
 package shm
 
 import (
+	"errors"
+	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
-// With these seals neither end can make the other's accesses fault.
-const regionSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
+const (
+	sizeSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
+	// arenaStep is how much of an arena is opened at a time.
+	arenaStep = 256 << 10
+)
 
-// A region is one end's sparse memory file, mapped: a header, then the arena
+// A region is one end's sparse memory file, mapped: a header, and the arena
 // that its receive buffers come from.
 type region struct {
 	*header
-	arena   []byte
-	mapping []byte
+	headerPages []byte
+	// arena has its address space from the start, so that a link never fails for
+	// want of more. Only the first opened bytes can be touched, since mlockall
+	// fills in every page that can.
+	arena  []byte
+	opened int
 }
 
 // createRegion returns a new region and its descriptor, which the caller closes.
-func createRegion() (region, int, error) {
+func createRegion(seals int) (region, int, error) {
+	// Asking first spares the process a SIGXFSZ.
+	var allowed unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_FSIZE, &allowed) == nil && allowed.Cur < regionSize {
+		return region{}, -1, shortOf(fileSize, unix.EFBIG)
+	}
 	fd, err := unix.MemfdCreate("rnet-shm", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return region{}, -1, systemError("memfd_create", err)
@@ -26,7 +40,7 @@ func createRegion() (region, int, error) {
 	var r region
 	if err = unix.Ftruncate(fd, regionSize); err != nil {
 		err = systemError("ftruncate", err)
-	} else if _, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, regionSeals); err != nil {
+	} else if _, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals); err != nil {
 		err = systemError("fcntl", err)
 	} else {
 		r, err = mapRegion(fd)
@@ -38,9 +52,14 @@ func createRegion() (region, int, error) {
 	return r, fd, nil
 }
 
+func hasSeals(fd, wanted int) bool {
+	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
+	return err == nil && seals&wanted == wanted
+}
+
 // adoptRegion maps a descriptor that came from the peer.
-func adoptRegion(fd int) (region, error) {
-	if seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0); err != nil || seals&regionSeals != regionSeals {
+func adoptRegion(fd, seals int) (region, error) {
+	if !hasSeals(fd, seals) {
 		return region{}, violation("its memory is not a sealed memfd")
 	}
 	// A hole in a file of huge pages can fault when the host has none left.
@@ -55,21 +74,69 @@ func adoptRegion(fd int) (region, error) {
 	return mapRegion(fd)
 }
 
-func mapRegion(fd int) (region, error) {
-	mapping, err := unix.Mmap(fd, 0, regionSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err != nil {
-		return region{}, systemError("mmap", err)
+func mapRegion(fd int) (r region, err error) {
+	size := roundUp(int(unsafe.Sizeof(header{})), os.Getpagesize())
+	if r.headerPages, err = unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED); err != nil {
+		return region{}, mappingError("mmap", size, err)
 	}
-	// A core dump would fill in every hole.
-	_ = unix.Madvise(mapping, unix.MADV_DONTDUMP)
-	return region{(*header)(unsafe.Pointer(&mapping[0])), mapping[arenaOffset:], mapping}, nil
+	r.header = (*header)(unsafe.Pointer(&r.headerPages[0]))
+	if r.arena, err = reserveArena(fd); err == nil {
+		// A core dump would fill in every hole.
+		_ = unix.Madvise(r.arena, unix.MADV_DONTDUMP)
+		// This splits the mapping. Later steps only move the boundary.
+		err = r.open(arenaStep)
+	}
+	if err != nil {
+		r.unmap()
+		return region{}, err
+	}
+	return r, nil
+}
+
+// reserveArena maps one page, unlocks it and stretches it. After
+// mlockall(MCL_FUTURE) a new mapping is locked whole, and a stretched one is not.
+func reserveArena(fd int) ([]byte, error) {
+	page := os.Getpagesize()
+	seed, err := unix.Mmap(fd, arenaOffset, page, unix.PROT_NONE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, mappingError("mmap", page, err)
+	}
+	_ = unix.Munlock(seed)
+	arena, err := unix.Mremap(seed, arenaSize, unix.MREMAP_MAYMOVE)
+	if err != nil {
+		_ = unix.Munmap(seed)
+		return nil, mappingError("mremap", arenaSize, err)
+	}
+	return arena, nil
+}
+
+// open lets the arena be touched up to end. Its callers exclude each other.
+func (r *region) open(end int) error {
+	if end <= r.opened {
+		return nil
+	}
+	end = roundUp(end, arenaStep)
+	if err := unix.Mprotect(r.arena[r.opened:end], unix.PROT_READ|unix.PROT_WRITE); err != nil {
+		return mappingError("mprotect", 0, err)
+	}
+	r.opened = end
+	return nil
+}
+
+// locked says whether mlockall has taken in the region.
+func (r *region) locked() bool {
+	return errors.Is(unix.Msync(r.headerPages, unix.MS_INVALIDATE), unix.EBUSY)
 }
 
 func (r *region) unmap() {
-	if r.mapping != nil {
-		_ = unix.Munmap(r.mapping)
+	for _, mapping := range [...][]byte{r.headerPages, r.arena} {
+		if mapping != nil {
+			_ = unix.Munmap(mapping)
+		}
 	}
 }
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
 func closeAll(fds ...int) {
 	for _, fd := range fds {

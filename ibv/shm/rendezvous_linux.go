@@ -1,129 +1,177 @@
 package shm
 
 import (
-	"fmt"
-	"slices"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
+// The listener counts its wait for a dialer in ticks, and looks for the hello in
+// each. However long its own process is stopped, that costs one tick.
 const (
-	helloMagic       = "rnet-shm"
-	helloSize        = 12
-	maxHelloSize     = 256
-	helloDescriptors = 3
-	version          = 1
+	handshakeTick  = 250 * time.Millisecond
+	handshakeTicks = 40
+	// crowdedTicks is the wait while other dialers need the room.
+	crowdedTicks = 3
 )
 
-// A hello is the one message that each end sends, the listener first.
-type hello struct {
-	oldest, newest uint8
-	verdict        verdict
-	// lane tells the dialer which source ports to prefer.
-	lane uint8
-}
-
-// A verdict is the listener's answer to a dialer that has just arrived.
-type verdict uint8
-
-const (
-	welcome verdict = iota
-	refusedUser
-	refusedLinks
-	refusedDescriptors
-	refusedResources
-)
-
-func (v verdict) err() error {
-	switch v {
-	case welcome:
-		return nil
-	case refusedUser:
-		return fmt.Errorf("%w (the shm listener does not allow this user: %w)", unix.ECONNREFUSED, unix.EACCES)
-	case refusedLinks:
-		return fmt.Errorf("%w (the shm listener has its limit of %d links)", unix.ECONNREFUSED, maxLinks)
-	case refusedDescriptors:
-		return fmt.Errorf("%w (the shm listener is out of descriptors: raise its RLIMIT_NOFILE)", unix.ECONNREFUSED)
-	default:
-		return fmt.Errorf("%w (the shm listener is out of resources)", unix.ECONNREFUSED)
+// spoken returns the versions that are safe on this host.
+func (p *Provider) spoken() (versions, error) {
+	strict, err := p.strictOvercommit()
+	if strict {
+		return versions{committedVersion, committedVersion}, nil
 	}
+	return allVersions, err
 }
 
-func newHello(v verdict, lane uint8) hello { return hello{version, version, v, lane} }
+func (l *link) committed() bool { return l.version == committedVersion }
 
-func (h hello) encode() []byte {
-	return append([]byte(helloMagic), h.oldest, h.newest, byte(h.verdict), h.lane)
-}
-
-func (s *socket) refuse(v verdict) { _ = s.send(newHello(v, 0).encode()) }
-
-// parseHello skips bytes past those it knows, which later versions may add.
-func parseHello(b []byte) (hello, error) {
-	if len(b) < helloSize || string(b[:len(helloMagic)]) != helloMagic {
-		return hello{}, violation("its first message is not a hello")
+// seals are those that a region has when it is offered.
+func (l *link) seals() int {
+	if l.committed() {
+		return sizeSeals
 	}
-	h := hello{b[8], b[9], verdict(b[10]), b[11]}
-	if h.oldest > version || h.newest < version {
-		return hello{}, fmt.Errorf("shm peer speaks versions %d to %d, and this end %d to %d: %w",
-			h.oldest, h.newest, version, version, unix.EPROTONOSUPPORT)
-	}
-	return h, nil
+	return sizeSeals | unix.F_SEAL_SEAL
 }
 
-// admit checks who is at the other end.
-func (p *Provider) admit(s *socket) error {
-	peer, err := s.peerCredentials()
+// meetListener is the dialer's half of the rendezvous.
+func (l *link) meetListener() error {
+	if err := l.provider.admit(l.socket); err != nil {
+		return err
+	}
+	spoken, err := l.provider.spoken()
 	if err != nil {
 		return err
 	}
-	if uid := int(peer.Uid); uid != unix.Geteuid() && !slices.Contains(p.users, uid) {
-		return fmt.Errorf("%w (the shm peer runs as user %d, who is not allowed: %w)", unix.ECONNREFUSED, uid, unix.EACCES)
-	}
-	return nil
-}
-
-// offer makes this end's region and bells and sends them to the peer.
-func (l *link) offer(lane uint8) error {
-	own, memfd, err := createRegion()
-	if err != nil {
+	if err := l.adopt(spoken); err != nil {
 		return err
 	}
+	memfd, err := l.offer()
 	defer closeAll(memfd)
-	l.own = own
-	if err := l.cqBell.open(&own.cqBell); err != nil {
+	if err != nil || !l.committed() {
 		return err
 	}
-	if err := l.controlBell.open(&own.controlBell); err != nil {
+	// The seal has to wait until the listener has mapped the region.
+	_, fds, err := l.receiveWelcome(spoken)
+	closePassed(fds)
+	if err != nil {
 		return err
+	}
+	return l.forbidHoles(&l.own, memfd)
+}
+
+// meetDialer is the listener's half.
+func (l *link) meetDialer() error {
+	spoken, err := l.provider.spoken()
+	if err != nil {
+		return err
+	}
+	l.version = spoken.oldest
+	memfd, err := l.offer()
+	defer closeAll(memfd)
+	if err == nil {
+		err = l.awaitDialer()
+	}
+	if err == nil {
+		err = l.adopt(versions{l.version, l.version})
+	}
+	if err != nil || !l.committed() {
+		return err
+	}
+	if err := l.forbidHoles(&l.own, memfd); err != nil {
+		return err
+	}
+	return l.sendWelcome()
+}
+
+// awaitDialer returns once the dialer has answered or left.
+func (l *link) awaitDialer() error {
+	for tick := 1; ; tick++ {
+		if l.socket.awaitMessage(l.provider.handshakeTick) {
+			return nil
+		}
+		if tick == handshakeTicks || tick >= crowdedTicks && l.listener.crowded.Load() {
+			return os.ErrDeadlineExceeded
+		}
+	}
+}
+
+func (l *link) sendWelcome(fds ...int) error {
+	return l.socket.send(hello{versions{l.version, l.version}, welcome, uint8(rand.Uint32())}.encode(), fds...)
+}
+
+// receiveWelcome leaves the descriptors to the caller, even after an error.
+func (l *link) receiveWelcome(spoken versions) (h hello, fds []int, err error) {
+	message, fds, err := l.socket.receive()
+	if err == nil {
+		h, err = parseHello(message, spoken)
+	}
+	if err == nil {
+		err = h.verdict.err()
+	}
+	return h, fds, err
+}
+
+// offer makes this end's region and bells and sends them to the peer. The caller
+// closes the region's descriptor, even after an error.
+func (l *link) offer() (memfd int, err error) {
+	if l.own, memfd, err = createRegion(l.seals()); err != nil {
+		return memfd, err
+	}
+	if err := l.provider.commit(l.own.headerPages); err != nil {
+		return memfd, err
+	}
+	if err := l.cqBell.open(&l.own.cqBell); err != nil {
+		return memfd, err
+	}
+	if err := l.controlBell.open(&l.own.controlBell); err != nil {
+		return memfd, err
 	}
 	if l.listener != nil {
-		own.listening.Store(1)
+		l.own.listening.Store(1)
 	}
-	return l.socket.send(newHello(welcome, lane).encode(), memfd, l.cqBell.fd, l.controlBell.fd)
+	return memfd, l.sendWelcome(memfd, l.cqBell.fd, l.controlBell.fd)
 }
 
-// adopt waits for the peer's offer and takes it up.
-func (l *link) adopt() (hello, error) {
-	message, fds, err := l.socket.receive()
+// adopt waits for the peer's offer and takes it up, in the oldest version that
+// both speak.
+func (l *link) adopt(spoken versions) error {
+	h, fds, err := l.receiveWelcome(spoken)
 	defer closePassed(fds)
 	if err != nil {
-		return hello{}, err
-	}
-	h, err := parseHello(message)
-	if err != nil {
-		return h, err
-	}
-	if err := h.verdict.err(); err != nil {
-		return h, err
+		return err
 	}
 	if len(fds) != helloDescriptors {
-		return h, violation("its hello has %d descriptors, not %d", len(fds), helloDescriptors)
+		return violation("its hello has %d descriptors, not %d", len(fds), helloDescriptors)
 	}
-	if l.peer, err = adoptRegion(fds[0]); err != nil {
-		return h, err
+	l.version = max(h.oldest, spoken.oldest)
+	if l.peer, err = adoptRegion(fds[0], l.seals()); err != nil {
+		return err
+	}
+	if l.committed() {
+		if err := l.forbidHoles(&l.peer, fds[0]); err != nil {
+			return err
+		}
 	}
 	if err := l.peerCQ.open(&l.peer.cqBell, fds[1]); err != nil {
-		return h, err
+		return err
 	}
-	return h, l.peerControl.open(&l.peer.controlBell, fds[2])
+	return l.peerControl.open(&l.peer.controlBell, fds[2])
+}
+
+// watch waits for the peer to let go or die. A listener that fails after the
+// dialer has finished says why here.
+func (l *link) watch() {
+	_, fds, err := l.receiveWelcome(allVersions)
+	closePassed(fds)
+	if err == nil {
+		err = violation("it sent a second hello")
+	} else if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	l.end(err)
 }

@@ -190,6 +190,10 @@ func (l *link) publish(num uint32, list []ibv.SGE, size int) outcome {
 	into := s.payload[:]
 	if size > slotPayload {
 		into = peer.arena[offset : offset+length]
+		if err := peer.open(int(offset + length)); err != nil {
+			l.end(err)
+			return noReceive
+		}
 	}
 	if uint64(size) > length {
 		result = tooLong
@@ -197,7 +201,7 @@ func (l *link) publish(num uint32, list []ibv.SGE, size int) outcome {
 		if !holds(into, fault) {
 			return unreadable
 		}
-		l.end(exhausted("the host has no page for the peer's receive buffer"))
+		l.end(shortOf(commitLimit, unix.ENOMEM))
 		return noReceive
 	}
 	s.qp, s.length = num, uint32(size)

@@ -30,7 +30,7 @@ func newSocket(fd int) (*socket, error) {
 	return &socket{file, raw}, nil
 }
 
-// send never waits: no end sends more than two small messages.
+// send never waits: no end sends more than three small messages.
 func (s *socket) send(message []byte, fds ...int) error {
 	var rights []byte
 	if len(fds) > 0 {
@@ -77,15 +77,32 @@ func (s *socket) receive() (message []byte, fds []int, err error) {
 	return message[:n], fds, nil
 }
 
+// awaitMessage says whether receive would return at once, after waiting up to
+// patience for that. It looks even if the time ran out in a pause of this process.
+func (s *socket) awaitMessage(patience time.Duration) bool {
+	_ = s.file.SetReadDeadline(time.Now().Add(patience))
+	_ = s.raw.Read(func(fd uintptr) bool { return ready(fd, unix.POLLIN) })
+	_ = s.file.SetReadDeadline(time.Time{})
+	return s.reports(unix.POLLIN)
+}
+
 // hungUp asks the kernel, which knows of a death before any goroutine does.
-func (s *socket) hungUp() bool {
-	gone := true
-	_ = s.raw.Control(func(fd uintptr) {
-		poll := [1]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
-		n, _ := unix.Poll(poll[:], 0)
-		gone = n > 0
-	})
-	return gone
+func (s *socket) hungUp() bool { return s.reports(unix.POLLRDHUP) }
+
+// reports is also true of a socket that is closed.
+func (s *socket) reports(events int16) bool {
+	result := true
+	_ = s.raw.Control(func(fd uintptr) { result = ready(fd, events) })
+	return result
+}
+
+func ready(fd uintptr, events int16) bool {
+	for {
+		poll := [1]unix.PollFd{{Fd: int32(fd), Events: events}}
+		if n, err := unix.Poll(poll[:], 0); !errors.Is(err, unix.EINTR) {
+			return n > 0
+		}
+	}
 }
 
 // shutdown takes effect even while a forked child holds a copy of the socket.

@@ -1,15 +1,20 @@
 package shm
 
 import (
+	"errors"
 	"runtime"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/internal/yield"
 )
 
 const (
 	spinTime = 100 * time.Microsecond
+	// maxSpinRounds ends a spin where the clock stands still, as under synctest.
+	maxSpinRounds = 1000
 	// maxSpinPenalty makes a spinner that never wins try once in 256 chances.
 	maxSpinPenalty = 8
 )
@@ -40,7 +45,7 @@ func (s *spinner) begin() bool {
 // queued behind it, in this process or on this core.
 func (s *spinner) run(done func() bool) bool {
 	defer s.busy.Store(false)
-	for start := time.Now(); time.Since(start) < spinTime; {
+	for round, start := 0, time.Now(); round < maxSpinRounds && time.Since(start) < spinTime; round++ {
 		runtime.Gosched()
 		if yield.UnlessCrowded() {
 			break
@@ -55,4 +60,13 @@ func (s *spinner) run(done func() bool) bool {
 	s.penalty = min(s.penalty+1, maxSpinPenalty)
 	s.skips = 1<<s.penalty - 1
 	return false
+}
+
+// nap holds the thread for a moment of real time. A timer would never fire in a
+// synctest bubble whose goroutines wait on descriptors.
+func nap(d time.Duration) {
+	left := unix.NsecToTimespec(int64(d))
+	for errors.Is(unix.Nanosleep(&left, &left), unix.EINTR) {
+		continue
+	}
 }

@@ -11,3 +11,9 @@ func TestSuite(t *testing.T) {
 		return ibvtest.Rig{Client: newProvider(), Server: newProvider(), Addr: privateAddr().Addr()}
 	})
 }
+
+func TestSuiteUnderStrictOvercommit(t *testing.T) {
+	ibvtest.RunSuite(t, func(*testing.T) ibvtest.Rig {
+		return ibvtest.Rig{Client: strictProvider(), Server: strictProvider(), Addr: privateAddr().Addr()}
+	})
+}

@@ -1,0 +1,125 @@
+package shm
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv"
+)
+
+const (
+	helloMagic       = "rnet-shm"
+	helloSize        = 12
+	maxHelloSize     = 256
+	helloDescriptors = 3
+)
+
+// The versions differ only in how memory is committed.
+const (
+	// sparseVersion takes pages as they are touched, and gives them back.
+	sparseVersion = 1
+	// committedVersion takes pages ahead of use, and lets nobody punch them out.
+	committedVersion = 2
+)
+
+type versions struct{ oldest, newest uint8 }
+
+var allVersions = versions{sparseVersion, committedVersion}
+
+// A hello is the message of the rendezvous.
+type hello struct {
+	versions
+	verdict verdict
+	// spread is random. A dialer may use it to choose its source ports.
+	spread uint8
+}
+
+// A verdict is the listener's answer to a dialer that has just arrived, or its
+// reason for rejecting a request.
+type verdict uint8
+
+const (
+	welcome verdict = iota
+	refusedUser
+	refusedLinks
+	refusedDescriptors
+	refusedResources
+	refusedAddressSpace
+	refusedMappings
+	refusedFileSize
+	refusedLockedMemory
+	refusedCommit
+	refusedWatches
+	refusedHostFiles
+	refusedConnections
+	refusedPorts
+	refusedBacklog
+	refusedPair
+)
+
+var verdictLimits = map[verdict]limit{
+	refusedLinks: links, refusedDescriptors: descriptors, refusedAddressSpace: addressSpace,
+	refusedMappings: mappings, refusedFileSize: fileSize, refusedLockedMemory: lockedMemory,
+	refusedCommit: commitLimit, refusedWatches: epollWatches, refusedConnections: connections,
+	refusedPorts: sourcePorts, refusedHostFiles: hostFiles,
+}
+
+func (v verdict) err() error {
+	if v == welcome {
+		return nil
+	}
+	if what, ok := verdictLimits[v]; ok {
+		return listenerShortOf(what)
+	}
+	switch v {
+	case refusedUser:
+		return fmt.Errorf("%w (the shm listener does not allow this user: %w)", unix.ECONNREFUSED, unix.EACCES)
+	case refusedBacklog:
+		return fmt.Errorf("%w (the shm listener's backlog is full)", &ibv.RejectError{})
+	case refusedPair:
+		return systemError("bind", unix.EADDRINUSE)
+	default:
+		return fmt.Errorf("%w (the shm listener is out of resources)", unix.ECONNREFUSED)
+	}
+}
+
+// verdictOn returns what to tell a dialer about the listener's failure, if anything.
+func verdictOn(err error) (v verdict, tell bool) {
+	if shortage, ok := errors.AsType[*ibv.LimitError](err); ok {
+		for v, what := range verdictLimits {
+			if what.name == shortage.Limit {
+				return v, true
+			}
+		}
+	}
+	if errors.Is(err, unix.EACCES) {
+		return refusedUser, true
+	}
+	return refusedResources, errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
+}
+
+func (h hello) encode() []byte {
+	return append([]byte(helloMagic), h.oldest, h.newest, byte(h.verdict), h.spread)
+}
+
+// refuse tells the dialer why the listener failed, where that is of use to it.
+func (s *socket) refuse(why error) {
+	if v, tell := verdictOn(why); tell {
+		_ = s.send(hello{versions: allVersions, verdict: v}.encode())
+	}
+}
+
+// parseHello skips bytes past those it knows, which later versions may add.
+func parseHello(b []byte, spoken versions) (hello, error) {
+	if len(b) < helloSize || string(b[:len(helloMagic)]) != helloMagic {
+		return hello{}, violation("its first message is not a hello")
+	}
+	h := hello{versions{b[8], b[9]}, verdict(b[10]), b[11]}
+	if max(h.oldest, spoken.oldest) > min(h.newest, spoken.newest) {
+		return hello{}, fmt.Errorf("shm peer speaks versions %d to %d, and this end %d to %d: %w",
+			h.oldest, h.newest, spoken.oldest, spoken.newest, unix.EPROTONOSUPPORT)
+	}
+	return h, nil
+}

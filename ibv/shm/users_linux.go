@@ -1,0 +1,56 @@
+package shm
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+const defaultOverflowUser = 65534
+
+// admit checks who is at the other end. A refusal matches EACCES.
+func (p *Provider) admit(s *socket) error {
+	peer, err := s.peerCredentials()
+	if err != nil {
+		return err
+	}
+	if uid := int(peer.Uid); uid != unix.Geteuid() && !slices.Contains(p.users, uid) {
+		return fmt.Errorf("%w (the shm peer runs as user %d, who is not allowed: %w)", unix.ECONNREFUSED, uid, unix.EACCES)
+	}
+	unknown, err := standsForAnyone(peer.Uid)
+	if unknown {
+		return fmt.Errorf("%w (the shm peer appears as user %d, as does anyone whom this user namespace does not map: %w)",
+			unix.ECONNREFUSED, peer.Uid, unix.EACCES)
+	}
+	return err
+}
+
+// standsForAnyone says whether uid is what the kernel shows for users that this
+// user namespace does not map, and there may be some.
+func standsForAnyone(uid uint32) (bool, error) {
+	overflow, err := readProc("sys/kernel/overflowuid")
+	if err != nil || uint64(uid) != append(numbers(overflow), defaultOverflowUser)[0] {
+		return false, err
+	}
+	uidMap, err := readProc("self/uid_map")
+	if err != nil {
+		return false, err
+	}
+	var mapped uint64
+	for extent := range slices.Chunk(numbers(uidMap), 3) {
+		mapped += extent[len(extent)-1]
+	}
+	return mapped < math.MaxUint32 && !lacksUserNamespaces(), nil
+}
+
+// lacksUserNamespaces says that the kernel was built without them.
+func lacksUserNamespaces() bool {
+	_, noProc := os.Stat("/proc/self/status")
+	_, noMap := os.Stat("/proc/self/uid_map")
+	return noProc == nil && errors.Is(noMap, fs.ErrNotExist)
+}
