@@ -4,7 +4,6 @@ go 1.26.0
 
 require (
 	github.com/hashicorp/raft v1.7.2
-	github.com/hashicorp/yamux v0.1.2
 	github.com/rsock-go/rnet v0.0.0
 	github.com/stretchr/testify v1.12.1
 	github.com/valyala/fasthttp v1.80.0

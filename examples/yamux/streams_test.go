@@ -1,7 +1,9 @@
-package integration
+package main
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"testing"
@@ -9,12 +11,15 @@ import (
 	"github.com/hashicorp/yamux"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/internal/leakcheck"
 	"github.com/rsock-go/rnet/internal/testbed"
 )
 
-func TestYamuxHundredStreams(t *testing.T) {
+func TestMain(m *testing.M) { leakcheck.Main(m) }
+
+func TestHundredStreams(t *testing.T) {
 	const streamCount = 100
-	onEachTransport(t, func(t *testing.T, n *testbed.Network) {
+	testbed.Run(t, testbed.Variant, func(t *testing.T, n *testbed.Network) {
 		config := yamux.DefaultConfig()
 		config.ConnectionWriteTimeout, config.LogOutput = testbed.Patience, io.Discard
 		clientConn, serverConn := n.Pair(t)
@@ -37,7 +42,11 @@ func TestYamuxHundredStreams(t *testing.T) {
 				_, err := streams[i].Write(data)
 				return errors.Join(err, streams[i].Close())
 			})
-			return errors.Join(expectAll(streams[i], data), <-written)
+			got, err := io.ReadAll(streams[i])
+			if err == nil && !bytes.Equal(data, got) {
+				err = fmt.Errorf("stream %d: %d bytes came back for %d, or changed ones", i, len(got), len(data))
+			}
+			return errors.Join(err, <-written)
 		})
 
 		require.NoError(t, client.Close())
