@@ -45,6 +45,9 @@ type Dialer struct {
 	Port int
 	// TrafficClass is the type-of-service byte of RDMA packets.
 	TrafficClass uint8
+	// AckTimeout is how long an adapter waits before it sends a packet again.
+	// The connection fails after seven tries. Zero means 1 s.
+	AckTimeout time.Duration
 	// ReadBuffer and WriteBuffer are the receive window and the send buffer in
 	// bytes, on shm and RDMA. Zero means a window that grows from 256 KiB to
 	// 4 MiB, and a send buffer of 2 MiB.
@@ -92,7 +95,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	return transport.Dial(ctx, network, address, transport.DialConfig{
 		Options: sharedFields{
 			d.KeepAlive, d.KeepAliveConfig, d.Transports, d.Device, d.Port, d.TrafficClass,
-			d.ReadBuffer, d.WriteBuffer, d.SpinTime, d.FabricAddr,
+			d.ReadBuffer, d.WriteBuffer, d.SpinTime, d.AckTimeout, d.FabricAddr,
 		}.options(),
 		Net: net.Dialer{
 			Timeout:         d.Timeout,

@@ -26,8 +26,11 @@
 // # Environment
 //
 //	RNET_TRANSPORTS    the transports allowed, such as "rdma,tcp"
-//	RNET_SHM_USERS     numeric ids of other users whose processes may be shm peers
-//	RNET_MEMORY_LIMIT  the most memory to register with adapters, such as "256MiB"
+//	RNET_SHM_USERS     other users whose processes may be shm peers, by name or id
+//	RNET_MEMORY_LIMIT  the most memory to register with adapters, such as "256M"
+//	RNET_UNREAD_LIMIT  the most unread bytes to hold on shm, and as many on RDMA
 //
-// The last two are read once. A malformed value fails Dial and Listen.
+// The last three are read once. A malformed value fails the calls that may use
+// the transport which it is for, so RNET_TRANSPORTS=tcp always gives kernel TCP.
+// docs/settings.md has the spellings.
 package rnet

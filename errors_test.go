@@ -105,6 +105,7 @@ func TestBadOptionsNameTheirField(t *testing.T) {
 			"WriteBuffer":        {WriteBuffer: -1},
 			"SpinTime":           {SpinTime: time.Second},
 			"PreferSubnet":       {PreferSubnet: netip.PrefixFrom(netip.IPv4Unspecified(), 33)},
+			"AckTimeout":         {AckTimeout: -1},
 			"NegotiationTimeout": {NegotiationTimeout: -1},
 		} {
 			_, err := d.Dial(network, address)
@@ -112,11 +113,13 @@ func TestBadOptionsNameTheirField(t *testing.T) {
 			assert.ErrorContains(t, err, field)
 		}
 		for field, lc := range map[string]rnet.ListenConfig{
-			"Transports":  {Transports: []rnet.Transport{9}},
-			"Port":        {Port: -1},
-			"ReadBuffer":  {ReadBuffer: -1},
-			"WriteBuffer": {WriteBuffer: -1},
-			"Backlog":     {Backlog: -1},
+			"Transports":       {Transports: []rnet.Transport{9}},
+			"Port":             {Port: -1},
+			"ReadBuffer":       {ReadBuffer: -1},
+			"WriteBuffer":      {WriteBuffer: -1},
+			"Backlog":          {Backlog: -1},
+			"AckTimeout":       {AckTimeout: -1},
+			"HandshakeTimeout": {HandshakeTimeout: -1},
 		} {
 			_, err := lc.Listen(t.Context(), network, "127.0.0.1:0")
 			assert.IsType(t, (*net.OpError)(nil), err)

@@ -37,15 +37,19 @@ type ListenConfig struct {
 	// [Dialer].
 	Device string
 	Port   int
-	// TrafficClass, ReadBuffer, WriteBuffer and SpinTime tune accepted
-	// connections, as in [Dialer].
+	// TrafficClass, AckTimeout, ReadBuffer, WriteBuffer and SpinTime tune
+	// accepted connections, as in [Dialer].
 	TrafficClass            uint8
+	AckTimeout              time.Duration
 	ReadBuffer, WriteBuffer int
 	SpinTime                time.Duration
 
 	// Backlog bounds the connections that wait for Accept. Zero means 4096,
 	// and leaves the kernel's own queue at the system's limit.
 	Backlog int
+	// HandshakeTimeout is how long a dialer on shm or RDMA may hold a place in
+	// the backlog before it completes its handshake. Zero means 10 s.
+	HandshakeTimeout time.Duration
 	// Admit filters peers before any memory or queue is spent on them: false
 	// refuses the connection. Nil admits all. It must be quick and safe for
 	// concurrent use.
@@ -69,11 +73,13 @@ func Listen(network, address string) (net.Listener, error) {
 // Listen listens at address on the named network. The context covers name
 // resolution and not the listener. Errors are *net.OpError.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
+	options := sharedFields{
+		lc.KeepAlive, lc.KeepAliveConfig, lc.Transports, lc.Device, lc.Port, lc.TrafficClass,
+		lc.ReadBuffer, lc.WriteBuffer, lc.SpinTime, lc.AckTimeout, lc.FabricAddr,
+	}.options()
+	options.Stream.HandshakeTimeout = lc.HandshakeTimeout
 	return transport.Listen(ctx, network, address, transport.ListenConfig{
-		Options: sharedFields{
-			lc.KeepAlive, lc.KeepAliveConfig, lc.Transports, lc.Device, lc.Port, lc.TrafficClass,
-			lc.ReadBuffer, lc.WriteBuffer, lc.SpinTime, lc.FabricAddr,
-		}.options(),
+		Options: options,
 		Net:     net.ListenConfig{Control: lc.Control, KeepAlive: lc.KeepAlive, KeepAliveConfig: lc.KeepAliveConfig},
 		Backlog: lc.Backlog,
 		Admit:   lc.Admit,

@@ -22,6 +22,7 @@ type sharedFields struct {
 	readBuffer      int
 	writeBuffer     int
 	spinTime        time.Duration
+	ackTimeout      time.Duration
 	fabricAddr      func(netip.Addr) netip.Addr
 }
 
@@ -39,7 +40,7 @@ func (f sharedFields) options() transport.Options {
 			SpinTime:        f.spinTime,
 			KeepAlive:       f.keepAlive,
 			KeepAliveConfig: f.keepAliveConfig,
-			Path:            ibv.Path{Device: f.device, Port: f.port, TrafficClass: f.trafficClass},
+			Path:            ibv.Path{Device: f.device, Port: f.port, TrafficClass: f.trafficClass, AckTimeout: f.ackTimeout},
 		},
 	}
 }

@@ -31,10 +31,7 @@ type Stats struct {
 // ReadStats returns the process's statistics. It briefly locks each connection.
 func ReadStats() Stats {
 	stats := Stats{Devices: []DeviceStats{}, Fallbacks: map[string]uint64{}}
-	host, err := transport.Default()
-	if err != nil {
-		return stats // every Dial and Listen has failed, and said why
-	}
+	host := transport.Default()
 	for reason, n := range host.Fallbacks() {
 		stats.Fallbacks[reason.String()] = n
 	}
@@ -63,11 +60,7 @@ func LiveConns(limit int) []ConnStats {
 }
 
 func openStacks() (stacks []*rsock.Stack) {
-	host, err := transport.Default()
-	if err != nil {
-		return nil
-	}
-	open := host.OpenStacks()
+	open := transport.Default().OpenStacks()
 	for _, kind := range []transport.Kind{transport.SHM, transport.RDMA} {
 		if open[kind] != nil {
 			stacks = append(stacks, open[kind])

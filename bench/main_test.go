@@ -40,7 +40,7 @@ func TestCommand(t *testing.T) {
 func TestBadOptions(t *testing.T) {
 	for args, want := range map[string]string{
 		"-work rtt-64,nope":                    `unknown workload "nope"`,
-		"-net tcp,":                            `unknown contender ""`,
+		"-net ,":                               "list is empty",
 		"-rounds 0":                            "-rounds",
 		"-time 0":                              "-time",
 		"-time 1h":                             "-timeout",
@@ -55,7 +55,7 @@ func TestBadOptions(t *testing.T) {
 }
 
 func TestGroupsExpandInOrderWithoutRepeats(t *testing.T) {
-	o, err := parseOptions(strings.Fields("-work write-1m,basic,all,sweep -net unix,host,all,device"), io.Discard)
+	o, err := parseOptions(strings.Fields("-work write-1m,basic,all,sweep -net Unix,HOST,all,device,"), io.Discard)
 	require.NoError(t, err)
 	assert.Equal(t, []string{"write-1m", "rtt-64", "write-2k", "write-64"}, o.workloads[:4])
 	assert.Equal(t, []string{"unix", "tcp", "ring"}, o.contenders[:3])

@@ -12,6 +12,7 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/work"
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
 type options struct {
@@ -107,7 +108,11 @@ func (o options) ip() string {
 
 // expand turns a comma list into known names, each once and in order.
 func expand[T any](list string, groups map[string][]string, find func(string) (T, error)) (names []string, err error) {
-	for item := range strings.SplitSeq(list, ",") {
+	items, err := settings.Words(func(item string) (string, error) { return strings.ToLower(item), nil })(list)
+	if err != nil {
+		return nil, err
+	}
+	for _, item := range items {
 		members, isGroup := groups[item]
 		if !isGroup {
 			members = []string{item}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/rsock-go/rnet/cmd/rnet/internal/doctor"
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
 var doctorCommand = command{
@@ -23,7 +24,7 @@ better one. It then exits with 0 if the dial connects.`,
 		opts := pathFlags(flags)
 		transportsFlag(flags, opts)
 		var required string
-		define(flags, &required, "require", "", "fail unless this `transport` works, or the dial gets it: rdma, shm or tcp", oneOf("rdma", "shm", "tcp"))
+		define(flags, &required, "require", "", "fail unless this `transport` works, or the dial gets it: rdma, shm or tcp", settings.OneOf("rdma", "shm", "tcp"))
 
 		return func(inv *invocation, args []string) error {
 			addrs, err := parseAddresses(args, 0, 1)
@@ -51,6 +52,9 @@ better one. It then exits with 0 if the dial connects.`,
 }
 
 func verdict(report *doctor.Report, required string) error {
+	if malformed := report.Malformed(); malformed != "" {
+		return fmt.Errorf("programs cannot dial or listen on network tcp: %s", malformed)
+	}
 	switch dial := report.Dial; {
 	case dial != nil && dial.Transport == "":
 		return errors.New(dial.Why)

@@ -2,17 +2,16 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"flag"
 	"fmt"
 	"net"
 	"net/netip"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
+	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
 // parseInterspersed takes flags before and after arguments, up to "--".
@@ -72,30 +71,6 @@ func define[T any](flags *flag.FlagSet, target *T, name, initial, usage string, 
 	flags.Var(v, name, usage)
 }
 
-func listOf[T any](parse func(string) (T, error)) func(string) ([]T, error) {
-	return func(s string) (items []T, err error) {
-		for field := range strings.SplitSeq(s, ",") {
-			item, err := parse(strings.TrimSpace(field))
-			if err != nil {
-				return nil, err
-			}
-			items = append(items, item)
-		}
-		return items, nil
-	}
-}
-
-func oneOf[T any](choices ...T) func(string) (T, error) {
-	return func(s string) (none T, err error) {
-		for _, choice := range choices {
-			if fmt.Sprint(choice) == s {
-				return choice, nil
-			}
-		}
-		return none, fmt.Errorf("%q is not one of %v", s, choices)
-	}
-}
-
 func within[T cmp.Ordered](least, most T, parse func(string) (T, error)) func(string) (T, error) {
 	return func(s string) (T, error) {
 		v, err := parse(s)
@@ -106,19 +81,23 @@ func within[T cmp.Ordered](least, most T, parse func(string) (T, error)) func(st
 	}
 }
 
-func count(least, most int) func(string) (int, error) {
-	return within(least, most, func(s string) (int, error) {
-		n, err := strconv.Atoi(s)
-		if err != nil {
-			return 0, errors.New("not a whole number")
-		}
-		return n, nil
-	})
-}
+func count(least, most int) func(string) (int, error) { return within(least, most, settings.Count) }
 
 func duration(least time.Duration) func(string) (time.Duration, error) {
-	return within(least, 24*time.Hour, time.ParseDuration)
+	return within(least, 24*time.Hour, settings.Duration)
 }
+
+func size(most int) func(string) (int, error) {
+	return func(s string) (int, error) {
+		n, err := settings.Size(s)
+		if n > int64(most) {
+			return 0, fmt.Errorf("must be from 1 B to %s", text.Size(most))
+		}
+		return int(n), err
+	}
+}
+
+func deviceName(s string) (string, error) { return settings.Trim(s), nil }
 
 func parsePrefix(s string) (netip.Prefix, error) {
 	if addr, err := netip.ParseAddr(s); err == nil {
@@ -131,24 +110,24 @@ func parsePrefix(s string) (netip.Prefix, error) {
 	return prefix, nil
 }
 
-var parseTransport = oneOf(rnet.RDMA, rnet.SHM, rnet.TCP)
+var parseTransport = settings.OneOf(rnet.RDMA, rnet.SHM, rnet.TCP)
 
 func pathFlags(flags *flag.FlagSet) *endpoint.Options {
 	opts := new(endpoint.Options)
-	flags.StringVar(&opts.Device, "device", "", "use only the RDMA device of this `name`")
+	define(flags, &opts.Device, "device", "", "use only the RDMA device of this `name`", deviceName)
 	define(flags, &opts.Port, "device-port", "", "use only this `port` of the device", count(1, 255))
 	define(flags, &opts.DialTimeout, "timeout", "10s", "give up connecting after this `duration`", duration(time.Millisecond))
 	return opts
 }
 
 func transportsFlag(flags *flag.FlagSet, opts *endpoint.Options) {
-	define(flags, &opts.Transports, "transports", "", "allow only this `list` of rdma, shm and tcp", listOf(parseTransport))
+	define(flags, &opts.Transports, "transports", "", "allow only this `list` of rdma, shm and tcp", settings.Words(parseTransport))
 }
 
 var errAllowOnClient = usagef("-allow is for the server")
 
 func allowFlag(flags *flag.FlagSet, opts *endpoint.Options) {
-	define(flags, &opts.Allow, "allow", "", "when listening, admit only this `list` of addresses and subnets", listOf(parsePrefix))
+	define(flags, &opts.Allow, "allow", "", "when listening, admit only this `list` of addresses and subnets", settings.Words(parsePrefix))
 }
 
 // announce tells the user, or a script, which port a listener got.

@@ -44,7 +44,7 @@ func TestWrongUsage(t *testing.T) {
 		"cat 127.0.0.1:0 -allow x":           "subnet",
 		"cat 127.0.0.1:0 -allow ::1":         "for the server",
 		"selftest -allow ::1":                "for the server",
-		"doctor -require x":                  "not one of",
+		"doctor -require x":                  "not rdma, shm or tcp",
 		"doctor -device x":                   "give an address",
 		"perf 127.0.0.1:0 -size 5M":          "must be from",
 		"perf 127.0.0.1:0 -size 1K..64":      "upwards",

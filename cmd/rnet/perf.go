@@ -16,6 +16,7 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/perf"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
 const maxPerfConns = 4096
@@ -60,9 +61,9 @@ standard error.
 		listen := flags.Bool("listen", false, "be the server")
 		define(flags, &p.server.MaxConns, "max-conns", fmt.Sprint(perf.DefaultMaxConns), "server: serve at most this `number` of connections", count(1, maxPerfConns))
 		define(flags, &p.server.MaxDuration, "max-time", perf.DefaultMaxDuration.String(), "server: refuse a -time over this `duration`", duration(time.Millisecond))
-		define(flags, &p.modes, "mode", "throughput", "a `list` of throughput, latency and rate", listOf(oneOf(perf.Throughput, perf.Latency, perf.Rate)))
+		define(flags, &p.modes, "mode", "throughput", "a `list` of throughput, latency and rate", settings.Words(settings.OneOf(perf.Throughput, perf.Latency, perf.Rate)))
 		define(flags, &p.sizes, "size", "", "a `list` of message sizes up to 4M; 64..1M doubles (default 128K for throughput, else 64)", parseSizes)
-		define(flags, &p.waits, "wait", "adaptive", "how both ends wait: a `list` of adaptive, poll and sleep", listOf(oneOf(adaptive, "poll", "sleep")))
+		define(flags, &p.waits, "wait", "adaptive", "how both ends wait: a `list` of adaptive, poll and sleep", settings.Words(settings.OneOf(adaptive, "poll", "sleep")))
 		define(flags, &p.trial.Parallel, "parallel", "1", "open this `number` of connections to each server", count(1, maxPerfConns))
 		define(flags, &p.trial.Duration, "time", "5s", "the `duration` of each measurement", duration(time.Millisecond))
 		define(flags, &p.trial.Interval, "interval", "1s", "the `duration` between progress lines; 0 for none", duration(0))
@@ -92,14 +93,13 @@ standard error.
 }
 
 func parseSizes(s string) ([]int, error) {
-	size := within(1, perf.MaxSize, text.ParseSize)
-	ranges, err := listOf(func(item string) (sizes []int, err error) {
+	ranges, err := settings.List(func(item string) (sizes []int, err error) {
 		from, to, isRange := strings.Cut(item, "..")
 		if !isRange {
 			to = from
 		}
-		first, errFirst := size(from)
-		last, errLast := size(to)
+		first, errFirst := size(perf.MaxSize)(from)
+		last, errLast := size(perf.MaxSize)(to)
 		if err := cmp.Or(errFirst, errLast); err != nil {
 			return nil, err
 		} else if first > last {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -82,7 +83,8 @@ func rnetCommand(t *testing.T, args ...string) *process {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	p := program(t, self, args...)
-	p.Env = append(os.Environ(), beCommand+"=1", "GORACE=atexit_sleep_ms=0", "RNET_TRANSPORTS=", "RNET_MEMORY_LIMIT=")
+	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "RNET_") })
+	p.Env = append(inherited, beCommand+"=1", "GORACE=atexit_sleep_ms=0")
 	return p
 }
 

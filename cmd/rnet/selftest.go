@@ -9,6 +9,7 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/doctor"
+	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/selftest"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
 	"github.com/rsock-go/rnet/ibv/rdmacore"
@@ -31,7 +32,7 @@ that -allow admits.`,
 		listen := flags.Bool("listen", false, "be the server, until Ctrl-C")
 		var cfg selftest.Config
 		define(flags, &cfg.Transport, "transport", "rdma", "the `transport` to test: rdma, shm or tcp", parseTransport)
-		define(flags, &cfg.Bytes, "bytes", "64M", "the `size` of the hashed transfer", within(1, 1<<30, text.ParseSize))
+		define(flags, &cfg.Bytes, "bytes", "64M", "the `size` of the hashed transfer", size(1<<30))
 		define(flags, &cfg.Conns, "conns", "32", "open this `number` of connections at once", count(1, 1000))
 		define(flags, &cfg.Duration, "time", "1s", "the `duration` of each figure", duration(time.Millisecond))
 
@@ -40,7 +41,8 @@ that -allow admits.`,
 			if *listen {
 				least = 1
 			}
-			if _, err := parseAddresses(args, least, 1); err != nil {
+			addrs, err := parseAddresses(args, least, 1)
+			if err != nil {
 				return err
 			}
 			if len(args) > 0 && strings.Contains(args[0], "://") {
@@ -58,9 +60,9 @@ that -allow admits.`,
 				defer cfg.NoSRQ.Close()
 			}
 			if !*listen {
-				return inv.explain(runSelftest(inv, &cfg, args))
+				return inv.explain(runSelftest(inv, &cfg, addrs))
 			}
-			server, ln, err := cfg.Listen(inv.stop, args[0], inv.log)
+			server, ln, err := cfg.Listen(inv.stop, addrs[0].HostPort, inv.log)
 			if err != nil {
 				return inv.explain(err)
 			}
@@ -70,7 +72,7 @@ that -allow admits.`,
 	},
 }
 
-func runSelftest(inv *invocation, cfg *selftest.Config, args []string) error {
+func runSelftest(inv *invocation, cfg *selftest.Config, addrs []endpoint.Address) error {
 	done := func(selftest.Check) {}
 	if !inv.json {
 		fmt.Fprintln(&inv.out, "== This host")
@@ -79,10 +81,10 @@ func runSelftest(inv *invocation, cfg *selftest.Config, args []string) error {
 		done = func(c selftest.Check) { fmt.Fprintln(&inv.out, c) }
 	}
 	var report *selftest.Report
-	if len(args) == 0 {
+	if len(addrs) == 0 {
 		report = cfg.Alone(inv.stop, done)
 	} else {
-		report = cfg.Against(inv.stop, args[0], done)
+		report = cfg.Against(inv.stop, addrs[0].HostPort, done)
 	}
 	if !inv.json {
 		report.PrintSummary(&inv.out)

@@ -4,32 +4,26 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
-func TestMemoryLimitFromEnv(t *testing.T) {
-	for value, want := range map[string]int64{"": 0, "4096": 4096, "7B": 7, " 64MiB ": 64 << 20, "2GiB": 2 << 30} {
-		t.Setenv(envMemoryLimit, value)
-		h, err := hostFromEnv()
-		require.NoError(t, err, value)
-		assert.Equal(t, want, h.stacks[RDMA].cfg.MemoryLimit, value)
-	}
-	for _, value := range []string{"0", "-1", "MiB", "64MB", "1.5GiB", "lots", "9999999999TiB"} {
-		t.Setenv(envMemoryLimit, value)
-		_, err := hostFromEnv()
-		assert.ErrorContains(t, err, envMemoryLimit+`: "`+value)
+func TestLimitsReachTheirStacks(t *testing.T) {
+	t.Setenv(settings.MemoryLimit.Name, "512M")
+	t.Setenv(settings.UnreadLimit.Name, "1.5g")
+	h := readEnvironment().newHost()
+	assert.EqualValues(t, 512<<20, h.stacks[RDMA].cfg.MemoryLimit)
+	assert.Zero(t, h.stacks[SHM].cfg.MemoryLimit)
+	for _, kind := range fastKinds {
+		assert.EqualValues(t, 3<<29, h.stacks[kind].cfg.UnreadLimit)
 	}
 }
 
-func TestSHMUsersFromEnv(t *testing.T) {
-	t.Setenv(envSHMUsers, "0, 1001")
-	users, err := shmUsersFromEnv()
-	require.NoError(t, err)
-	assert.Equal(t, []int{0, 1001}, users)
-
-	for _, value := range []string{"root", "-1", "1,,2", "4294967296"} {
-		t.Setenv(envSHMUsers, value)
-		_, err := hostFromEnv()
-		assert.ErrorContains(t, err, envSHMUsers, value)
+func TestEveryKindCanBeNamed(t *testing.T) {
+	for kind := range kindCount {
+		t.Setenv(settings.Transports.Name, kind.String())
+		kinds, err := transportsFromEnv()
+		assert.NoError(t, err)
+		assert.Equal(t, []Kind{kind}, kinds)
 	}
 }

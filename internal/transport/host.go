@@ -67,7 +67,7 @@ func hostOf(ctx context.Context) (*Host, error) {
 	if h, ok := ctx.Value(hostKey{}).(*Host); ok {
 		return h, nil
 	}
-	return Default()
+	return Default(), nil
 }
 
 // Stack returns the stack of SHM or RDMA, and makes it on first use.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/settings"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -51,10 +52,11 @@ type exclusions [kindCount]error
 
 var (
 	errExcludedByField = errors.New("excluded by the Transports option")
-	errExcludedByEnv   = errors.New("excluded by " + envTransports)
+	errExcludedByEnv   = errors.New("excluded by " + settings.Transports.Name)
 )
 
-// check validates the options for a network, and applies the environment.
+// check validates the options for a network, and applies the environment. A
+// malformed variable fails only the calls that may use its transport.
 func (o *Options) check(nw network) (excluded exclusions, err error) {
 	for _, kind := range o.Transports {
 		if kind >= kindCount {
@@ -65,7 +67,7 @@ func (o *Options) check(nw network) (excluded exclusions, err error) {
 		return excluded, err
 	}
 	fromEnv, err := transportsFromEnv()
-	if err != nil {
+	if err != nil && !o.onlyTCP() {
 		return excluded, err
 	}
 	for kind := range kindCount {
@@ -79,9 +81,20 @@ func (o *Options) check(nw network) (excluded exclusions, err error) {
 		return excluded, fmt.Errorf("%v is %w", nw.kind, excluded[nw.kind])
 	}
 	if !slices.Contains(excluded[:], nil) {
-		return excluded, fmt.Errorf("the Transports option and %s have no transport in common", envTransports)
+		return excluded, fmt.Errorf("the Transports option and %s have no transport in common", settings.Transports.Name)
+	}
+	for _, kind := range fastKinds {
+		mayUse := excluded[kind] == nil && (nw.kind == TCP || nw.kind == kind)
+		if mayUse && processEnvironment().malformed[kind] != nil {
+			return excluded, processEnvironment().malformed[kind]
+		}
 	}
 	return excluded, nil
+}
+
+// onlyTCP reports whether the program has switched the other transports off.
+func (o *Options) onlyTCP() bool {
+	return len(o.Transports) > 0 && !slices.ContainsFunc(o.Transports, func(kind Kind) bool { return kind != TCP })
 }
 
 func (c *DialConfig) check(nw network) (exclusions, error) {

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
 const (
@@ -21,8 +22,6 @@ const (
 	ampleMemory  = 64 << 20
 	ampleMemlock = 66 << 20
 )
-
-var variables = []string{"RNET_TRANSPORTS", "RNET_SHM_USERS", "RNET_MEMORY_LIMIT"}
 
 var memlockFix = []string{
 	"sudo prlimit --pid $$ --memlock=unlimited  # this shell",
@@ -76,21 +75,9 @@ func (e examination) checkRDMA(ctx context.Context) {
 
 	// One working port is enough, and many adapters have a spare.
 	for i, f := range e.Findings {
-		if f.Status == Fail && e.Works("rdma") {
+		if f.Status == Fail && f.Check != environmentCheck && e.Works("rdma") {
 			e.Findings[i].Status = Warn
 		}
-	}
-}
-
-func (e examination) checkEnvironment() {
-	var set []string
-	for _, name := range variables {
-		if value := os.Getenv(name); value != "" {
-			set = append(set, fmt.Sprintf("%s=%q", name, value))
-		}
-	}
-	if len(set) > 0 {
-		e.pass("environment", strings.Join(set, " "))
 	}
 }
 
@@ -215,12 +202,12 @@ func (e examination) checkMemlock(shortage error) {
 	limit, limited := e.memlock()
 	low := limited && limit < leastMemlock
 	// The variable, where it is set, sizes the library in place of the limit.
-	chosen, err := text.ParseSize(strings.TrimSpace(os.Getenv("RNET_MEMORY_LIMIT")))
-	isChosen := err == nil
+	chosen, _ := settings.MemoryLimit.Read() // checkEnvironment reports a bad one
+	isChosen := chosen > 0
 	switch {
 	case shortage != nil:
 		fix := memlockFix
-		if os.Getenv("RNET_MEMORY_LIMIT") != "" {
+		if isChosen {
 			fix = append([]string{"unset RNET_MEMORY_LIMIT"}, fix...)
 		}
 		e.problem("memlock", Fail, MemlockLow, "too little locked memory for a transfer: "+shortage.Error(), fix...)
@@ -230,7 +217,7 @@ func (e examination) checkMemlock(shortage error) {
 		e.problem("memlock", Warn, MemlockSmall, "RNET_MEMORY_LIMIT of "+text.Size(chosen)+" makes queues and segments small", "unset RNET_MEMORY_LIMIT")
 	case !limited:
 		e.pass("memlock", "unlimited")
-	case isChosen && int64(chosen) > limit && !e.mayLockAnything():
+	case isChosen && chosen > limit && !e.mayLockAnything():
 		e.problem("memlock", Warn, MemlockSmall, "RNET_MEMORY_LIMIT is over the "+text.Size(limit)+" of locked memory that the kernel allows", memlockFix...)
 	case isChosen:
 		e.pass("memlock", text.Size(chosen)+" by RNET_MEMORY_LIMIT")

@@ -14,6 +14,7 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/perf"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
 const (
@@ -67,7 +68,7 @@ func (e examination) recordTransfer(transport, path string, err error, fix ...st
 	}
 	detail := fmt.Sprintf("no transfer%s: %v", path, err)
 	// The library names the variable that is malformed or forbids the transport.
-	for _, name := range variables {
+	for _, name := range settings.Names {
 		if strings.Contains(err.Error(), name) {
 			e.problem(transport, Fail, Environment, detail, "unset "+name)
 			return

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
 var networks = []string{"tcp", "tcp4", "tcp6", "rdma", "rdma4", "rdma6", "shm"}
@@ -23,9 +24,9 @@ type Address struct{ Network, HostPort string }
 
 // Parse reads an address.
 func Parse(s string) (Address, error) {
-	a := Address{"tcp", s}
-	if network, rest, found := strings.Cut(s, "://"); found {
-		a = Address{network, rest}
+	a := Address{"tcp", settings.Trim(s)}
+	if network, rest, found := strings.Cut(a.HostPort, "://"); found {
+		a = Address{strings.ToLower(network), rest}
 	}
 	if !slices.Contains(networks, a.Network) {
 		return a, fmt.Errorf("address %q: the network is not one of %s", s, strings.Join(networks, ", "))

@@ -1,11 +1,10 @@
-// Package text reads and writes the command's sizes, and keeps foreign text
-// from steering a terminal.
+// Package text writes the command's figures, and keeps foreign text from
+// steering a terminal.
 package text
 
 import (
 	"encoding/json"
 	"fmt"
-	"math"
 	"strconv"
 	"strings"
 	"time"
@@ -45,19 +44,6 @@ func JSON[T any](value T) (string, error) {
 		}
 	}
 	return b.String(), nil
-}
-
-var shifts = map[string]int{"": 0, "b": 0, "k": 10, "kib": 10, "m": 20, "mib": 20, "g": 30, "gib": 30}
-
-// ParseSize reads a positive count of bytes such as 512, 64K or 1MiB.
-func ParseSize(s string) (int, error) {
-	digits := strings.TrimRight(s, "bBiIkKmMgG")
-	shift, known := shifts[strings.ToLower(s[len(digits):])]
-	n, err := strconv.Atoi(digits)
-	if !known || err != nil || n <= 0 || n > math.MaxInt>>shift {
-		return 0, fmt.Errorf("%q is not a size such as 512, 64K or 1M", s)
-	}
-	return n << shift, nil
 }
 
 // Size writes a count of bytes in the largest unit that divides it.

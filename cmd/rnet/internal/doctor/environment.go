@@ -1,0 +1,102 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+
+	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
+	"github.com/rsock-go/rnet/internal/settings"
+)
+
+const environmentCheck = "environment"
+
+// Malformed describes the first variable that fails dials and listens, if any does.
+func (r *Report) Malformed() string {
+	for _, f := range r.Findings {
+		if f.Check == environmentCheck && f.Status == Fail {
+			return f.Detail
+		}
+	}
+	return ""
+}
+
+// checkEnvironment says how the library reads each variable that is set.
+func (r *Report) checkEnvironment() {
+	allowed, _ := settings.Transports.Read()
+	anyAllowed := func(transports ...string) bool {
+		return runtime.GOOS == "linux" && slices.ContainsFunc(transports, func(t string) bool {
+			return len(allowed) == 0 || slices.Contains(allowed, t)
+		})
+	}
+	if names, ok := read(r, settings.Transports, true); ok {
+		r.passVariable(settings.Transports.Name, "allows "+strings.Join(names, ", "))
+	}
+	if users, ok := read(r, settings.SHMUsers, anyAllowed("shm")); ok {
+		r.passVariable(settings.SHMUsers.Name, "allows the user ids "+strings.Trim(fmt.Sprint(users), "[]"))
+	}
+	r.checkLimit(settings.MemoryLimit, anyAllowed("rdma"))
+	r.checkLimit(settings.UnreadLimit, anyAllowed("shm", "rdma"))
+	r.checkNames()
+}
+
+// read returns a variable's value if it has a sound one, and reports a bad one.
+func read[T any](r *Report, v settings.Variable[T], inUse bool) (T, bool) {
+	value, err := v.Read()
+	if err != nil && inUse {
+		r.problem(environmentCheck, Fail, Environment, err.Error(), "unset "+v.Name)
+	} else if err != nil {
+		r.problem(environmentCheck, Warn, Environment, err.Error()+"; its transport is off for now", "unset "+v.Name)
+	}
+	return value, err == nil && v.IsSet()
+}
+
+func (r *Report) passVariable(name, meaning string) {
+	r.pass(environmentCheck, fmt.Sprintf("%s=%q %s", name, os.Getenv(name), meaning))
+}
+
+func (r *Report) checkLimit(v settings.Variable[int64], inUse bool) {
+	if limit, ok := read(r, v, inUse); ok && limit < leastMemlock {
+		r.problem(environmentCheck, Warn, Environment,
+			fmt.Sprintf("%s=%q is only %s", v.Name, os.Getenv(v.Name), text.Size(limit)), "export "+v.Name+"=512M  # or another size with a unit")
+	} else if ok {
+		r.passVariable(v.Name, "is "+text.Size(limit))
+	}
+}
+
+// checkNames leaves out the values, since a report is for sharing and they may
+// be another program's secrets. RNET_TEST_ variables are for rnet's own tests.
+func (r *Report) checkNames() {
+	for _, entry := range slices.Sorted(slices.Values(os.Environ())) {
+		name, _, _ := strings.Cut(entry, "=")
+		upper := strings.ToUpper(strings.TrimSpace(name))
+		if runtime.GOOS == "windows" { // where names have no case
+			name = strings.ToUpper(name)
+		}
+		if !strings.HasPrefix(upper, "RNET_") || strings.HasPrefix(name, "RNET_TEST_") || slices.Contains(settings.Names, name) {
+			continue
+		}
+		nearest := slices.MinFunc(settings.Names, func(a, b string) int {
+			return cmp.Compare(editDistance(upper, a), editDistance(upper, b))
+		})
+		r.problem(environmentCheck, Warn, UnknownVariable, fmt.Sprintf("rnet does not read %q; the nearest name is %s", name, nearest),
+			"unset "+shellWord(name)+"  # and set "+nearest+", if that was meant")
+	}
+}
+
+// editDistance counts the bytes to insert and delete to turn a into b.
+func editDistance(a, b string) int {
+	common := make([]int, len(b)+1) // the longest subsequence that a shares with each prefix of b
+	for i := range len(a) {
+		before := slices.Clone(common)
+		for j := range len(b) {
+			if common[j+1] = max(common[j], before[j+1]); a[i] == b[j] {
+				common[j+1] = before[j] + 1
+			}
+		}
+	}
+	return len(a) + len(b) - 2*common[len(b)]
+}

@@ -1,0 +1,38 @@
+package settings
+
+import (
+	"fmt"
+	"os"
+	"strings"
+)
+
+// A Variable is an environment variable that the library reads.
+type Variable[T any] struct {
+	Name  string
+	parse func(string) (T, error)
+}
+
+// The variables.
+var (
+	Transports  = Variable[[]string]{"RNET_TRANSPORTS", Words(OneOf("tcp", "shm", "rdma"))}
+	SHMUsers    = Variable[[]int]{"RNET_SHM_USERS", Words(User)}
+	MemoryLimit = Variable[int64]{"RNET_MEMORY_LIMIT", Size}
+	UnreadLimit = Variable[int64]{"RNET_UNREAD_LIMIT", Size}
+)
+
+// Names lists the variables.
+var Names = []string{Transports.Name, SHMUsers.Name, MemoryLimit.Name, UnreadLimit.Name}
+
+// IsSet reports whether the variable holds more than spaces and quotes.
+func (v Variable[T]) IsSet() bool { return strings.TrimFunc(os.Getenv(v.Name), isWrapping) != "" }
+
+// Read returns the value, or zero if there is none. Its error names the variable.
+func (v Variable[T]) Read() (value T, err error) {
+	if !v.IsSet() {
+		return value, nil
+	}
+	if value, err = v.parse(os.Getenv(v.Name)); err != nil {
+		err = fmt.Errorf("%s: %w", v.Name, err)
+	}
+	return value, err
+}
