@@ -18,7 +18,8 @@ const EndlessRNRRetry = 7
 type Provider interface {
 	// Listen binds addr, where port 0 picks a free port. The unspecified IPv6
 	// address takes IPv4 too. A wildcard serves every device, including those
-	// that arrive later, and a loopback address serves this host only.
+	// that arrive later, and a loopback address serves this host only. Either
+	// fails for a device's refusal only if no other device serves it.
 	// Errors match EADDRINUSE and EADDRNOTAVAIL as they do for TCP.
 	Listen(addr netip.AddrPort, opts ListenOptions) (Listener, error)
 

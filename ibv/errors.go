@@ -8,7 +8,7 @@ import (
 
 var (
 	// ErrUnavailable is matched by the errors of a provider that cannot work on
-	// this host at all. Their text says what is missing and how to get it.
+	// this host at all. Their text says what is missing.
 	ErrUnavailable = errors.New("transport unavailable")
 	// ErrNoRoute is matched when no device of the provider leads to an address.
 	// Such errors also match ENETUNREACH or EHOSTUNREACH.

@@ -120,8 +120,16 @@ func TestBufferReturnsWhenItsClientLeaves(t *testing.T) {
 	})
 }
 
-func TestSaysWhatIsMissing(t *testing.T) {
-	err := runBoth(t.Context(), ibvtest.NewFabric(t, ibvtest.Config{IWARP: true}).Host(hostAddr), io.Discard)
-	assert.ErrorIs(t, err, errors.ErrUnsupported)
-	assert.ErrorContains(t, err, "sim0 has no atomic operations")
+func TestOnEveryAdapter(t *testing.T) {
+	for _, p := range ibvtest.Personalities() {
+		t.Run(p.Name, func(t *testing.T) {
+			err := runBoth(t.Context(), ibvtest.NewFabric(t, p.Config).Host(hostAddr), io.Discard)
+			if !p.Config.IWARP && !p.Config.NoAtomics {
+				require.NoError(t, err)
+				return
+			}
+			assert.ErrorIs(t, err, errors.ErrUnsupported)
+			assert.ErrorContains(t, err, "sim0 has no atomic operations")
+		})
+	}
 }

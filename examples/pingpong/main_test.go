@@ -97,6 +97,23 @@ func TestAgainstItself(t *testing.T) {
 	}
 }
 
+func TestOnEveryAdapter(t *testing.T) {
+	for _, p := range ibvtest.Personalities() {
+		if p.Config.IWARP {
+			continue // It has no manual QPs.
+		}
+		t.Run(p.Name, func(t *testing.T) {
+			const args = "-e -q 4 -r 4 -n 100 -s 8"
+			client, server := match(t, p.Config, args, args)
+			for _, end := range []*outcome{client, server} {
+				require.NoError(t, end.err)
+				assert.EqualValues(t, 100*8, end.host.Counters().Bytes)
+				assert.Zero(t, end.host.Counters().RNRs)
+			}
+		})
+	}
+}
+
 func TestEndsThatDisagree(t *testing.T) {
 	for _, c := range []struct{ client, server, want string }{
 		{"-q 4", "-q 8", "the peer has 4 QPs and this end 8"},
@@ -119,7 +136,7 @@ func TestUnsuitableDevice(t *testing.T) {
 		{ibvtest.Config{}, "-i 2", "-i 2"},
 		{ibvtest.Config{}, "-g 9", "-g 9"},
 		{ibvtest.Config{IWARP: true}, "", "no LID"},
-		{ibvtest.Config{NoSRQ: true}, "", "create an SRQ"},
+		{ibvtest.Config{}, "-r 40000", "create an SRQ"},
 		{ibvtest.Config{MaxQP: 3}, "", "create QP 4 of 16"},
 	} {
 		host := newHost(ibvtest.NewFabric(t, c.cfg), 1)

@@ -38,7 +38,7 @@ func parseOptions(args []string, complaints io.Writer) (options, error) {
 	flags.IntVar(&o.size, "s", 4096, "`bytes` in a message")
 	flags.IntVar(&o.mtu, "m", 1024, "path MTU in `bytes`")
 	flags.IntVar(&o.qps, "q", 16, "`number` of QPs")
-	flags.IntVar(&o.depth, "r", 500, "`number` of receives in the SRQ")
+	flags.IntVar(&o.depth, "r", 500, "`number` of receives, in the SRQ or shared out among the QPs")
 	flags.IntVar(&o.iterations, "n", 1000, "`number` of round trips, over all QPs")
 	flags.IntVar(&o.serviceLevel, "l", 0, "service `level`")
 	flags.BoolVar(&o.events, "e", false, "sleep on completion events instead of polling")

@@ -94,6 +94,10 @@ func (p *player) onReceive(c *ibv.Completion) error {
 	if int(c.Len) != p.size {
 		return fmt.Errorf("the peer sent %d bytes, not %d: give both ends the same -s", c.Len, p.size)
 	}
+	if p.srq == nil {
+		_, err := p.byQP[c.QP].qp.PostRecv(p.receives[:1])
+		return err
+	}
 	p.taken++
 	switch {
 	case p.low.Load():

@@ -23,6 +23,7 @@ type player struct {
 	options
 	dev ibv.Device
 	cq  ibv.CQ
+	// srq is nil on a device without one, where each QP has its share of the receives.
 	srq ibv.SRQ
 	// emulated says that the device needs the CPU that polls it.
 	emulated bool
@@ -79,18 +80,24 @@ func (p *player) open(provider ibv.DeviceOpener) (err error) {
 		return fmt.Errorf("create a CQ for -r %d: %w", p.depth, err)
 	}
 	p.owned = append(p.owned, p.cq)
-	if p.srq, err = pd.CreateSRQ(ibv.SRQConfig{Depth: p.depth, OnEvent: p.onSRQEvent}); err != nil {
-		return fmt.Errorf("create an SRQ for -r %d: %w", p.depth, err)
+	if p.dev.Attr().MaxSRQDepth > 0 {
+		if p.srq, err = pd.CreateSRQ(ibv.SRQConfig{Depth: p.depth, OnEvent: p.onSRQEvent}); err != nil {
+			return fmt.Errorf("create an SRQ for -r %d: %w", p.depth, err)
+		}
+		p.owned = append(p.owned, p.srq)
 	}
-	p.owned = append(p.owned, p.srq)
 
+	p.receives = slices.Repeat([]ibv.RecvRequest{{ID: receiveID, SGE: incoming}}, p.depth)
 	p.byQP = map[uint32]*lane{}
 	for range p.qps {
 		if err := p.addLane(manual, outgoing, home); err != nil {
 			return fmt.Errorf("create QP %d of %d: %w", len(p.lanes)+1, p.qps, err)
 		}
 	}
-	p.receives, p.taken = slices.Repeat([]ibv.RecvRequest{{ID: receiveID, SGE: incoming}}, p.depth), p.depth
+	if p.srq == nil {
+		return nil
+	}
+	p.taken = p.depth
 	if err := p.refill(); err != nil {
 		return err
 	}
@@ -125,13 +132,19 @@ func (p *player) portAddress() (address, error) {
 }
 
 func (p *player) addLane(pd ibv.ManualPD, message ibv.SGE, a address) error {
-	qp, err := pd.CreateQP(ibv.QPConfig{CQ: p.cq, SRQ: p.srq, SendDepth: 1})
+	share := p.depth / p.qps
+	qp, err := pd.CreateQP(ibv.QPConfig{CQ: p.cq, SRQ: p.srq, SendDepth: 1, RecvDepth: share})
 	if err != nil {
 		return err
 	}
 	p.owned = append(p.owned, qp)
 	if err := qp.Init(ibv.InitAttr{Port: p.port}); err != nil {
 		return err
+	}
+	if p.srq == nil {
+		if _, err := qp.PostRecv(p.receives[:share]); err != nil {
+			return err
+		}
 	}
 	flags := ibv.SendSignaled
 	if p.size <= qp.MaxInline() {

@@ -17,7 +17,7 @@ func Personalities() []Personality {
 		// MANA grants any inline size and then ignores the flag, so rdmacore grants
 		// none. Its CQs are no deeper than its QPs, by a figure of the firmware's.
 		{"mana", Config{MaxInline: -1, NoSRQ: true, NoAtomics: true, RefusesLatePosts: true, MaxCQEntries: 4096}},
-		{"hfi1", Config{MaxInline: -1, MaxQP: 32768, MaxCQEntries: 0x2ffff}},
+		{"hfi1", Config{MaxInline: -1, MaxQP: 32768, MaxCQEntries: 0x2fffff}},
 		{"erdma", Config{IWARP: true, IPv4Only: true, MaxInline: 96, MaxSGE: 6, NoSRQ: true}},
 		{"bnxt_re", Config{NoLastWQEEvent: true, MaxInline: 96, MaxSGE: 6}},
 	}

@@ -18,24 +18,32 @@ import (
 const ipv4Offset, ipv6Offset, scopeOffset = 2, 6, 22
 
 func toSockaddr(addr netip.AddrPort) (*abi.Sockaddr, error) {
+	var scope uint32
+	if ip := addr.Addr(); ip.Zone() != "" {
+		var err error
+		if scope, err = scopeOf(ip.Zone()); err != nil {
+			return nil, err
+		}
+	} else if needsZone(ip) {
+		return nil, invalid("link-local address %v needs a zone", ip)
+	}
+	return sockaddrOn(addr, scope), nil
+}
+
+// sockaddrOn takes the index of an interface in place of the zone.
+func sockaddrOn(addr netip.AddrPort, link uint32) *abi.Sockaddr {
 	raw, ip := &abi.Sockaddr{Family: syscall.AF_INET6}, addr.Addr()
 	binary.BigEndian.PutUint16(raw.Data[:], addr.Port())
 	if ip.Is4() {
 		raw.Family = syscall.AF_INET
 		copy(raw.Data[ipv4Offset:], ip.AsSlice())
-		return raw, nil
+		return raw
 	}
 	copy(raw.Data[ipv6Offset:], ip.AsSlice())
-	if zone := ip.Zone(); zone != "" {
-		scope, err := scopeOf(zone)
-		if err != nil {
-			return nil, err
-		}
-		binary.NativeEndian.PutUint32(raw.Data[scopeOffset:], scope)
-	} else if ip.IsLinkLocalUnicast() {
-		return nil, invalid("link-local address %v needs a zone", ip)
+	if needsZone(ip) {
+		binary.NativeEndian.PutUint32(raw.Data[scopeOffset:], link)
 	}
-	return raw, nil
+	return raw
 }
 
 func scopeOf(zone string) (uint32, error) {
@@ -99,13 +107,13 @@ type hostAddrs []netip.Addr
 func readHostAddrs() (hostAddrs, error) {
 	links, err := net.Interfaces()
 	if err != nil {
-		return nil, err
+		return nil, explainDescriptors(err)
 	}
 	var global, linkLocal hostAddrs
 	for _, link := range links {
 		addrs, err := link.Addrs()
 		if err != nil {
-			return nil, err
+			return nil, explainDescriptors(err)
 		}
 		for _, addr := range addrs {
 			switch prefix, err := netip.ParsePrefix(addr.String()); {

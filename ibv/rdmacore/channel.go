@@ -95,7 +95,8 @@ func (c *cmChannel) remove(id *cmID) {
 	}
 }
 
-// fetchPause follows a failure to fetch, which only a lack of memory causes.
+// fetchPause follows a failure to fetch, for want of memory or on a thread that
+// the kernel refuses.
 const fetchPause = 10 * time.Millisecond
 
 func (c *cmChannel) readEvents() {
@@ -106,19 +107,24 @@ func (c *cmChannel) readEvents() {
 	)
 	fetch := func(uintptr) bool {
 		target, event, err = c.fetch()
-		return !errors.Is(err, syscall.EAGAIN)
+		// After a change of user no thread may ever succeed, so only a new event is
+		// worth another try.
+		return err == nil || !errors.Is(err, syscall.EAGAIN) && !changedIDs()
 	}
 	for c.file.raw.Read(fetch) == nil {
 		if err != nil {
 			time.Sleep(fetchPause)
-		} else {
+		} else if target != nil {
 			target.deliver(event)
+		} else if event.request != nil {
+			refuseLater(event.request)
 		}
 	}
 }
 
 // fetch takes one event and acknowledges it. Until then rdma_destroy_id waits,
-// on the listener for a request, so the target is still among the ids.
+// on the listener for a request, so the target is still among the ids, unless
+// the kernel refused to destroy it.
 func (c *cmChannel) fetch() (*cmID, cmEvent, error) {
 	var raw *abi.CMEvent
 	kept.calls.RLock()

@@ -78,6 +78,9 @@ func (e *endpoint) moveQP(q *queuePair, state int32, adjust func(*abi.QPAttr)) e
 func (e *endpoint) startQP(q *queuePair, params ibv.ConnParams, accepted *abi.ConnParam) error {
 	adjust := func(attr *abi.QPAttr) {
 		attr.RNRTimer = rnrDelayCode(params.RNRDelay)
+		if e.path.AckTimeout > 0 {
+			attr.AckTimeout = ackTimeoutCode(e.path.AckTimeout)
+		}
 		if accepted == nil {
 			return
 		}

@@ -139,7 +139,7 @@ func (q *completionQueue) Arm() error {
 	s := q.home.borrow()
 	defer s.release()
 	if result := s.call(q.armEntry, q.handle, 0, 0); result != 0 {
-		return os.NewSyscallError("ibv_req_notify_cq", errnoOf(result))
+		return commandError("ibv_req_notify_cq", errnoOf(result))
 	}
 	return nil
 }

@@ -24,6 +24,7 @@ import (
 type device struct {
 	context  *abi.Context
 	attr     ibv.DeviceAttr
+	traits   traits
 	iWARP    bool
 	presence presence
 	async    pollFile
@@ -32,8 +33,8 @@ type device struct {
 	// dead is closed, after death is set, when the device fails or is removed.
 	dead  chan struct{}
 	death ibv.Event
-	// lastWQESeen and lastWQEMissed tell a driver without that event.
-	lastWQESeen, lastWQEMissed atomic.Bool
+	// expectsLastWQE says that a flushed QP will hear when it is done with its SRQ.
+	expectsLastWQE atomic.Bool
 
 	mu          sync.Mutex
 	subscribers map[*subscriber]struct{}
@@ -79,7 +80,7 @@ func openDevice(dev *abi.Device) (*device, error) {
 	}
 	var err error
 	if d.context, err = kept.openOwn(dev); err != nil {
-		return nil, explainOpen(err)
+		return nil, unlessOutOfDescriptors(explainOpen(err))
 	}
 	if err = d.queryAttr(); err == nil {
 		d.async, err = newPollFile(d.context.AsyncFD, "RDMA device events")
@@ -95,9 +96,6 @@ func openDevice(dev *abi.Device) (*device, error) {
 	return d, nil
 }
 
-// The vendor ids that Soft-RoCE and software iWARP report.
-const vendorRXE, vendorSIW = 0xffffff, 0x626d74
-
 func (d *device) queryAttr() error {
 	var raw abi.DeviceAttr
 	if err := lib.queryDevice.run(addrOf(d.context), uintptr(unsafe.Pointer(&raw))); err != nil {
@@ -105,6 +103,11 @@ func (d *device) queryAttr() error {
 	}
 	// Older kernels give Soft-RoCE no vendor, but it names its network interface.
 	_, noParent := os.Stat(unix.ByteSliceToString(d.context.Device.Path[:]) + "/parent")
+	if raw.VendorID == 0 && noParent == nil {
+		raw.VendorID = vendorRXE
+	}
+	d.traits = vendorTraits[raw.VendorID]
+	d.expectsLastWQE.Store(d.traits.lastWQE == lastWQEAlways)
 	d.attr = ibv.DeviceAttr{
 		Name:              nameOf(d.context.Device),
 		Ports:             int(raw.Ports),

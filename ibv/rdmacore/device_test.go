@@ -15,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
@@ -64,6 +65,9 @@ func (l *lab) listen(ip netip.Addr, opts ibv.ListenOptions) ibv.Listener {
 // An end is an endpoint with all that it needs to connect.
 type end struct {
 	ibv.Endpoint
+	pd      ibv.PD
+	cq      ibv.CQ
+	qp      ibv.QP
 	params  ibv.ConnParams
 	events  chan ibv.EventType
 	release func()
@@ -75,8 +79,8 @@ func (l *lab) equip(endpoint ibv.Endpoint) (*end, error) {
 	require.NoError(l.t, err)
 	cq, err := endpoint.Device().CreateCQ(ibv.CQConfig{Entries: 8})
 	require.NoError(l.t, err)
-	qp, err := endpoint.CreateQP(pd, ibv.QPConfig{CQ: cq, SendDepth: 2, RecvDepth: 2, Inline: 1 << 20})
-	e := &end{Endpoint: endpoint, events: make(chan ibv.EventType, 16)}
+	qp, err := endpoint.CreateQP(pd, ibv.QPConfig{CQ: cq, SendDepth: 2, RecvDepth: 2, MaxSGE: 2, Inline: 1 << 20})
+	e := &end{Endpoint: endpoint, pd: pd, cq: cq, qp: qp, events: make(chan ibv.EventType, 16)}
 	e.params = ibv.ConnParams{Retry: 6, OnEvent: func(event ibv.Event) { e.events <- event.Type }}
 	e.release = sync.OnceFunc(func() {
 		if qp != nil {
@@ -197,6 +201,36 @@ func TestDevicePath(t *testing.T) {
 	picky := l.listen(wildcardLike(own), ibv.ListenOptions{Path: elsewhere})
 	_, result := l.dial(l.ctx, withIP(picky.Addr(), own), ibv.DialOptions{})
 	require.ErrorIs(t, <-result, syscall.ECONNREFUSED)
+}
+
+func TestDeviceInlineListArrivesWhole(t *testing.T) {
+	l := newLab(t)
+	client, server := l.connect(l.listen(l.ips[0], ibv.ListenOptions{}), l.ips[0], ibv.DialOptions{})
+	if !client.Device().Attr().Emulated && client.qp.MaxInline() == 0 {
+		t.Skip("the device has no inline room")
+	}
+	region, err := server.pd.AllocMR(64, ibv.AccessLocalWrite)
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, region.Close()) }()
+	_, err = server.qp.PostRecv([]ibv.RecvRequest{{SGE: ibv.SGE{Buf: region.Bytes(), Key: region.LocalKey()}}})
+	require.NoError(t, err)
+	_, err = client.qp.PostSend([]ibv.SendRequest{{Flags: ibv.SendInline, List: []ibv.SGE{{Buf: []byte("head")}, {Buf: []byte("tail")}}}})
+	require.NoError(t, err)
+	var done [1]ibv.Completion
+	_, err = ibv.WaitCompletions(l.ctx, server.cq, done[:])
+	require.NoError(t, errors.Join(err, done[0].Err()))
+	assert.Equal(t, "headtail", string(region.Bytes()[:done[0].Len]))
+}
+
+func TestDeviceLeavesNoGoroutine(t *testing.T) {
+	l := newLab(t)
+	before := goleak.IgnoreCurrent()
+	listener := l.listen(netip.IPv6Unspecified(), ibv.ListenOptions{})
+	client, server := l.connect(listener, l.ips[0], ibv.DialOptions{})
+	client.release()
+	server.release()
+	require.NoError(t, listener.Close())
+	goleak.VerifyNone(t, before)
 }
 
 func TestDeviceBacklogFreesUp(t *testing.T) {

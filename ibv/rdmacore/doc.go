@@ -14,6 +14,19 @@
 // address and rejects requests from other hosts. Both report loopback addresses.
 // A listener on any other address sees such a dial come from the RDMA address.
 //
+// # Wildcards
+//
+// A listener on a wildcard or loopback address listens on each RDMA address of
+// the host apart, so that a device which refuses costs only its own addresses.
+// It takes up an address or a device that comes later within about a second.
+//
+// # Where it cannot work
+//
+// Calls fail with [ibv.ErrUnavailable] in a process that has changed its user or
+// groups since it started, whose commands the kernel would refuse at random. They
+// also do in a testing/synctest bubble, since one goroutine carries the events of
+// the whole process. Package ibvtest works there.
+//
 // # Device removal
 //
 // On Soft-RoCE and some other drivers, removal waits until every process has
@@ -38,7 +51,7 @@ var (
 	_ ibv.DeviceOpener = (*Provider)(nil)
 )
 
-// unavailable says what is missing and how to get it.
+// unavailable says why the provider cannot work.
 func unavailable(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", ibv.ErrUnavailable, fmt.Errorf(format, args...))
 }

@@ -22,15 +22,13 @@ type host struct{ verbsClass, nodes string }
 
 var thisHost = host{verbsClass: "/sys/class/infiniband_verbs", nodes: "/dev/infiniband"}
 
-const softRoCEAdvice = "for Soft-RoCE: modprobe rdma_rxe; rdma link add rxe0 type rxe netdev eth0"
-
 // checkVerbs succeeds if some device can be opened.
 func (h host) checkVerbs() error {
 	entries, err := os.ReadDir(h.verbsClass)
 	if errors.Is(err, fs.ErrNotExist) {
-		return unavailable("no RDMA device, and no kernel support: load the adapter's driver and run modprobe -a ib_uverbs rdma_ucm (%s)", softRoCEAdvice)
+		return lacking("no RDMA device, and no kernel support")
 	} else if err != nil {
-		return unavailable("cannot list RDMA devices: %w", err)
+		return unlessOutOfDescriptors(lacking("cannot list RDMA devices: %w", err))
 	}
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), "uverbs") {
@@ -40,9 +38,19 @@ func (h host) checkVerbs() error {
 		}
 	}
 	if err == nil {
-		err = unavailable("no RDMA device: load the adapter's driver (%s)", softRoCEAdvice)
+		err = lacking("no RDMA device: load the adapter's driver")
 	}
 	return err
+}
+
+// devices changes whenever a device comes, goes or is replaced.
+func (h host) devices() []presence {
+	entries, _ := os.ReadDir(h.verbsClass) // A failure looks like a change, at worst.
+	var all []presence
+	for _, entry := range entries {
+		all = append(all, presenceAt(h.verbsClass+"/"+entry.Name()))
+	}
+	return all
 }
 
 // checkCM succeeds if connections can be made too.
@@ -59,9 +67,9 @@ func (h host) checkNode(name, module string) error {
 	case err == nil:
 		return nil
 	case errors.Is(err, fs.ErrNotExist):
-		return unavailable("%s is missing: run modprobe %s, or pass %s into the container", path, module, h.nodes)
+		return lacking("%s is missing: module %s makes it", path, module)
 	default:
-		return unavailable("%s: %w: give this user read and write access to it", path, err)
+		return lacking("no read and write access to %s: %w", path, err)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -22,15 +23,16 @@ import (
 func TestHostSaysWhatIsMissing(t *testing.T) {
 	root := t.TempDir()
 	h := host{verbsClass: root + "/class", nodes: root + "/dev"}
-	for _, step := range []struct{ advice, remedy string }{
-		{"modprobe -a ib_uverbs", "class/abi_version"},
-		{"load the adapter's driver", "class/uverbs0"},
+	for _, step := range []struct{ cause, remedy string }{
+		{"no RDMA device, and no kernel support", "class/abi_version"},
+		{"no RDMA device: load the adapter's driver", "class/uverbs0"},
 		{"uverbs0 is missing", "dev/uverbs0"},
-		{"modprobe rdma_ucm", "dev/rdma_cm"},
+		{"rdma_cm is missing: module rdma_ucm", "dev/rdma_cm"},
 	} {
 		err := h.checkCM()
 		require.ErrorIs(t, err, ibv.ErrUnavailable)
-		require.ErrorContains(t, err, step.advice)
+		require.ErrorContains(t, err, step.cause)
+		assert.Regexp(t, `^.{1,80} \(run rnet doctor\)$`, strings.ReplaceAll(err.Error(), root, ""))
 		path := filepath.Join(root, step.remedy)
 		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o700))
 		require.NoError(t, os.WriteFile(path, nil, 0o600))
@@ -75,7 +77,7 @@ func TestBadArguments(t *testing.T) {
 func TestLoadFailuresAreNamed(t *testing.T) {
 	_, err := openLibrary("libibverbs.so.0.absent", nil)
 	require.ErrorIs(t, err, ibv.ErrUnavailable)
-	require.ErrorContains(t, err, "install rdma-core")
+	require.EqualError(t, err, "transport unavailable: cannot load libibverbs.so.0.absent (run rnet doctor)")
 	_, err = openLibrary("libc.so.6", map[string]*function{"ibv_absent": {}})
 	require.ErrorIs(t, err, ibv.ErrUnavailable)
 	require.ErrorContains(t, err, "lacks ibv_absent")

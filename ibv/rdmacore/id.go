@@ -116,10 +116,15 @@ func (id *cmID) tune(path ibv.Path) error {
 			return err
 		}
 	}
-	if path.AckTimeout > 0 {
-		return setOption(id, abi.RDMA_OPTION_ID_ACK_TIMEOUT, ackTimeoutCode(path.AckTimeout))
+	if path.AckTimeout <= 0 {
+		return nil
 	}
-	return nil
+	// Older kernels lack the option. The QP gets the timeout from startQP anyway.
+	err := setOption(id, abi.RDMA_OPTION_ID_ACK_TIMEOUT, ackTimeoutCode(path.AckTimeout))
+	if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, syscall.ENOPROTOOPT) || errors.Is(err, syscall.EINVAL) {
+		return nil
+	}
+	return err
 }
 
 // follows says whether the id's device and port, if it has them yet, are path's.
@@ -128,19 +133,33 @@ func (id *cmID) follows(path ibv.Path) bool {
 		(path.Device == "" || path.Device == nameOf(id.raw.Verbs.Device)) && (path.Port == 0 || path.Port == int(id.raw.Port))
 }
 
+// checkTCPPorts must pass before the id listens or connects. Until then an iWARP
+// device neither takes a TCP port nor sends to one.
+func (id *cmID) checkTCPPorts(path ibv.Path) error {
+	if verbs := id.raw.Verbs; path.AvoidTCPPorts && verbs != nil && verbs.Device.Transport == abi.IBV_TRANSPORT_IWARP {
+		return &tcpPortsError{nameOf(verbs.Device)}
+	}
+	return nil
+}
+
+func (id *cmID) bindRaw(addr *abi.Sockaddr) error {
+	kept.calls.RLock()
+	defer kept.calls.RUnlock()
+	err := lib.bindAddr.run(addrOf(id.raw), uintptr(unsafe.Pointer(addr)))
+	kept.note(id.raw.Verbs)
+	return err
+}
+
 // bind fails with the errors that TCP gives.
 func (id *cmID) bind(addr netip.AddrPort) error {
 	raw, err := toSockaddr(addr)
 	if err != nil {
 		return err
 	}
-	kept.calls.RLock()
-	err = lib.bindAddr.run(addrOf(id.raw), uintptr(unsafe.Pointer(raw)))
-	kept.note(id.raw.Verbs)
-	kept.calls.RUnlock()
-	switch {
+	switch err = id.bindRaw(raw); {
 	case errors.Is(err, syscall.ENODEV):
-		return fmt.Errorf("%w (no RDMA device has %v)", os.NewSyscallError(lib.bindAddr.name, syscall.EADDRNOTAVAIL), addr.Addr())
+		err = os.NewSyscallError(lib.bindAddr.name, syscall.EADDRNOTAVAIL)
+		return unlessOutOfDescriptors(fmt.Errorf("%w (no RDMA device has %v)", err, addr.Addr()))
 	case errors.Is(err, syscall.EADDRNOTAVAIL) && addr.Port() != 0:
 		// This is also the kernel's word for a clash that involves a wildcard.
 		if own, _ := readHostAddrs(); addr.Addr().IsUnspecified() || own.has(addr.Addr()) {

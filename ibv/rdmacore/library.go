@@ -3,8 +3,10 @@
 package rdmacore
 
 import (
+	"fmt"
 	"os"
 	"runtime"
+	"strings"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -17,6 +19,27 @@ import (
 type function struct {
 	name string
 	addr uintptr
+}
+
+// checksAccess says that EACCES from f is about a file's mode or a low port.
+func (f *function) checksAccess() bool {
+	return f == &lib.openDevice || f == &lib.createEventChannel || f == &lib.getDeviceList || f == &lib.bindAddr
+}
+
+func (f *function) failure(errno syscall.Errno) error {
+	if errno == syscall.EACCES && f.checksAccess() {
+		return os.NewSyscallError(f.name, errno)
+	}
+	return commandError(f.name, errno)
+}
+
+// commandError explains the failure of a call that may have reached the kernel.
+func commandError(name string, errno syscall.Errno) error {
+	err := os.NewSyscallError(name, errno)
+	if errno == syscall.EACCES {
+		return fmt.Errorf("%w (%w)", err, errCredentials)
+	}
+	return explainDescriptors(err)
 }
 
 // lib is filled once, by load.
@@ -36,7 +59,24 @@ var lib struct {
 	connect, establish, accept, reject, notify, disconnect      function
 }
 
-var load = sync.OnceValue(func() error {
+var loading struct {
+	sync.Mutex
+	done bool
+	err  error
+}
+
+// load tries again only after a lack of descriptors, which may pass.
+func load() error {
+	loading.Lock()
+	defer loading.Unlock()
+	if !loading.done {
+		loading.err = openLibraries()
+		loading.done = !isShortage(loading.err)
+	}
+	return loading.err
+}
+
+func openLibraries() error {
 	verbs, err := openLibrary("libibverbs.so.1", map[string]*function{
 		"__errno_location": &lib.errnoLocation, "ibv_fork_init": &lib.forkInit,
 		"ibv_get_device_list": &lib.getDeviceList, "ibv_free_device_list": &lib.freeDeviceList,
@@ -70,14 +110,16 @@ var load = sync.OnceValue(func() error {
 		"rdma_notify": &lib.notify, "rdma_disconnect": &lib.disconnect,
 	})
 	return err
-})
-
-const installAdvice = "install rdma-core (Debian, Ubuntu: libibverbs1 librdmacm1 ibverbs-providers; Fedora, RHEL: libibverbs librdmacm)"
+}
 
 func openLibrary(name string, functions map[string]*function) (uintptr, error) {
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	if err != nil {
-		return 0, unavailable("cannot load %s: %s: %w", name, installAdvice, err)
+		// The loader's words add nothing for a library that is simply absent.
+		if text := err.Error(); strings.HasPrefix(text, name+":") && strings.HasSuffix(text, "No such file or directory") {
+			return 0, unlessOutOfDescriptors(lacking("cannot load %s", name))
+		}
+		return 0, unlessOutOfDescriptors(lacking("cannot load %s: %w", name, err))
 	}
 	for symbol, f := range functions {
 		f.name = symbol
@@ -117,7 +159,7 @@ func (f *function) create(args ...uintptr) (uintptr, error) {
 	if errno == 0 {
 		errno = syscall.EINVAL
 	}
-	return 0, os.NewSyscallError(f.name, errno)
+	return 0, f.failure(errno)
 }
 
 // run is for functions that return zero, or else an error number or -1.
@@ -131,7 +173,7 @@ func (f *function) run(args ...uintptr) error {
 	if int32(result) != -1 || errno == 0 {
 		errno = errnoOf(int32(result))
 	}
-	return os.NewSyscallError(f.name, errno)
+	return f.failure(errno)
 }
 
 // errnoOf reads an error number, which some drivers negate.

@@ -10,11 +10,9 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/census"
 )
 
@@ -23,27 +21,37 @@ const (
 	// kernelBacklog covers only requests that the loop has not fetched. Past it
 	// they are dropped in silence, so the real limit is kept here.
 	kernelBacklog = 1024
-	// rebindInterval paces the attempts to bind an address whose device has gone.
-	rebindInterval = 250 * time.Millisecond
+
+	maxRebindInterval = 32 * time.Second
+	// lookEvery is how many times rebindInterval passes between looks for a device.
+	lookEvery = 4
 )
+
+// rebindInterval is the least time between two attempts to bind what is not
+// served. An address reaches its device some time after it appears, so attempts
+// go on after a change, ever further apart, up to maxRebindInterval.
+var rebindInterval = 250 * time.Millisecond
 
 // A listener's requests pass from the channel's loop through arrived to serve,
 // which does what may block, and through admitted to Accept.
 type listener struct {
 	addr netip.AddrPort
 	opts ibv.ListenOptions
-	// id belongs to serve. It is nil while the address has no device.
-	id      *cmID
-	nudges  chan struct{}
-	stopped chan struct{}
+	// bindings belong to follow.
+	bindings bindings
+	// watch is nil for a single address where a sandbox forbids netlink.
+	watch           *addressWatch
+	nudges, changes chan struct{}
+	closing         chan struct{}
+	running         sync.WaitGroup
 
 	mu       sync.Mutex
 	changed  sync.Cond
 	arrived  []cmEvent
 	admitted []*endpoint
 	// waiting counts both queues and the request between them.
-	waiting         int
-	unbound, closed bool
+	waiting int
+	closed  bool
 }
 
 // Listen implements [ibv.Provider].
@@ -54,77 +62,83 @@ func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listen
 	if err := checkRange("Backlog", opts.Backlog, 0, math.MaxInt); err != nil {
 		return nil, err
 	}
+	if err := ready(thisHost.checkCM); err != nil {
+		return nil, err
+	}
 	opts.Backlog = cmp.Or(opts.Backlog, defaultBacklog)
-	l := &listener{addr: unmapped(addr), opts: opts, nudges: make(chan struct{}, 1), stopped: make(chan struct{})}
+	l := &listener{opts: opts, nudges: make(chan struct{}, 1), changes: make(chan struct{}, 1), closing: make(chan struct{})}
 	l.changed.L = &l.mu
-	if err := l.bind(); err != nil {
+	onChange := func() { signal(l.changes) }
+	l.bindings = bindings{addr: unmapped(addr), opts: opts, onRequest: l.onRequest, onLoss: onChange}
+
+	// Watching begins first, so that no change falls between.
+	devices := thisHost.devices()
+	var err error
+	if l.watch, err = watchAddresses(onChange); err != nil && l.bindings.wide() {
+		return nil, fmt.Errorf("cannot follow the host's addresses: %w", err)
+	}
+	if err := l.bindings.open(); err != nil {
+		l.watch.close()
 		l.closeQueues()
 		return nil, err
 	}
-	l.addr = netip.AddrPortFrom(l.addr.Addr(), fromSockaddr(&l.id.raw.Local).Port())
+	l.addr = l.bindings.addr
 	census.Opened(census.Listener)
-	go l.serve()
+	l.running.Go(l.serve)
+	l.running.Go(func() { l.follow(devices) })
 	return l, nil
 }
 
-func (l *listener) bind() error {
-	if err := ready(thisHost.checkCM); err != nil {
-		return err
+// follow keeps the bindings in step with the host's addresses and devices, and
+// closes them in the end. No event tells of a new device, so it looks.
+func (l *listener) follow(devices []presence) {
+	defer l.bindings.close()
+	if l.watch.join() != nil {
+		<-l.closing // From another namespace it would bind the wrong addresses.
+		return
 	}
-	id, err := newID(l.onCMEvent)
-	if err != nil {
-		return err
+	look := time.NewTicker(lookEvery * rebindInterval)
+	defer look.Stop()
+	pause := rebindInterval
+	retry := time.NewTimer(pause)
+	defer retry.Stop()
+	// soon says that retry is due within rebindInterval, and must not be put off.
+	for soon := true; ; {
+		select {
+		case <-l.closing:
+			return
+		case <-look.C:
+			if now := thisHost.devices(); !slices.Equal(now, devices) {
+				devices = now
+				signal(l.changes)
+			}
+		case <-l.changes:
+			if pause = rebindInterval; !soon {
+				soon = true
+				retry.Reset(pause)
+			}
+		case <-retry.C:
+			if soon = false; len(l.bindings.refresh()) > 0 {
+				retry.Reset(pause)
+				pause = min(2*pause, maxRebindInterval)
+			}
+		}
 	}
-	if err := l.listenOn(id); err != nil {
-		id.close()
-		return err
-	}
-	l.id = id
-	return nil
 }
 
-func (l *listener) listenOn(id *cmID) error {
-	addr, oneFamily := l.addr, int32(1)
-	if ip := addr.Addr(); ip.IsLoopback() {
-		// InfiniBand and RoCE would take it so anyway, and iWARP must agree.
-		addr = withIP(addr, wildcardLike(ip))
-	} else if ip == netip.IPv6Unspecified() && !l.opts.IPv6Only {
-		oneFamily = 0
-	}
-	if err := setOption(id, abi.RDMA_OPTION_ID_AFONLY, oneFamily); err != nil {
-		return err
-	}
-	if err := id.tune(l.opts.Path); err != nil {
-		return err
-	}
-	if err := id.bind(addr); err != nil {
-		return err
-	}
-	if !id.follows(l.opts.Path) {
-		return fmt.Errorf("%w (%v is on %s port %d, which the path rules out)",
-			syscall.EADDRNOTAVAIL, addr.Addr(), nameOf(id.raw.Verbs.Device), id.raw.Port)
-	}
-	return lib.listen.run(addrOf(id.raw), kernelBacklog)
-}
-
-func (l *listener) nudge() {
+func signal(c chan<- struct{}) {
 	select {
-	case l.nudges <- struct{}{}:
+	case c <- struct{}{}:
 	default:
 	}
 }
 
-func (l *listener) onCMEvent(event cmEvent) {
-	refuse := false
+func (l *listener) nudge() { signal(l.nudges) }
+
+func (l *listener) onRequest(event cmEvent) {
 	l.mu.Lock()
-	switch {
-	case event.kind == abi.RDMA_CM_EVENT_DEVICE_REMOVAL, event.kind == abi.RDMA_CM_EVENT_ADDR_CHANGE:
-		// The kernel moves only a wildcard from device to device.
-		l.unbound = true
-	case event.request == nil:
-	case l.closed || l.waiting >= l.opts.Backlog:
-		refuse = true
-	default:
+	refuse := l.closed || l.waiting >= l.opts.Backlog
+	if !refuse {
 		l.waiting++
 		l.arrived = append(l.arrived, event)
 	}
@@ -137,29 +151,15 @@ func (l *listener) onCMEvent(event cmEvent) {
 }
 
 func (l *listener) serve() {
-	defer close(l.stopped)
-	var retry <-chan time.Time
+	defer l.closeQueues()
+	_ = l.watch.join() // From another namespace, requests to loopback are refused.
 	for {
 		select {
-		case <-l.nudges:
-		case <-retry:
-		}
-		l.mu.Lock()
-		closed, unbound := l.closed, l.unbound
-		l.unbound = false
-		l.mu.Unlock()
-		if l.id != nil && (closed || unbound) {
-			l.id.close()
-			l.id = nil
-		}
-		if closed {
-			l.closeQueues()
+		case <-l.closing:
 			return
-		}
-		l.admitArrivals()
-		l.dropAdmitted(func(e *endpoint) bool { return e.device.err() != nil })
-		if retry = nil; l.id == nil && l.bind() != nil {
-			retry = time.After(rebindInterval)
+		case <-l.nudges:
+			l.admitArrivals()
+			l.dropAdmitted(func(e *endpoint) bool { return e.device.err() != nil })
 		}
 	}
 }
@@ -274,9 +274,12 @@ func (l *listener) Addr() netip.AddrPort { return l.addr }
 
 func (l *listener) Close() error {
 	first := l.markClosed()
-	l.nudge()
-	<-l.stopped
 	if first {
+		close(l.closing)
+	}
+	l.running.Wait()
+	if first {
+		l.watch.close()
 		census.Closed(census.Listener)
 	}
 	return nil

@@ -3,11 +3,8 @@
 package rdmacore
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"sync"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -42,20 +39,7 @@ type region struct {
 
 func mapMemory(size int) ([]byte, error) {
 	memory, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	return memory, os.NewSyscallError("mmap", err)
-}
-
-// explainPinning marks a failure to pin memory. With a limit of zero the kernel
-// says EPERM.
-func explainPinning(err error) error {
-	const advice = "RLIMIT_MEMLOCK may be too low: see ulimit -l"
-	switch {
-	case errors.Is(err, syscall.ENOMEM):
-		return fmt.Errorf("%w (%s)", err, advice)
-	case errors.Is(err, syscall.EPERM):
-		return fmt.Errorf("%w: %w (%s)", err, syscall.ENOMEM, advice)
-	}
-	return err
+	return memory, explainMapping(err)
 }
 
 func accessFlags(access ibv.Access) (flags uint32) {

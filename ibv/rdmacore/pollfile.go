@@ -24,7 +24,7 @@ func newPollFile(fd int32, name string) (pollFile, error) {
 	}
 	duplicate, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
-		return pollFile{}, os.NewSyscallError("fcntl", err)
+		return pollFile{}, explainDescriptors(os.NewSyscallError("fcntl", err))
 	}
 	file := os.NewFile(uintptr(duplicate), name)
 	raw, err := file.SyscallConn()

@@ -5,7 +5,6 @@ package rdmacore
 import (
 	"math"
 	"math/bits"
-	"os"
 	"runtime"
 	"unsafe"
 
@@ -35,7 +34,7 @@ func (w *workQueue) submit(s *scratch, first, size uintptr, count int) (int, err
 	if s.refused != 0 {
 		count = min(count, int((s.refused-first)/size))
 	}
-	return count, os.NewSyscallError(w.name, errnoOf(result))
+	return count, commandError(w.name, errnoOf(result))
 }
 
 // setSGE refuses an empty buffer, which some adapters read as one of 2 GiB.
@@ -73,9 +72,9 @@ func (w *workQueue) postRecv(requests []ibv.RecvRequest) (posted int, err error)
 
 // A sendChain gathers requests in a scratch, and posts them when that is full.
 type sendChain struct {
-	queue               *workQueue
-	scratch             *scratch
-	count, sges, posted int
+	queue                       *workQueue
+	scratch                     *scratch
+	count, sges, joined, posted int
 }
 
 // add appends a request and returns it for its remote fields to be set.
@@ -83,7 +82,8 @@ func (c *sendChain) add(id uint64, opcode uint32, flags ibv.SendFlags, list []ib
 	if len(list) > c.queue.maxSGE {
 		return nil, invalid("list of %d entries on a QP that takes %d", len(list), c.queue.maxSGE)
 	}
-	if c.count == scratchRequests || c.sges+max(1, len(list)) > scratchSGEs {
+	join := flags&ibv.SendInline != 0 && len(list) > 1
+	if c.count == scratchRequests || c.sges+max(1, len(list)) > scratchSGEs || join && c.joined+c.queue.maxInline > scratchJoined {
 		if err := c.submit(); err != nil {
 			return nil, err
 		}
@@ -101,14 +101,28 @@ func (c *sendChain) add(id uint64, opcode uint32, flags ibv.SendFlags, list []ib
 	if flags&ibv.SendInline != 0 && size > c.queue.maxInline {
 		return nil, invalid("%d bytes inline on a QP that takes %d", size, c.queue.maxInline)
 	}
+	entries := len(list)
+	if join {
+		c.scratch.sges[c.sges], entries = c.join(list), 1
+	}
 	wr := &c.scratch.sends[c.count]
 	*wr = abi.SendWR{
 		ID: id, Next: addrOf(wr) + unsafe.Sizeof(*wr), Opcode: opcode, Flags: sendFlags(flags),
-		List: addrOf(&c.scratch.sges[c.sges]), Count: int32(len(list)),
+		List: addrOf(&c.scratch.sges[c.sges]), Count: int32(entries),
 	}
 	c.count++
-	c.sges += max(1, len(list))
+	c.sges += max(1, entries)
 	return wr, nil
+}
+
+// join makes one entry of an inline list. Before rdma-core 44, irdma sends only
+// the first and reports success.
+func (c *sendChain) join(list []ibv.SGE) abi.SGE {
+	start := c.joined
+	for i := range list {
+		c.joined += copy(c.scratch.joined[c.joined:], list[i].Buf)
+	}
+	return abi.SGE{Addr: addrOf(&c.scratch.joined[start]), Len: uint32(c.joined - start)}
 }
 
 func (c *sendChain) submit() error {
@@ -118,7 +132,7 @@ func (c *sendChain) submit() error {
 	sends := &c.scratch.sends
 	sends[c.count-1].Next = 0
 	taken, err := c.queue.submit(c.scratch, addrOf(&sends[0]), unsafe.Sizeof(sends[0]), c.count)
-	c.count, c.sges, c.posted = 0, 0, c.posted+taken
+	c.count, c.sges, c.joined, c.posted = 0, 0, 0, c.posted+taken
 	return err
 }
 

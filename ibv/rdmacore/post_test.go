@@ -26,6 +26,9 @@ type fakeDriver struct {
 	sends           []abi.SendWR
 	// heads are the lists' first entries, read whatever the count says.
 	heads []abi.SGE
+	// inline is what irdma before rdma-core 44 would send of each inline request.
+	inline [][]byte
+	qp     abi.QP
 }
 
 var (
@@ -45,6 +48,9 @@ var (
 			driver.heads = append(driver.heads, *at[abi.SGE](wr.List))
 			if isSend != 0 {
 				driver.sends = append(driver.sends, *at[abi.SendWR](next))
+				if head := at[abi.SGE](wr.List); at[abi.SendWR](next).Flags&abi.IBV_SEND_INLINE != 0 {
+					driver.inline = append(driver.inline, slices.Clone(unsafe.Slice(at[byte](head.Addr), head.Len)))
+				}
 			}
 		}
 		return 0
@@ -129,6 +135,27 @@ func TestEmptyListPointsAtABlankEntry(t *testing.T) {
 	assert.Equal(t, []abi.SGE{rawPiece(1), {}, {}, rawPiece(1)}, driver.heads)
 }
 
+func TestInlineListBecomesOneEntry(t *testing.T) {
+	send, _ := fakeQueues(t, 100)
+	send.maxInline = maxInline
+	var sends []ibv.SendRequest
+	var want [][]byte
+	for i, size := range slices.Repeat([]int{3, maxInline, 700}, 5) {
+		data := slices.Concat([]byte{'<'}, slices.Repeat([]byte{byte(i)}, size-2), []byte{'>'})
+		list := []ibv.SGE{{Buf: data[:1]}, {Buf: data[1 : size-1]}, {Buf: data[size-1:]}}
+		sends, want = append(sends, ibv.SendRequest{Flags: ibv.SendInline, List: list}), append(want, data)
+	}
+	posted, err := send.postSend(sends)
+	require.NoError(t, err)
+	require.Equal(t, len(sends), posted)
+	_, err = send.postOneSided([]ibv.OneSidedRequest{{Op: ibv.OpWrite, Flags: ibv.SendInline, List: sends[0].List}})
+	require.NoError(t, err)
+	assert.Equal(t, append(want, want[0]), driver.inline)
+	for _, list := range driver.lists {
+		assert.Len(t, list, 1)
+	}
+}
+
 func TestReadListHasALimitOfItsOwn(t *testing.T) {
 	send, _ := fakeQueues(t, 10)
 	two := []ibv.SGE{piece(0), piece(8)}
@@ -139,17 +166,24 @@ func TestReadListHasALimitOfItsOwn(t *testing.T) {
 	assert.Equal(t, 2, posted)
 }
 
-func TestRefusalByAnEndedIWARPQP(t *testing.T) {
+func TestRefusalByAnEndedQP(t *testing.T) {
 	flushed := &ibv.StatusError{Status: ibv.StatusFlushed}
 	for _, c := range []struct {
 		iWARP, ended bool
 		refusal      syscall.Errno
+		state        int32
 	}{
-		{true, true, syscall.EINVAL}, {true, true, syscall.ENOTCONN}, {true, false, syscall.ENOMEM}, {false, false, syscall.EINVAL},
+		{true, true, syscall.EINVAL, abi.IBV_QPS_RTS},
+		{true, true, syscall.ENOTCONN, abi.IBV_QPS_RTS},
+		{true, false, syscall.ENOMEM, abi.IBV_QPS_RTS},
+		{true, true, syscall.EIO, abi.IBV_QPS_ERR},     // erdma
+		{false, true, syscall.EINVAL, abi.IBV_QPS_ERR}, // MANA
+		{false, false, syscall.EINVAL, abi.IBV_QPS_INIT},
 	} {
 		send, recv := fakeQueues(t, 0)
 		driver.refusal = c.refusal
-		q := &queuePair{object: object{device: &device{iWARP: c.iWARP}}, send: *send, recv: *recv}
+		driver.qp.State = c.state
+		q := &queuePair{object: object{device: &device{iWARP: c.iWARP}, handle: addrOf(&driver.qp)}, send: *send, recv: *recv}
 		_, sendErr := q.PostSend([]ibv.SendRequest{{Op: ibv.OpProbe}})
 		_, recvErr := q.PostRecv([]ibv.RecvRequest{{SGE: piece(0)}})
 		for _, err := range []error{sendErr, recvErr} {

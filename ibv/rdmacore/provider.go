@@ -12,6 +12,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
+	"github.com/rsock-go/rnet/internal/bubble"
 )
 
 // A Provider reaches the host's RDMA adapters. All providers of a process share
@@ -36,18 +37,39 @@ func ready(check func() error) error {
 	if err := check(); err != nil {
 		return err
 	}
+	if err := checkBubble(); err != nil {
+		return err
+	}
+	if changedIDs() {
+		return unavailable("%w", errCredentials)
+	}
 	prepareFork()
 	return nil
 }
 
+// checkBubble keeps a bubble's channels and timers from the goroutines that serve
+// the whole process, and those goroutines from stopping its clock.
+func checkBubble() error {
+	if bubble.Inside() {
+		return unavailable("an RDMA adapter cannot be used in a testing/synctest bubble")
+	}
+	return nil
+}
+
+// lacking names what the host lacks. The remedy depends on the host, and so is
+// the doctor's to give.
+func lacking(format string, args ...any) error {
+	return fmt.Errorf("%w (run rnet doctor)", unavailable(format, args...))
+}
+
 func errNoDriver() error {
-	return unavailable("libibverbs has no driver for this host's RDMA devices: %s", installAdvice)
+	return unlessOutOfDescriptors(lacking("libibverbs has no driver for this host's RDMA devices"))
 }
 
 // explainOpen marks the failures to open a device node that are the host's.
 func explainOpen(err error) error {
 	if errors.Is(err, syscall.EACCES) || errors.Is(err, syscall.EPERM) || errors.Is(err, syscall.ENOENT) {
-		return unavailable("%w: give this process read and write access to %s/*", err, thisHost.nodes)
+		return lacking("no read and write access to %s: %w", thisHost.nodes, err)
 	}
 	return err
 }
@@ -60,7 +82,7 @@ func listDevices(use func([]*abi.Device)) error {
 	var count int32
 	list, err := lib.getDeviceList.create(uintptr(unsafe.Pointer(&count)))
 	if err != nil {
-		return unavailable("cannot list RDMA devices: %w", err)
+		return unlessOutOfDescriptors(lacking("cannot list RDMA devices: %w", err))
 	}
 	defer lib.freeDeviceList.call(list)
 	if count == 0 {

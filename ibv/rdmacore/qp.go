@@ -7,8 +7,8 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
-	"time"
 	"unsafe"
 
 	"github.com/rsock-go/rnet/ibv"
@@ -16,13 +16,8 @@ import (
 	"github.com/rsock-go/rnet/internal/census"
 )
 
-const (
-	// maxInlineWish is past what any adapter grants.
-	maxInlineWish = 1024
-	// lastWQEWait bounds Flush. The short one is for a driver that has let the
-	// long one pass and has never sent the event.
-	lastWQEWait, shortLastWQEWait = 5 * time.Second, 50 * time.Millisecond
-)
+// maxInline is past what any adapter grants.
+const maxInline = 1024
 
 type queuePair struct {
 	object
@@ -32,6 +27,8 @@ type queuePair struct {
 	onEvent    func(ibv.Event)
 	// onFirstPacket, if set, hears that data has overtaken the handshake.
 	onFirstPacket func()
+	// started says that the QP may have been ready to receive.
+	started atomic.Bool
 	// lastWQE is closed once the QP will take nothing more from its SRQ.
 	lastWQE     chan struct{}
 	lastWQEOnce sync.Once
@@ -42,6 +39,13 @@ var (
 	_ ibv.QueryableQP = (*queuePair)(nil)
 )
 
+func (d *device) inlineLimit() int {
+	if d.traits.inline {
+		return maxInline
+	}
+	return 0
+}
+
 func (pd *protectionDomain) initAttr(cfg ibv.QPConfig) (abi.QPInitAttr, error) {
 	d := pd.device
 	cq, ok := cfg.CQ.(*completionQueue)
@@ -51,7 +55,7 @@ func (pd *protectionDomain) initAttr(cfg ibv.QPConfig) (abi.QPInitAttr, error) {
 	attr := abi.QPInitAttr{
 		SendCQ: cq.handle, RecvCQ: cq.handle, Type: abi.IBV_QPT_RC,
 		MaxSendWR: uint32(cfg.SendDepth), MaxSendSGE: uint32(max(1, cfg.MaxSGE)),
-		MaxInline: uint32(min(max(0, cfg.Inline), maxInlineWish)),
+		MaxInline: uint32(min(max(0, cfg.Inline), d.inlineLimit())),
 	}
 	var recvErr error
 	if cfg.SRQ == nil {
@@ -62,7 +66,7 @@ func (pd *protectionDomain) initAttr(cfg ibv.QPConfig) (abi.QPInitAttr, error) {
 	} else {
 		recvErr = invalid("the SRQ is another device's")
 	}
-	return attr, errors.Join(d.err(), recvErr,
+	return attr, errors.Join(d.err(), checkBubble(), recvErr,
 		checkRange("send depth", cfg.SendDepth, 1, d.attr.MaxSendDepth),
 		checkRange("gather list length", cfg.MaxSGE, 0, d.attr.MaxSGE))
 }
@@ -89,7 +93,8 @@ func (pd *protectionDomain) createQP(cfg ibv.QPConfig, onFirstPacket func()) (*q
 	q := &queuePair{
 		send: workQueue{
 			name: "ibv_post_send", entry: context.PostSend, handle: handle, home: home,
-			maxSGE: int(wish.MaxSendSGE), maxReadSGE: pd.device.attr.MaxReadSGE, maxInline: int(granted.MaxInline),
+			maxSGE: int(wish.MaxSendSGE), maxReadSGE: pd.device.attr.MaxReadSGE,
+			maxInline: min(int(granted.MaxInline), pd.device.inlineLimit()),
 		},
 		recv: workQueue{name: "ibv_post_recv", entry: context.PostRecv, handle: handle, home: home},
 		num:  at[abi.QP](handle).Num, shared: cfg.SRQ != nil,
@@ -104,8 +109,7 @@ func (q *queuePair) onAsync(event int32) {
 	case abi.IBV_EVENT_QP_FATAL, abi.IBV_EVENT_QP_REQ_ERR, abi.IBV_EVENT_QP_ACCESS_ERR:
 		emit(q.onEvent, ibv.Event{Type: ibv.EventQPError, Status: int(event)})
 	case abi.IBV_EVENT_QP_LAST_WQE_REACHED:
-		q.device.lastWQESeen.Store(true)
-		q.lastWQEOnce.Do(func() { close(q.lastWQE) })
+		q.onLastWQE()
 	case abi.IBV_EVENT_COMM_EST:
 		if q.onFirstPacket != nil {
 			q.onFirstPacket()
@@ -118,28 +122,36 @@ func (q *queuePair) Num() uint32 { return q.num }
 func (q *queuePair) MaxInline() int { return q.send.maxInline }
 
 func (q *queuePair) PostSend(requests []ibv.SendRequest) (int, error) {
-	return q.explainPost(q.send.postSend(requests))
+	posted, err := q.send.postSend(requests)
+	return q.explainPost(posted, err, q.device.iWARP)
 }
 
 func (q *queuePair) PostOneSided(requests []ibv.OneSidedRequest) (int, error) {
-	return q.send.postOneSided(requests)
+	// Here EINVAL may as well mean an operation that iWARP lacks.
+	posted, err := q.send.postOneSided(requests)
+	return q.explainPost(posted, err, false)
 }
 
 func (q *queuePair) PostRecv(requests []ibv.RecvRequest) (int, error) {
 	if q.shared {
 		return 0, invalid("the QP receives through an SRQ")
 	}
-	return q.explainPost(q.recv.postRecv(requests))
+	posted, err := q.recv.postRecv(requests)
+	return q.explainPost(posted, err, q.device.iWARP)
 }
 
-// explainPost reads the refusal of a send or receive that was checked here
-// already. On a QP whose connection has ended, cxgb4 says EINVAL and siw ENOTCONN.
-func (q *queuePair) explainPost(posted int, err error) (int, error) {
-	if err == nil || !q.device.iWARP {
+// explainPost reads the refusal of a request that was checked here already. On a
+// failed QP, MANA says EINVAL and erdma EIO. On one whose connection has ended,
+// which the library may not know yet, cxgb4 says EINVAL and siw ENOTCONN.
+func (q *queuePair) explainPost(posted int, err error, mayHaveEnded bool) (int, error) {
+	if err == nil {
+		return posted, nil
+	}
+	if _, byDriver := errors.AsType[*os.SyscallError](err); !byDriver {
 		return posted, err
 	}
-	_, byDriver := errors.AsType[*os.SyscallError](err)
-	if byDriver && (errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ENOTCONN)) {
+	if at[abi.QP](q.handle).State == abi.IBV_QPS_ERR ||
+		mayHaveEnded && (errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ENOTCONN)) {
 		err = &ibv.StatusError{Status: ibv.StatusFlushed}
 	}
 	return posted, err
@@ -152,35 +164,14 @@ func (q *queuePair) modify(attr *abi.QPAttr, mask int32) error {
 	if q.destroyed {
 		return net.ErrClosed
 	}
+	if attr.State == abi.IBV_QPS_RTR {
+		q.started.Store(true)
+	}
 	return lib.modifyQP.run(q.handle, uintptr(unsafe.Pointer(attr)), uintptr(mask))
 }
 
 func (q *queuePair) fail() error {
 	return q.modify(&abi.QPAttr{State: abi.IBV_QPS_ERR}, abi.IBV_QP_STATE)
-}
-
-func (q *queuePair) Flush() error {
-	d := q.device
-	if err := q.fail(); err != nil {
-		if errors.Is(err, syscall.EIO) || d.err() != nil {
-			return nil //nolint:nilerr // A device that has gone completes nothing more.
-		}
-		return err
-	}
-	if !q.shared {
-		return nil
-	}
-	wait := lastWQEWait
-	if d.lastWQEMissed.Load() && !d.lastWQESeen.Load() {
-		wait = shortLastWQEWait
-	}
-	select {
-	case <-q.lastWQE:
-	case <-d.dead:
-	case <-time.After(wait):
-		d.lastWQEMissed.Store(true)
-	}
-	return nil
 }
 
 var qpStates = map[int32]ibv.QPState{

@@ -42,10 +42,19 @@ func (e *routeError) Error() string {
 
 func (e *routeError) Unwrap() []error { return []error{ibv.ErrNoRoute, e.errno()} }
 
+// A tcpPortsError is a route that [ibv.Path.AvoidTCPPorts] rules out.
+type tcpPortsError struct{ device string }
+
+func (e *tcpPortsError) Error() string { return fmt.Sprintf("%s: %v", e.device, ibv.ErrTCPPorts) }
+
+func (e *tcpPortsError) Unwrap() []error {
+	return []error{ibv.ErrTCPPorts, ibv.ErrNoRoute, syscall.ENETUNREACH}
+}
+
 // stepError explains a failed step of resolution.
 func stepError(step string, cause error) error {
-	for _, shortage := range []error{syscall.ENOMEM, syscall.EMFILE, syscall.ENFILE, syscall.EADDRINUSE} {
-		if errors.Is(cause, shortage) {
+	for _, notOfTheRoute := range []error{syscall.ENOMEM, syscall.EMFILE, syscall.ENFILE, syscall.EADDRINUSE, errCredentials} {
+		if errors.Is(cause, notOfTheRoute) {
 			return cause
 		}
 	}
@@ -100,8 +109,12 @@ func resolveRemote(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) 
 		if needsZone(ip) != needsZone(dst.Addr()) {
 			continue
 		}
-		if e, err := resolveWithRetries(ctx, withIP(src, ip), dst, path); !wrongSource(err) {
-			return e, err
+		e, other := resolveWithRetries(ctx, withIP(src, ip), dst, path)
+		if !wrongSource(other) {
+			return e, other
+		}
+		if errors.Is(other, ibv.ErrTCPPorts) {
+			err = other
 		}
 	}
 	return nil, err
@@ -126,6 +139,7 @@ func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path
 		}
 		candidates = hostAddrs{shown}
 	}
+	var ruledOut error
 	for _, ip := range candidates {
 		e, err := resolveWithRetries(ctx, withIP(src, ip), withIP(dst, ip), path)
 		if err == nil {
@@ -134,6 +148,12 @@ func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path
 		if !wrongSource(err) {
 			return e, err
 		}
+		if errors.Is(err, ibv.ErrTCPPorts) {
+			ruledOut = err
+		}
+	}
+	if ruledOut != nil {
+		return nil, ruledOut
 	}
 	return nil, &routeError{reason: fmt.Sprintf("no RDMA address of this host can stand in for %v", dst.Addr())}
 }
@@ -216,7 +236,7 @@ func (r *resolver) resolve(ctx context.Context, src, dst netip.AddrPort, path ib
 
 func (r *resolver) checkPath(path ibv.Path) error {
 	if r.id.follows(path) {
-		return nil
+		return r.id.checkTCPPorts(path)
 	}
 	return &routeError{reason: fmt.Sprintf("the route leaves by %s port %d, which the path rules out",
 		nameOf(r.id.raw.Verbs.Device), r.id.raw.Port)}
@@ -232,7 +252,7 @@ func (r *resolver) step(ctx context.Context, name string, want int32, call func(
 			return nil
 		case event.status == -1 || event.status == 0:
 			// The library could not open the device, or the device has left.
-			return stepError(name, syscall.ENODEV)
+			return stepError(name, unlessOutOfDescriptors(syscall.ENODEV))
 		}
 		return stepError(name, errnoOf(event.status))
 	case err := <-failed:

@@ -17,6 +17,7 @@ import (
 const (
 	scratchRequests = 128
 	scratchSGEs     = 256
+	scratchJoined   = 4 * maxInline
 )
 
 // A scratch holds the C form of one post or poll, outside the Go heap. Queues
@@ -31,6 +32,8 @@ type scratch struct {
 	sends       [scratchRequests]abi.SendWR
 	recvs       [scratchRequests]abi.RecvWR
 	completions [scratchRequests]abi.WC
+	// joined holds the inline messages that came in several pieces.
+	joined [scratchJoined]byte
 }
 
 var scratches struct {

@@ -3,6 +3,7 @@ package abi
 
 // Devices and ports.
 const (
+	IBV_TRANSPORT_IB        = 0
 	IBV_TRANSPORT_IWARP     = 1
 	IBV_ATOMIC_NONE         = 0
 	IBV_FORK_DISABLED       = 0

@@ -174,6 +174,8 @@ type QP struct {
 	_   [6]uintptr
 	_   uint32
 	Num uint32 `c:"qp_num"`
+	// State is the library's own record, which may lag the device's.
+	State int32 `c:"state"`
 }
 
 // QPInitAttr goes to ibv_create_qp, which writes back the sizes it granted.

@@ -1,0 +1,42 @@
+//go:build linux && (amd64 || arm64) && !nordma
+
+package rdmacore
+
+// The vendor ids that ibv_query_device reports.
+const (
+	vendorMellanoxOUI = 0x02c9 // mlx4, mlx5
+	vendorMellanox    = 0x15b3
+	vendorIntel       = 0x8086 // irdma; hfi1 reports another
+	vendorBroadcom    = 0x14e4 // bnxt_re
+	vendorQLogic      = 0x1077 // qedr
+	vendorChelsio     = 0x1425 // cxgb4
+	vendorAlibaba     = 0x1ded // erdma
+	vendorHuawei      = 0x19e5 // hns
+	vendorPensando    = 0x1dd8 // ionic
+	vendorRXE         = 0xffffff
+	vendorSIW         = 0x626d74
+)
+
+// traits are what a driver's source says and no attribute does. The zero value
+// is safe for any driver.
+type traits struct {
+	// inline says that the driver copies what it is told to. MANA grants any size
+	// and then ignores the flag, and may report no vendor, so only a known driver
+	// is believed.
+	inline  bool
+	lastWQE lastWQEHabit
+}
+
+var vendorTraits = map[uint32]traits{
+	vendorMellanoxOUI: {inline: true, lastWQE: lastWQEAlways},
+	vendorMellanox:    {inline: true, lastWQE: lastWQEAlways},
+	vendorHuawei:      {inline: true, lastWQE: lastWQEAlways},
+	vendorBroadcom:    {inline: true, lastWQE: lastWQENotOnFlush},
+	vendorQLogic:      {inline: true, lastWQE: lastWQENotOnFlush},
+	vendorIntel:       {inline: true},
+	vendorChelsio:     {inline: true},
+	vendorAlibaba:     {inline: true},
+	vendorPensando:    {inline: true},
+	vendorRXE:         {inline: true},
+	vendorSIW:         {inline: true},
+}
