@@ -68,6 +68,13 @@ func TestOneRefusalCostsOnlyItsOwnAddresses(t *testing.T) {
 	}
 }
 
+func TestZoneOfAWildcardIsIgnored(t *testing.T) {
+	f := newFakeCM(t)
+	f.plug("mlx5_0", roce, nil, "10.0.0.1")
+	mustListen(t, "[::%lo]:80", ibv.ListenOptions{})
+	assert.Equal(t, []string{"10.0.0.1"}, f.listening(80))
+}
+
 func TestListenFailsWhenEveryDeviceRefuses(t *testing.T) {
 	newFakeCM(t).plug("erdma_0", iWARP, noIPv6, "10.0.0.1", "fd00::1")
 	for _, addr := range []string{"[::]:80", "[fd00::1]:80"} {

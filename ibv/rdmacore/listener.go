@@ -65,6 +65,9 @@ func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listen
 	if err := ready(thisHost.checkCM); err != nil {
 		return nil, err
 	}
+	if ip := addr.Addr().WithZone(""); ip.IsUnspecified() {
+		addr = withIP(addr, ip)
+	}
 	opts.Backlog = cmp.Or(opts.Backlog, defaultBacklog)
 	l := &listener{opts: opts, nudges: make(chan struct{}, 1), changes: make(chan struct{}, 1), closing: make(chan struct{})}
 	l.changed.L = &l.mu
