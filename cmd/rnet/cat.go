@@ -21,7 +21,8 @@ var catCommand = command{
 Copies standard input to one connection, and the connection to standard output.
 The end of the input half-closes the connection, and the peer's half-close closes
 the output. It exits when both have ended. A failure or a signal resets the
-connection, so the peer cannot take a part for the whole.
+connection, so the peer cannot take a part for the whole. With -listen, a peer
+that resets before it has sent anything, as rnet doctor does, does not count.
 
   rnet cat -listen 127.0.0.1:7000 </dev/null >copy
   rnet cat 127.0.0.1:7000 <file`,
@@ -40,38 +41,47 @@ connection, so the peer cannot take a part for the whole.
 			if !*listen && opts.Allow != nil {
 				return errAllowOnClient
 			}
-			var conn rnet.Conn
 			if *listen {
-				conn, err = acceptOne(inv, *opts, addrs[0])
-			} else {
-				conn, err = opts.Dial(inv.stop, addrs[0])
+				return inv.explain(listenAndCat(inv, *opts, addrs[0], *quit))
 			}
+			conn, err := opts.Dial(inv.stop, addrs[0])
 			if err != nil {
 				return inv.explain(err)
 			}
-			return inv.explain(cat(inv, conn, *quit))
+			in := newInput(os.Stdin, func() {})
+			in.commit()
+			return inv.explain(cat(inv, conn, in, *quit))
 		}
 	},
 }
 
-func acceptOne(inv *invocation, opts endpoint.Options, at endpoint.Address) (rnet.Conn, error) {
+var errProbe = errors.New("the peer reset the connection before it sent anything")
+
+// listenAndCat listens until a connection has proved to be no probe.
+func listenAndCat(inv *invocation, opts endpoint.Options, at endpoint.Address, quit bool) error {
 	ln, err := opts.Listen(inv.stop, at)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer ln.Close()
 	defer context.AfterFunc(inv.stop, func() { _ = ln.Close() })()
 	inv.announce(at.Network, ln)
-	conn, err := ln.Accept()
-	if err != nil {
-		return nil, err
+	in := newInput(os.Stdin, func() { _ = ln.Close() })
+	for {
+		conn, err := ln.Accept()
+		if err != nil {
+			return err
+		}
+		if err := cat(inv, conn.(rnet.Conn), in, quit); !errors.Is(err, errProbe) {
+			return err
+		}
+		inv.log.Info("still waiting", "peer", conn.RemoteAddr().String(), "because", errProbe.Error())
 	}
-	return conn.(rnet.Conn), nil
 }
 
 // cat may return with a copy blocked on a standard file, which nothing can
-// interrupt. The process ends next.
-func cat(inv *invocation, conn rnet.Conn, quit bool) error {
+// interrupt. The process ends next, unless the error is errProbe.
+func cat(inv *invocation, conn rnet.Conn, in *input, quit bool) error {
 	stream := endpoint.NewStream(conn)
 	level := slog.LevelDebug
 	if inv.json {
@@ -84,8 +94,9 @@ func cat(inv *invocation, conn rnet.Conn, quit bool) error {
 	log.Log(inv.stop, level, "connected")
 
 	sent, received := make(chan error, 1), make(chan error, 1)
+	abandon := make(chan struct{})
 	go func() {
-		n, err := copyPlainly(stream, os.Stdin)
+		n, err := in.sendTo(stream, abandon)
 		if err == nil {
 			log.Log(inv.stop, level, "sent", "bytes", n)
 			err = stream.CloseWrite()
@@ -95,8 +106,9 @@ func cat(inv *invocation, conn rnet.Conn, quit bool) error {
 		sent <- err
 	}()
 	go func() {
-		n, err := copyPlainly(os.Stdout, stream)
+		n, err := copyPlainly(committingWriter{os.Stdout, in}, stream)
 		if err == nil {
+			in.commit()
 			log.Log(inv.stop, level, "received", "bytes", n)
 			err = os.Stdout.Close()
 		}
@@ -117,10 +129,20 @@ func cat(inv *invocation, conn rnet.Conn, quit bool) error {
 		case <-inv.stop.Done():
 			err = errInterrupted
 		}
-		if err != nil {
-			stream.Reset()
+		if err == nil {
+			continue
+		}
+		stream.Reset()
+		if !endpoint.IsReset(err) || received != nil || in.committed.Load() {
 			return err
 		}
+		if close(abandon); sent != nil {
+			<-sent
+		}
+		if in.committed.Load() { // by the sender's last chunk
+			return err
+		}
+		return errProbe
 	}
 	if sendErr != nil && !quit {
 		stream.Reset()
@@ -139,5 +161,16 @@ func cat(inv *invocation, conn rnet.Conn, quit bool) error {
 // copyPlainly avoids ReadFrom and WriteTo, whose errors do not tell the file
 // from the connection.
 func copyPlainly(dst io.Writer, src io.Reader) (int64, error) {
-	return io.CopyBuffer(struct{ io.Writer }{dst}, struct{ io.Reader }{src}, make([]byte, 256<<10))
+	return io.CopyBuffer(struct{ io.Writer }{dst}, struct{ io.Reader }{src}, make([]byte, chunkSize))
+}
+
+// A committingWriter commits an input to the peer whose bytes it writes.
+type committingWriter struct {
+	io.Writer
+	in *input
+}
+
+func (w committingWriter) Write(p []byte) (int, error) {
+	w.in.commit()
+	return w.Writer.Write(p)
 }

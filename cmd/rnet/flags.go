@@ -116,7 +116,7 @@ func pathFlags(flags *flag.FlagSet) *endpoint.Options {
 	opts := new(endpoint.Options)
 	define(flags, &opts.Device, "device", "", "use only the RDMA device of this `name`", deviceName)
 	define(flags, &opts.Port, "device-port", "", "use only this `port` of the device", count(1, 255))
-	define(flags, &opts.DialTimeout, "timeout", "10s", "give up connecting after this `duration`", duration(time.Millisecond))
+	define(flags, &opts.DialTimeout, "timeout", "10s", "give up connecting, or waiting for a test to start, after this `duration`", duration(time.Millisecond))
 	return opts
 }
 

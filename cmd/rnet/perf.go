@@ -87,6 +87,7 @@ standard error.
 			if err != nil {
 				return err
 			}
+			p.opts.Log = inv.log
 			return inv.explain(act(inv, addrs))
 		}
 	},

@@ -51,6 +51,7 @@ that -allow admits.`,
 			if !*listen && opts.Allow != nil {
 				return errAllowOnClient
 			}
+			opts.Log = inv.log
 			cfg.Options, cfg.Host = *opts, doctor.Examine(inv.stop)
 			// Without the libraries, listening or connecting fails and says why.
 			if provider, err := rdmacore.New(); err == nil && cfg.Transport == rnet.RDMA {

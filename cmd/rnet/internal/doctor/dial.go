@@ -33,7 +33,8 @@ var fallbackFixes = map[transport.Reason][]string{
 	transport.ReasonUnproven:    {"rnet doctor SERVER:PORT  # the server's own address, with no NAT or proxy between"},
 }
 
-// CheckDial connects to an address, sends nothing, and records the transport.
+// CheckDial connects to an address, sends nothing, and records the transport. It
+// ends with a reset, which no server can take for an empty stream.
 func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoint.Options) {
 	d := &Dial{Address: to.String()}
 	r.Dial = d
@@ -48,7 +49,7 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 		r.problem("dial", Fail, DialFailed, d.Why, fix)
 		return
 	}
-	defer conn.Close()
+	defer endpoint.Reset(conn)
 	d.Transport = rnet.TransportOf(conn).String()
 	detail := fmt.Sprintf("%v gets %s", to, d.Transport)
 	if why := transport.FallbackOf(conn); why != nil {

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet"
@@ -73,6 +74,8 @@ type Options struct {
 	DialTimeout time.Duration
 	// Allow lists the peers that a listener admits. Empty admits all.
 	Allow []netip.Prefix
+	// Log, if set, hears of a server that keeps its client waiting.
+	Log *slog.Logger
 }
 
 // Dial connects to a.
@@ -104,6 +107,12 @@ func (o Options) Admits(peer netip.AddrPort) bool {
 func Reset(conn rnet.Conn) {
 	_ = conn.SetLinger(0)
 	_ = conn.Close()
+}
+
+// IsReset knows Winsock's number too, which package syscall does not map.
+func IsReset(err error) bool {
+	const wsaeConnReset = syscall.Errno(10054)
+	return errors.Is(err, syscall.ECONNRESET) || errors.Is(err, wsaeConnReset)
 }
 
 // Accept passes each connection to take, until ctx ends or ln fails for good.

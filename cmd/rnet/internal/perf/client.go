@@ -3,7 +3,6 @@ package perf
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -27,51 +26,6 @@ const (
 	// Latency times round trips, one at a time on each connection.
 	Latency Mode = "latency"
 )
-
-// A Target is a server, and the way to reach it.
-type Target struct {
-	Name string
-	Dial func(context.Context) (rnet.Conn, error)
-}
-
-// TargetAt returns the server at an address.
-func TargetAt(a endpoint.Address, opts endpoint.Options) Target {
-	return Target{a.String(), func(ctx context.Context) (rnet.Conn, error) { return opts.Dial(ctx, a) }}
-}
-
-// Ask makes a request whose reply is all there is to it.
-func (t Target) Ask(ctx context.Context, req Request) ([]byte, error) {
-	conn, err := t.Dial(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { endpoint.Reset(conn) })()
-	reply, err := Begin(conn, req)
-	if err == nil {
-		leave(conn)
-	}
-	return reply, err
-}
-
-// leave waits until the server has let go of conn, so that conn does not count
-// against the server's limits in the next test.
-func leave(conn rnet.Conn) {
-	_ = conn.CloseWrite()
-	_, _ = conn.Read(make([]byte, 1)) // the test's outcome is known already
-}
-
-// SidePort has the server open a side listener.
-func (t Target) SidePort(ctx context.Context, side Side) (uint16, error) {
-	port, err := t.Ask(ctx, Request{Op: OpSide, Side: side})
-	if err != nil {
-		return 0, err
-	}
-	if len(port) != 2 {
-		return 0, fmt.Errorf("the server gave %.20q for a port", port)
-	}
-	return binary.BigEndian.Uint16(port), nil
-}
 
 // A Trial is one measurement, against all its targets at once.
 type Trial struct {
@@ -118,16 +72,13 @@ func (t Trial) Run(ctx context.Context) (Result, error) {
 	var flows []*flow
 	for _, target := range t.Targets {
 		for range max(t.Parallel, 1) {
-			conn, err := target.Dial(ctx)
+			req := Request{Op: op, Check: t.Check, Start: rand.Uint32(), Size: uint32(t.Size), Duration: t.Duration}
+			conn, _, err := target.Open(ctx, req)
 			if err != nil {
 				return Result{}, err
 			}
 			defer conn.Close()
 			defer context.AfterFunc(ctx, func() { endpoint.Reset(conn) })()
-			req := Request{Op: op, Check: t.Check, Start: rand.Uint32(), Size: uint32(t.Size), Duration: t.Duration}
-			if _, err := Begin(conn, req); err != nil {
-				return Result{}, fmt.Errorf("%s: %w", target.Name, err)
-			}
 			flows = append(flows, &flow{target: target.Name, conn: conn, req: req})
 		}
 	}

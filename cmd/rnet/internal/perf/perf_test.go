@@ -3,6 +3,7 @@ package perf
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"io"
 	"net"
 	"os"
@@ -35,12 +36,10 @@ func serve(t *testing.T, s *Server) Target {
 }
 
 func open(t *testing.T, target Target, req Request) (rnet.Conn, error) {
-	conn, err := target.Dial(t.Context())
-	if err != nil {
-		return nil, err
+	conn, _, err := target.Open(t.Context(), req)
+	if err == nil {
+		t.Cleanup(func() { _ = conn.Close() })
 	}
-	t.Cleanup(func() { _ = conn.Close() })
-	_, err = Begin(conn, req)
 	return conn, err
 }
 
@@ -85,9 +84,10 @@ func TestSilentServerIsNotAwaitedForTheWholeTest(t *testing.T) {
 		defer client.Close()
 		go func() { _, _ = io.Copy(io.Discard, server) }()
 		start := time.Now()
-		_, err := Begin(client, Request{Op: OpSink, Duration: time.Hour})
+		_, err := begin(client, Request{Op: OpSink, Duration: time.Hour}, 3*time.Second)
 		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-		assert.Equal(t, 30*time.Second, time.Since(start))
+		assert.ErrorContains(t, err, "no reply in 3s")
+		assert.Equal(t, 3*time.Second, time.Since(start))
 	})
 }
 
@@ -130,15 +130,23 @@ func TestClientFindsWrongBytes(t *testing.T) {
 
 func TestPeersTextIsQuotedAndBounded(t *testing.T) {
 	read := func(header replyHeader, body string) error {
-		reply, _ := binary.Append(nil, binary.BigEndian, header)
+		reply, _ := binary.Append([]byte(magic), binary.BigEndian, header)
 		_, err := readReply(bytes.NewReader(append(reply, body...)))
 		return err
 	}
-	assert.EqualError(t, read(replyHeader{magic, true, 5}, "\x1b[2J\n"), `the server says "\x1b[2J\n"`)
-	assert.ErrorContains(t, read(replyHeader{magic, false, 1 << 31}, ""), "over the limit")
-	assert.ErrorContains(t, read(replyHeader{}, ""), "not a perf server")
+	assert.EqualError(t, read(replyHeader{true, 5}, "\x1b[2J\n"), `the server says "\x1b[2J\n"`)
+	assert.ErrorContains(t, read(replyHeader{false, 1 << 31}, ""), "over the limit")
 	_, err := readRequest(bytes.NewReader(bytes.Repeat([]byte("\n"), 100)))
 	assert.ErrorContains(t, err, `"\n\n`)
+}
+
+func TestRefusalThatStartsAsItsRequestIsNoEcho(t *testing.T) {
+	request, _ := binary.Append([]byte(magic), binary.BigEndian, Request{Op: OpEcho, Start: 4 << 16})
+	var reply bytes.Buffer
+	_ = writeReply(&reply, nil, errors.New("full"))
+	require.Equal(t, request[:13], reply.Bytes()[:13])
+	_, err := readFirstReply(&reply, request)
+	assert.EqualError(t, err, `the server says "full"`)
 }
 
 func TestQuantiles(t *testing.T) {

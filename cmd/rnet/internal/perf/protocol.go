@@ -6,11 +6,14 @@
 package perf
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"os"
+	"strings"
 	"time"
 )
 
@@ -20,12 +23,13 @@ const (
 	// Patience is how long past its duration a test may take to end.
 	Patience = time.Minute
 
-	// requestTimeout bounds the wait for a request, and for the reply to it.
+	// requestTimeout bounds the wait for a request, and by default for its reply.
 	requestTimeout = 30 * time.Second
 	maxReply       = 256 << 10
 )
 
-var magic = [8]byte{'r', 'n', 'e', 't', 'p', 'r', 'f', '1'}
+// magic starts every request and reply.
+const magic = "rnetprf1"
 
 // An Op is what the server does with a connection.
 type Op uint8
@@ -70,35 +74,72 @@ type Request struct {
 	Duration time.Duration
 }
 
-type framedRequest struct {
-	Magic [8]byte
-	Request
-}
-
-// Begin sends a request and returns the body of the reply. It leaves a deadline
-// that covers the test.
-func Begin(conn net.Conn, req Request) ([]byte, error) {
-	_ = conn.SetDeadline(time.Now().Add(requestTimeout))
+// begin sends a request and returns the body of the reply, which may take as
+// long as wait. It leaves a deadline that covers the test.
+func begin(conn net.Conn, req Request, wait time.Duration) ([]byte, error) {
+	_ = conn.SetDeadline(time.Now().Add(wait))
 	defer func() { _ = conn.SetDeadline(time.Now().Add(req.Duration + Patience)) }()
-	if err := binary.Write(conn, binary.BigEndian, framedRequest{magic, req}); err != nil {
+	request, _ := binary.Append([]byte(magic), binary.BigEndian, req)
+	if _, err := conn.Write(request); err != nil {
 		return nil, fmt.Errorf("the server is full or gone: %w", err)
 	}
-	return readReply(conn)
+	reply, err := readFirstReply(conn, request)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return nil, fmt.Errorf("no reply in %v, so the server is stopped or not rnet's: %w", wait, os.ErrDeadlineExceeded)
+	}
+	return reply, err
 }
 
-func readRequest(r io.Reader) (Request, error) {
-	var framed framedRequest
-	if err := binary.Read(r, binary.BigEndian, &framed); err != nil {
-		return Request{}, err
+// readFirstReply knows an echo of the request, which starts as a reply does and
+// may announce a body that never comes.
+func readFirstReply(r io.Reader, request []byte) ([]byte, error) {
+	var seen bytes.Buffer
+	header, err := readHeader(io.TeeReader(r, &seen))
+	if err != nil {
+		return nil, err
 	}
-	if framed.Magic != magic {
-		return Request{}, fmt.Errorf("not a perf client of this version: it sent %q", framed.Magic[:])
+	if rest, alike := bytes.CutPrefix(request, seen.Bytes()); alike {
+		seen.Reset()
+		// A true reply that starts so is a refusal, after which the server closes.
+		if _, _ = io.CopyN(&seen, r, int64(len(rest))); bytes.Equal(seen.Bytes(), rest) {
+			return nil, errors.New("not a perf server: it echoes what it is sent")
+		}
+		r = io.MultiReader(&seen, r)
 	}
-	return framed.Request, nil
+	return header.readBody(r)
+}
+
+// readMagic fails at the first wrong byte, since a stranger may send no more.
+func readMagic(r io.Reader, peer string) error {
+	got := make([]byte, len(magic))
+	for have := 0; have < len(got); {
+		n, err := r.Read(got[have:])
+		if have += n; !strings.HasPrefix(magic, string(got[:have])) {
+			return strangerError{peer, got[:have]}
+		} else if err != nil && have < len(got) {
+			return err
+		}
+	}
+	return nil
+}
+
+type strangerError struct {
+	peer string
+	sent []byte
+}
+
+func (e strangerError) Error() string {
+	return fmt.Sprintf("not a perf %s of this version: it sent %q", e.peer, e.sent)
+}
+
+func readRequest(r io.Reader) (req Request, err error) {
+	if err = readMagic(r, "client"); err == nil {
+		err = binary.Read(r, binary.BigEndian, &req)
+	}
+	return req, err
 }
 
 type replyHeader struct {
-	Magic  [8]byte
 	Failed bool
 	Length uint32
 }
@@ -108,19 +149,30 @@ func writeReply(w io.Writer, body []byte, failure error) error {
 	if failure != nil {
 		body = []byte(failure.Error())
 	}
-	reply, _ := binary.Append(nil, binary.BigEndian, replyHeader{magic, failure != nil, uint32(len(body))})
+	reply, _ := binary.Append([]byte(magic), binary.BigEndian, replyHeader{failure != nil, uint32(len(body))})
 	_, err := w.Write(append(reply, body...))
 	return errors.Join(failure, err)
 }
 
 func readReply(r io.Reader) ([]byte, error) {
-	var header replyHeader
-	if err := binary.Read(r, binary.BigEndian, &header); err != nil {
-		return nil, fmt.Errorf("no reply, so the server is full, gone or not rnet's: %w", err)
+	header, err := readHeader(r)
+	if err != nil {
+		return nil, err
 	}
-	if header.Magic != magic {
-		return nil, fmt.Errorf("not a perf server of this version: it sent %q", header.Magic[:])
+	return header.readBody(r)
+}
+
+func readHeader(r io.Reader) (header replyHeader, err error) {
+	if err = readMagic(r, "server"); err == nil {
+		err = binary.Read(r, binary.BigEndian, &header)
 	}
+	if err != nil && !errors.As(err, new(strangerError)) {
+		err = fmt.Errorf("no reply, so the server is full, gone or not rnet's: %w", err)
+	}
+	return header, err
+}
+
+func (header replyHeader) readBody(r io.Reader) ([]byte, error) {
 	if header.Length > maxReply {
 		return nil, fmt.Errorf("the server's reply of %d bytes is over the limit of %d", header.Length, maxReply)
 	}

@@ -87,7 +87,7 @@ func (s *Server) accept(ctx context.Context, ln net.Listener) error {
 func (s *Server) answer(ctx context.Context, conn rnet.Conn) error {
 	_ = conn.SetDeadline(time.Now().Add(requestTimeout))
 	req, err := readRequest(conn)
-	if errors.Is(err, io.EOF) {
+	if errors.Is(err, io.EOF) || endpoint.IsReset(err) {
 		return nil // a probe, such as doctor's
 	} else if err != nil {
 		return writeReply(conn, nil, err)

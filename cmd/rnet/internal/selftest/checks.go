@@ -12,7 +12,6 @@ import (
 	"net"
 	"os"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet"
@@ -54,14 +53,13 @@ func runCheck(ctx context.Context, target perf.Target, cfg *Config, check func(*
 }
 
 func (s *session) open(req perf.Request) (rnet.Conn, error) {
-	conn, err := s.target.Dial(s.ctx)
+	conn, _, err := s.target.Open(s.ctx, req)
 	if err != nil {
 		return nil, err
 	}
 	s.conns = append(s.conns, conn)
 	context.AfterFunc(s.ctx, func() { endpoint.Reset(conn) })
-	_, err = perf.Begin(conn, req)
-	return conn, err
+	return conn, nil
 }
 
 // roundTrip has a mirror return the next n bytes of the pattern.
@@ -186,7 +184,7 @@ func (s *session) reset() error {
 	if _, err = conn.Write([]byte{0}); err == nil {
 		_, err = conn.Read(make([]byte, 1))
 	}
-	if !isReset(err) {
+	if !endpoint.IsReset(err) {
 		return unexpected("a read from a peer that resets", err, "ECONNRESET")
 	}
 	return nil
@@ -239,10 +237,4 @@ func (s *session) manyConnections() error {
 	}
 	running.Wait()
 	return cmp.Or(errs...)
-}
-
-// isReset knows Winsock's number too, which package syscall does not map.
-func isReset(err error) bool {
-	const wsaeConnReset = syscall.Errno(10054)
-	return errors.Is(err, syscall.ECONNRESET) || errors.Is(err, wsaeConnReset)
 }
