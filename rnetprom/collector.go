@@ -2,7 +2,8 @@
 //
 //	prometheus.MustRegister(rnetprom.NewCollector())
 //
-// Series are per device, not per connection, so there are few of them.
+// Series are per device, not per connection, so there are few of them. Each
+// exists at zero before its first event, which rate() would otherwise miss.
 // docs/operating.md lists them.
 package rnetprom
 
@@ -39,9 +40,13 @@ var (
 )
 
 // NewCollector returns a collector of the process's [rnet.ReadStats].
-func NewCollector() prometheus.Collector { return collector{} }
+func NewCollector() prometheus.Collector { return collector{rnet.ReadStats, "/sys/class/infiniband"} }
 
-type collector struct{}
+type collector struct {
+	read func() rnet.Stats
+	// adapterDir has an entry for each of the host's adapters.
+	adapterDir string
+}
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
@@ -53,9 +58,9 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 	}
 }
 
-func (collector) Collect(out chan<- prometheus.Metric) {
-	stats := rnet.ReadStats()
-	for _, device := range stats.Devices {
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	stats := c.read()
+	for _, device := range c.withUnused(stats.Devices) {
 		collectDevice(out, device)
 	}
 	for reason, n := range stats.Fallbacks {
@@ -91,7 +96,7 @@ func collectDevice(out chan<- prometheus.Metric, d rnet.DeviceStats) {
 	counter(updatesDesc, d.UpdatesAlone, "alone")
 	counter(updatesDesc, d.UpdatesPiggybacked, "piggybacked")
 	counter(completionsDesc, d.Completions)
-	for status, n := range d.FailedCompletions {
+	for status, n := range everyFailure(d.FailedCompletions) {
 		counter(failuresDesc, n, status)
 	}
 	counter(wakeupsDesc, d.Wakeups)
