@@ -13,5 +13,7 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # .ci/compat compares with the release
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
