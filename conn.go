@@ -3,7 +3,9 @@ package rnet
 import (
 	"io"
 	"net"
+	"reflect"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet/rsock"
@@ -37,8 +39,11 @@ var (
 // interleaves; other connections get what [net.Buffers] gives them. It does not
 // change buffers.
 func WriteBuffers(conn net.Conn, buffers [][]byte) (int64, error) {
-	if lending, ok := conn.(*LendingConn); ok {
+	if lending, ok := conn.(*LendingConn); ok && lending != nil {
 		conn = lending.NetConn()
+	}
+	if value := reflect.ValueOf(conn); conn == nil || value.Kind() == reflect.Pointer && value.IsNil() {
+		return 0, syscall.EINVAL // as from a nil *net.TCPConn
 	}
 	if vectored, ok := conn.(interface {
 		WriteBuffers(buffers [][]byte) (int64, error)

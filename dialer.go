@@ -29,9 +29,10 @@ type Dialer struct {
 	KeepAliveConfig net.KeepAliveConfig
 	// Resolver looks up names. Nil means net.DefaultResolver.
 	Resolver *net.Resolver
-	// Control and ControlContext see the kernel's socket before it connects.
-	// What they set does not reach shm or RDMA, and on those networks they are
-	// not called.
+	// Control and ControlContext see the kernel's socket before any transport
+	// contacts the address, and an error ends the dial. An option that steers or
+	// signs packets, such as SO_MARK, keeps the connection on kernel TCP. On the
+	// networks rdma and shm they see a TCP socket that is never connected.
 	Control        func(network, address string, c syscall.RawConn) error
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 
@@ -64,7 +65,8 @@ type Dialer struct {
 	// be called concurrently, and more than once in a dial.
 	FabricAddr func(host netip.Addr) netip.Addr
 	// NegotiationTimeout bounds each wait for the peer while network tcp
-	// chooses a transport. Zero means 2 s.
+	// chooses a transport. Zero means 2 s, and 300 ms for a host that has never
+	// answered over RDMA.
 	NegotiationTimeout time.Duration
 }
 

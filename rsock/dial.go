@@ -23,13 +23,13 @@ func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*
 	if err != nil {
 		return nil, err
 	}
-	return connect()
+	return connect(ctx)
 }
 
 // PrepareDial is [Stack.Dial] in two steps, for a caller that times the peer. It
 // finds the route and sets up this end. connect sends the request and waits for
-// the answer. It must be called once, from any goroutine, and ctx covers it too.
-func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (connect func() (*Conn, error), err error) {
+// the answer. It must be called once, from any goroutine.
+func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (connect func(context.Context) (*Conn, error), err error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
@@ -43,15 +43,16 @@ func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialCon
 	if err != nil {
 		return nil, explainDialError(err)
 	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	c, err := s.newConn(ctx, cancel, endpoint, cfg.Config, bytes.Clone(cfg.Tag))
+	setup, fail := context.WithCancelCause(context.Background())
+	c, err := s.newConn(ctx, fail, endpoint, cfg.Config, bytes.Clone(cfg.Tag))
 	if err != nil {
-		cancel(nil)
 		_ = endpoint.Close()
 		return nil, err
 	}
-	return func() (*Conn, error) {
-		defer cancel(nil)
+	return func(ctx context.Context) (*Conn, error) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(setup, cancel)()
 		// Once the opening message is out, the peer may write and close at any
 		// time. That is for Read to report.
 		err := c.connect(ctx)

@@ -3,9 +3,12 @@ package transport
 import (
 	"context"
 	"errors"
+	"math"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
+	"syscall"
 )
 
 // addrPortOf returns a TCP address with IPv4 unmapped, or zero for any other.
@@ -29,15 +32,40 @@ func isWildcard(addr *net.TCPAddr) bool {
 func isIPv4(addr *net.TCPAddr) bool { return addr.IP.To4() != nil }
 
 // target returns where a dial of addr leads: a wildcard means this host.
-func target(nw network, addr *net.TCPAddr) netip.AddrPort {
+func (d *dialer) target(addr *net.TCPAddr) netip.AddrPort {
 	ap := addrPortOf(addr)
 	switch {
 	case !isWildcard(addr):
 		return ap
-	case nw.family == "6" || ap.Addr().Is6():
+	case !isWildcard(d.local) && isIPv4(d.local):
+		return netip.AddrPortFrom(addrPortOf(d.local).Addr(), ap.Port())
+	case d.network.family == "6" || ap.Addr().Is6() || !isWildcard(d.local):
 		return netip.AddrPortFrom(netip.IPv6Loopback(), ap.Port())
 	}
 	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), ap.Port())
+}
+
+// literal spells addr so that package net parses it back, which it does not
+// for IPv4 with a zone.
+func literal(addr *net.TCPAddr) string {
+	if addr.Zone != "" && isIPv4(addr) {
+		return netip.AddrPortFrom(netip.AddrFrom16([16]byte(addr.IP.To16())).WithZone(addr.Zone), uint16(addr.Port)).String()
+	}
+	return addr.String()
+}
+
+// checkLocal returns the error of binding a LocalAddr that is out of range.
+func (d *dialer) checkLocal() error {
+	switch {
+	case d.local == nil:
+	case len(d.local.IP) > 0 && !isIPv4(d.local) && (d.network.family == "4" || d.network.family == "" && len(d.local.IP) <= net.IPv4len):
+		return &net.AddrError{Err: "non-IPv4 address", Addr: d.local.IP.String()}
+	case len(d.local.IP) > 0 && d.local.IP.To16() == nil:
+		return &net.AddrError{Err: "non-IPv6 address", Addr: d.local.IP.String()}
+	case d.local.Port < 0 || d.local.Port > math.MaxUint16:
+		return os.NewSyscallError("bind", syscall.EINVAL)
+	}
+	return nil
 }
 
 // routeSource returns the address from which the kernel would reach dst.
@@ -123,7 +151,7 @@ func resolve(ctx context.Context, r *net.Resolver, nw network, address string) (
 
 func lookup(ctx context.Context, r *net.Resolver, nw network, host string) ([]net.IPAddr, error) {
 	// Only LookupIPAddr keeps zones, and only LookupIP can leave out the AAAA query.
-	if nw.family != "4" {
+	if _, err := netip.ParseAddr(host); err == nil || nw.family != "4" {
 		return r.LookupIPAddr(ctx, host)
 	}
 	ips, err := r.LookupIP(ctx, "ip4", host)
@@ -155,7 +183,7 @@ func (d *dialer) candidates(ctx context.Context, address string) ([]*net.TCPAddr
 	}
 	if !isWildcard(d.local) {
 		addrs = slices.DeleteFunc(addrs, func(addr *net.TCPAddr) bool {
-			return !isWildcard(addr) && isIPv4(addr) != isIPv4(d.local)
+			return !isWildcard(addr) && (isIPv4(addr) != isIPv4(d.local) || d.local.IP.To16() == nil)
 		})
 		if len(addrs) == 0 {
 			return nil, noSuitableAddress(d.local.String())

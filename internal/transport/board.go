@@ -10,20 +10,26 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/wire"
 	"github.com/rsock-go/rnet/rsock"
 )
 
+// These end a negotiation only before the proof, while TCP is still sure to be
+// the dialer's carrier.
 const (
 	// noticeLifetime bounds everything from the announcement to the proof.
 	noticeLifetime = 10 * time.Second
 	// streamGrace bounds how long a TCP connection waits for its stream. That
-	// comes first, unless its handshake failed after the notice went up.
+	// comes first, unless its handshake has stalled.
 	streamGrace = 2 * time.Second
-	// echoTimeout bounds the wait for the dialer's choice after the proof.
-	echoTimeout = 30 * time.Second
 )
 
-var errUndecided = errors.New("the client did not answer the proof")
+var (
+	errUndecided = errors.New("the client did not answer the proof")
+	errNoStream  = errors.New("its stream never opened")
+	errExpired   = errors.New("it expired")
+	errReplaced  = errors.New("a newer one replaced it")
+)
 
 // An arrival identifies the stream of an announcement.
 type arrival struct {
@@ -39,35 +45,46 @@ type notice struct {
 	stream chan *rsock.Conn
 	tcp    chan *net.TCPConn
 	// dismiss ends the negotiation if no proof has been written.
-	dismiss context.CancelFunc
+	dismiss context.CancelCauseFunc
 }
 
 // post judges a request and puts it on the board. It runs before the dialer
 // hears an answer, so the notice is there before the TCP connection can be.
-func (l *listener) post(kind Kind, req rsock.Request) bool {
+func (l *listener) post(kind Kind, req rsock.Request) (abandoned func(), refusal error) {
 	a, err := decodeAnnouncement(req.Tag)
-	if err != nil || !l.speaksFor(kind, req.Remote, a.flow.source) || !l.cfg.admits(a.flow.source) {
-		return false
+	switch {
+	case err != nil:
+		return nil, err
+	case !l.speaksFor(kind, req.Remote, a.flow.source):
+		return nil, wire.RefusedOfferSource
+	case !l.cfg.admits(a.flow.source):
+		return nil, wire.RefusedFilter
 	}
 	key := arrival{a, kind, canonical(req.Remote)}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.closed || len(l.ready)+l.negotiating >= l.backlog || l.arriving[key] != nil {
-		return false
+	switch {
+	case l.closed:
+		return nil, net.ErrClosed
+	case len(l.ready)+l.negotiating >= l.backlog:
+		return nil, wire.RefusedBacklog
+	case l.arriving[key] != nil:
+		return nil, fmt.Errorf("announcement made twice: %w", wire.RefusedHandshake)
 	}
 	if stale := l.board[a.flow]; stale != nil {
-		stale.dismiss()
+		stale.dismiss(errReplaced)
 	}
-	ctx, cancel := context.WithTimeout(l.ctx, l.noticeLifetime)
-	n := &notice{key, make(chan *rsock.Conn, 1), make(chan *net.TCPConn, 1), cancel}
+	ctx, dismiss := context.WithCancelCause(l.ctx)
+	n := &notice{key, make(chan *rsock.Conn, 1), make(chan *net.TCPConn, 1), dismiss}
 	l.board[a.flow], l.arriving[key] = n, n
 	l.negotiating++
 	l.wanted.Signal()
 	l.workers.Go(func() {
-		defer cancel()
+		defer dismiss(nil)
+		defer afterRunning(l.host.noticeLifetime, func() { dismiss(errExpired) })()
 		l.negotiate(ctx, n)
 	})
-	return true
+	return func() { dismiss(errNoStream) }, nil
 }
 
 // speaksFor reports whether the stream's peer is on the host that has the
@@ -75,7 +92,7 @@ func (l *listener) post(kind Kind, req rsock.Request) bool {
 func (l *listener) speaksFor(kind Kind, peer, source netip.AddrPort) bool {
 	if kind == SHM {
 		// An shm peer names its own address, but is known to be on this host.
-		return isLocal(source)
+		return l.routes.isLocal(source)
 	}
 	return sameHost(peer, source) || sameHost(peer, l.cfg.addrOn(kind, source))
 }
@@ -116,9 +133,9 @@ func (l *listener) match(tcp *net.TCPConn) bool {
 
 // negotiate ends with at most one connection in the queue.
 func (l *listener) negotiate(ctx context.Context, n *notice) {
-	stream, tcp, err := n.meet(ctx)
+	stream, tcp, err := l.meet(ctx, n)
 	if err == nil {
-		err = n.prove(l.ctx, stream, tcp)
+		err = l.prove(n, stream, tcp)
 	}
 	if err == nil {
 		takeAddrs(stream, l.network, tcp)
@@ -144,8 +161,7 @@ func (l *listener) negotiate(ctx context.Context, n *notice) {
 	case errors.Is(err, errUndecided):
 		reset(tcp) // the dialer may have switched, so TCP is not safe either
 	default:
-		err = fmt.Errorf("the client's offer came to nothing: %w", err)
-		l.keep(tcp, &Fallback{[]cause{{kind: n.kind, reason: ReasonUnproven, err: err}}})
+		l.keep(tcp, &Fallback{[]cause{causeOfUnproven(n.kind, "the client's offer came to nothing", err)}})
 	}
 }
 
@@ -163,24 +179,15 @@ func (l *listener) retire(n *notice, won *rsock.Conn) {
 	l.negotiating--
 	if won != nil {
 		l.ready = append(l.ready, won)
-		l.acceptable.Signal()
+		l.accepts.Wake()
 	}
 }
 
 // meet waits for both connections, and for the dialer's leave to write the
 // proof. On failure it returns those that it has taken from n.
-func (n *notice) meet(ctx context.Context) (stream *rsock.Conn, tcp *net.TCPConn, err error) {
-	var overdue <-chan time.Time
-	for stream == nil {
-		select {
-		case stream = <-n.stream:
-		case tcp = <-n.tcp:
-			overdue = time.After(streamGrace)
-		case <-overdue:
-			return nil, tcp, errors.New("its stream never opened")
-		case <-ctx.Done():
-			return nil, tcp, ctx.Err()
-		}
+func (l *listener) meet(ctx context.Context, n *notice) (stream *rsock.Conn, tcp *net.TCPConn, err error) {
+	if stream, tcp = l.awaitStream(ctx, n); stream == nil {
+		return nil, tcp, context.Cause(ctx)
 	}
 	defer interruptWhenDone(ctx, stream)()
 
@@ -194,6 +201,12 @@ func (n *notice) meet(ctx context.Context) (stream *rsock.Conn, tcp *net.TCPConn
 			return stream, nil, cmp.Or(err, errors.New("the client asked for the proof too soon"))
 		}
 	}
+	if n.kind == RDMA && l.host.underIPsec(l.routes, tcp) {
+		if send(stream, msgIPsec) == nil {
+			<-leave // the dialer resets the stream once it has heard
+		}
+		return stream, tcp, errIPsec
+	}
 	if err = send(stream, msgMatched); err != nil {
 		return stream, tcp, err
 	}
@@ -203,12 +216,32 @@ func (n *notice) meet(ctx context.Context) (stream *rsock.Conn, tcp *net.TCPConn
 	return stream, tcp, err
 }
 
+// awaitStream also returns the TCP connection, if that comes first.
+func (l *listener) awaitStream(ctx context.Context, n *notice) (stream *rsock.Conn, tcp *net.TCPConn) {
+	for {
+		select {
+		case stream = <-n.stream:
+			return stream, tcp
+		case tcp = <-n.tcp:
+			defer afterRunning(l.host.streamGrace, func() { n.dismiss(errNoStream) })()
+		case <-ctx.Done():
+			return nil, tcp
+		}
+	}
+}
+
 // prove writes the proof and waits for the dialer's choice: the nonce, which
 // only the TCP peer has seen, or the end of the stream.
-func (n *notice) prove(ctx context.Context, stream *rsock.Conn, tcp *net.TCPConn) error {
-	ctx, cancel := context.WithTimeout(ctx, echoTimeout)
-	defer cancel()
-	defer interruptWhenDone(ctx, stream)()
+//
+// The dialer may now commit to either carrier, write and close, unheard by a
+// listener that is stopped or slow. So no timer ends this wait. Keepalive ends
+// it if the dialer's host has died.
+func (l *listener) prove(n *notice, stream *rsock.Conn, tcp *net.TCPConn) error {
+	defer interruptWhenDone(l.ctx, stream)()
+	if cfg := l.cfg.Stream; cfg.KeepAlive < 0 && !cfg.KeepAliveConfig.Enable {
+		_ = stream.SetKeepAlive(true)
+		defer func() { _ = stream.SetKeepAlive(false) }()
+	}
 
 	var nonce [nonceSize]byte
 	_, _ = rand.Read(nonce[:]) // never fails
@@ -217,7 +250,7 @@ func (n *notice) prove(ctx context.Context, stream *rsock.Conn, tcp *net.TCPConn
 		return errors.Join(errUndecided, err)
 	}
 	err := expect(stream, nonce[:]...)
-	if err != nil && ctx.Err() != nil {
+	if err != nil && l.ctx.Err() != nil {
 		return errUndecided
 	}
 	return err

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"time"
 )
@@ -15,8 +14,10 @@ import (
 func (o *offer) finish(ctx context.Context) (net.Conn, error) {
 	var proof *proofReader
 	if o.stream != nil {
+		step := o.step(ctx)
+		defer step.cancel()
 		var err error
-		if proof, err = o.confirm(ctx); err == nil {
+		if proof, err = o.confirm(step); err == nil {
 			o.remember()
 			return o.switchOver(ctx), nil
 		}
@@ -24,8 +25,9 @@ func (o *offer) finish(ctx context.Context) (net.Conn, error) {
 			o.abandon()
 			return nil, o.opError(o.addr, fatal)
 		}
-		err = fmt.Errorf("whoever took the offer did not prove to be the TCP peer: %w", err)
-		o.withdraw(cause{kind: o.kind, reason: ReasonUnproven, err: err})
+		c := causeOfUnproven(o.kind, "whoever took the offer did not prove to be the TCP peer", err)
+		c.waited = step.spent(err)
+		o.withdraw(c)
 	}
 	o.remember()
 	if o.excluded[TCP] != nil {
@@ -40,29 +42,22 @@ func (o *offer) finish(ctx context.Context) (net.Conn, error) {
 	return o.tcp, nil
 }
 
-// remember runs only once TCP has connected: an outage of the whole host says
-// nothing about its transports.
-func (o *offer) remember() {
-	for _, c := range o.tried {
-		o.host.failures.record(o.destination(c.kind), c, time.Now())
-	}
-	if o.stream != nil {
-		o.host.failures.forget(o.destination(o.kind))
-	}
-}
-
 // confirm runs the exchange up to the echo of the nonce, which commits both
 // ends. It returns a reader as soon as a proof may be on its way.
 func (o *offer) confirm(ctx context.Context) (*proofReader, error) {
 	if flowOf(addrPortOf(o.tcp.LocalAddr()), addrPortOf(o.tcp.RemoteAddr())) != o.announced.flow {
 		return nil, errors.New("the TCP connection took another route than was announced")
 	}
-	ctx, cancel := o.step(ctx)
-	defer cancel()
 	defer interruptWhenDone(ctx, o.stream, o.tcp)()
 
 	if err := expect(o.stream, msgMatched); err != nil {
 		return nil, err
+	}
+	if o.protected {
+		if send(o.stream, msgIPsec) == nil {
+			_, _ = o.stream.Read(make([]byte, 1)) // the listener resets it once it has heard
+		}
+		return nil, errIPsec
 	}
 	proof := &proofReader{tcp: o.tcp, marker: o.announced.marker}
 	if err := send(o.stream, msgProve); err != nil {
@@ -89,14 +84,14 @@ func (o *offer) confirm(ctx context.Context) (*proofReader, error) {
 // resetting TCP, so that Accept sees dials in their order. The choice is made
 // already, whatever ends the wait.
 func (o *offer) switchOver(ctx context.Context) net.Conn {
-	ctx, cancel := o.step(ctx)
-	defer cancel()
-	stop := interruptWhenDone(ctx, o.tcp)
+	step := o.step(ctx)
+	defer step.cancel()
+	stop := interruptWhenDone(step, o.tcp)
 	_, _ = o.tcp.Read(make([]byte, 1))
 	stop()
 	takeAddrs(o.stream, o.network, o.tcp)
 	reset(o.tcp)
-	return &switchedConn{o.stream, o.port}
+	return holdPort(o.stream, o.port)
 }
 
 // interruptWhenDone fails calls on conns once ctx ends. After stop has returned

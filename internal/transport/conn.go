@@ -2,6 +2,9 @@ package transport
 
 import (
 	"net"
+	"reflect"
+	"runtime"
+	"syscall"
 	"weak"
 
 	"github.com/rsock-go/rnet/rsock"
@@ -10,9 +13,13 @@ import (
 // maxWrappers ends the search through a wrapper that returns itself.
 const maxWrappers = 64
 
-// innermost follows NetConn methods, such as that of *tls.Conn.
+// innermost follows NetConn methods, such as that of *tls.Conn. A nil pointer
+// of any type wraps nothing.
 func innermost(conn net.Conn) net.Conn {
 	for range maxWrappers {
+		if value := reflect.ValueOf(conn); value.Kind() == reflect.Pointer && value.IsNil() {
+			return nil
+		}
 		wrapper, ok := conn.(interface{ NetConn() net.Conn })
 		if !ok {
 			break
@@ -28,7 +35,7 @@ func StreamOf(conn net.Conn) *rsock.Conn {
 	switch conn := innermost(conn).(type) {
 	case *rsock.Conn:
 		return conn
-	case *switchedConn:
+	case *holdingConn:
 		return conn.Conn
 	}
 	return nil
@@ -61,17 +68,26 @@ func FallbackOf(conn net.Conn) *Fallback {
 	return why
 }
 
-// A switchedConn is a dialed stream that goes by the addresses of the TCP
-// connection it replaced. It keeps their source port taken, since servers tell
-// their clients apart by address.
-type switchedConn struct {
+// A holdingConn is a stream that holds something else until Close.
+type holdingConn struct {
 	*rsock.Conn
-	port *reservedPort
+	release func() // may be called twice
 }
 
-func (c *switchedConn) Close() error {
-	defer c.port.release()
+func (c *holdingConn) Close() error {
+	defer c.release()
 	return c.Conn.Close()
+}
+
+// holdPort keeps the source port of the TCP connection that stream replaced,
+// since servers tell their clients apart by address.
+func holdPort(stream *rsock.Conn, port *reservedPort) *holdingConn {
+	// The stream, unlike its wrapper, is in use for as long as a call is blocked.
+	cleanup := runtime.AddCleanup(stream, (*reservedPort).release, port)
+	return &holdingConn{stream, func() {
+		cleanup.Stop()
+		port.release()
+	}}
 }
 
 type lingerer interface {
@@ -90,4 +106,11 @@ func takeAddrs(stream *rsock.Conn, nw network, tcp *net.TCPConn) {
 	local, _ := tcp.LocalAddr().(*net.TCPAddr)
 	remote, _ := tcp.RemoteAddr().(*net.TCPAddr)
 	stream.Rename(nw.name, local, remote)
+}
+
+// control runs f on a socket, unless it is closed.
+func control(socket syscall.Conn, f func(fd int)) {
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { f(int(fd)) })
+	}
 }

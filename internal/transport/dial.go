@@ -3,11 +3,10 @@ package transport
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net"
-	"net/netip"
+	"syscall"
 	"time"
-
-	"github.com/rsock-go/rnet/rsock"
 )
 
 const (
@@ -19,10 +18,10 @@ const (
 // A dialer is one call of Dial.
 type dialer struct {
 	DialConfig
-	host     *Host
-	network  network
-	excluded exclusions
-	local    *net.TCPAddr // Net.LocalAddr, or nil
+	placement
+	network network
+	trace   connectTrace
+	local   *net.TCPAddr // Net.LocalAddr, or nil
 }
 
 // An attempt has reached one address, and may yet lose to another.
@@ -34,6 +33,9 @@ type attempt interface {
 
 // Dial is net.Dialer.DialContext over every transport.
 func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net.Conn, error) {
+	if ctx == nil {
+		panic("nil context") // as package net does
+	}
 	nw, ours := parseNetwork(networkName)
 	if !ours {
 		return cfg.Net.DialContext(ctx, networkName, address)
@@ -46,15 +48,23 @@ func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net
 	cfg.Net.Deadline, cfg.Net.Timeout = time.Time{}, 0
 
 	d := &dialer{DialConfig: cfg, network: nw}
-	addrs, err := d.prepare(ctx, address)
+	ctx, d.trace = takeConnectTrace(ctx)
+	addrs, err := d.plan(ctx, address)
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: nw.name, Err: err}
+	}
+	if d.lease != nil {
+		defer d.lease.hold()()
 	}
 	winner, err := d.race(ctx, addrs)
 	if err != nil {
 		return nil, err
 	}
-	return winner.finish(ctx)
+	conn, err := winner.finish(ctx)
+	if err == nil && d.lease != nil {
+		conn = d.lease.conn(conn)
+	}
+	return conn, err
 }
 
 func earliest(deadline time.Time, timeout time.Duration) time.Time {
@@ -64,22 +74,20 @@ func earliest(deadline time.Time, timeout time.Duration) time.Time {
 	return deadline
 }
 
-func (d *dialer) prepare(ctx context.Context, address string) (addrs []*net.TCPAddr, err error) {
-	if d.excluded, err = d.check(d.network); err != nil {
+// plan checks the options, and returns the addresses to dial.
+func (d *dialer) plan(ctx context.Context, address string) ([]*net.TCPAddr, error) {
+	excluded, err := d.check(d.network)
+	if err != nil {
 		return nil, err
 	}
-	if d.host, err = hostOf(ctx); err != nil {
+	if d.placement, err = place(ctx, d.network, excluded, &d.Stream); err != nil {
 		return nil, err
 	}
 	return d.candidates(ctx, address)
 }
 
 func (d *dialer) opError(addr *net.TCPAddr, err error) error {
-	op := &net.OpError{Op: "dial", Net: d.network.name, Addr: addr, Err: err}
-	if d.local != nil {
-		op.Source = d.local
-	}
-	return op
+	return &net.OpError{Op: "dial", Net: d.network.name, Source: d.Net.LocalAddr, Addr: addr, Err: err}
 }
 
 // race tries the first address's family, and after a head start the other one
@@ -132,13 +140,17 @@ func (d *dialer) inTurn(ctx context.Context, addrs []*net.TCPAddr) (attempt, err
 		if err := contextError(ctx); err != nil {
 			return nil, d.opError(addr, err)
 		}
-		reached, err := d.reach(ctx, addr, len(addrs)-i)
+		reached, err := d.trace.around(d.network.name, addr, func() (attempt, error) {
+			reached, err := d.reach(ctx, addr, len(addrs)-i)
+			if err != nil {
+				return nil, d.opError(addr, err)
+			}
+			return reached, nil
+		})
 		if err == nil {
 			return reached, nil
 		}
-		if firstErr == nil {
-			firstErr = d.opError(addr, err)
-		}
+		firstErr = cmp.Or(firstErr, err)
 	}
 	return nil, firstErr
 }
@@ -155,26 +167,31 @@ func (d *dialer) reach(ctx context.Context, addr *net.TCPAddr, remaining int) (a
 	return d.direct(ctx, addr)
 }
 
-// direct connects on the one transport that the network names.
-func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (attempt, error) {
-	stack, err := d.host.Stack(d.network.kind)
-	if err != nil {
-		return nil, err
+type controlFunc func(ctx context.Context, network, address string, raw syscall.RawConn) error
+
+// runControl calls whichever Control the program has set.
+func (d *dialer) runControl(ctx context.Context, network, address string, raw syscall.RawConn) error {
+	if d.Net.ControlContext != nil {
+		return d.Net.ControlContext(ctx, network, address, raw)
 	}
-	source := addrPortOf(d.local)
-	if isWildcard(d.local) {
-		source = netip.AddrPortFrom(netip.Addr{}, source.Port())
-	}
-	dst := d.addrOn(d.network.kind, target(d.network, addr))
-	stream, err := stack.Dial(ctx, dst, rsock.DialConfig{Config: d.Stream, Source: source})
-	if err != nil {
-		return nil, cmp.Or(contextError(ctx), err)
-	}
-	return directAttempt{stream}, nil
+	return d.Net.Control(network, address, raw)
 }
 
-type directAttempt struct{ stream *rsock.Conn }
-
-func (a directAttempt) finish(context.Context) (net.Conn, error) { return a.stream, nil }
-
-func (a directAttempt) abandon() { reset(a.stream) }
+// dialKernel has package net dial addr and nothing else, with hook in place of
+// the program's Control. Its error is bare.
+func (d *dialer) dialKernel(ctx context.Context, addr, local *net.TCPAddr, hook controlFunc) (*net.TCPConn, error) {
+	kernel := d.Net
+	kernel.LocalAddr, kernel.FallbackDelay = nil, -1
+	if local != nil {
+		kernel.LocalAddr = local
+	}
+	kernel.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
+		if addr.IP.Equal(net.IPv6unspecified) && address != addr.String() {
+			return errors.ErrUnsupported // net follows :: with 0.0.0.0, which has a turn of its own
+		}
+		return hook(ctx, network, address, raw)
+	}
+	conn, err := kernel.DialContext(ctx, d.network.tcp(), literal(addr))
+	tcp, _ := conn.(*net.TCPConn)
+	return tcp, bare(err)
+}

@@ -18,11 +18,18 @@ const (
 )
 
 type destination struct {
-	kind Kind
-	addr netip.AddrPort
+	netns uint64
+	kind  Kind
+	addr  netip.AddrPort
 	// device and port are those that the dialer asked for: another may work.
 	device string
 	port   int
+}
+
+// host stands for every port of the destination's address.
+func (d destination) host() destination {
+	d.addr = netip.AddrPortFrom(d.addr.Addr(), 0)
+	return d
 }
 
 type failure struct {
@@ -37,21 +44,32 @@ type failureMemory struct {
 	table map[destination]failure
 }
 
-// slow reports whether a failure for this reason makes a dial wait.
-func (r Reason) slow() bool { return r == ReasonUnanswered || r == ReasonUnproven }
+func (c cause) slow() bool { return c.waited > 0 }
 
-// recall returns the failure that still keeps dials away from dst.
-func (m *failureMemory) recall(dst destination, now time.Time) (cause, bool) {
+// covers reports whether a dial that would wait so long has little to gain over
+// the one that failed. So an impatient dial never speaks for a patient one.
+func (c cause) covers(wait time.Duration) bool { return !c.slow() || wait/2 <= c.waited }
+
+// recall returns the failure that still keeps a dial with this wait away from dst.
+func (m *failureMemory) recall(dst destination, wait time.Duration, now time.Time) (cause, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	f := m.table[dst]
 	f.cause.remembered = true
-	return f.cause, now.Before(f.until)
+	return f.cause, now.Before(f.until) && f.cause.covers(wait)
+}
+
+// waitedFor returns how long the last dial to dst waited in vain.
+func (m *failureMemory) waitedFor(dst destination) time.Duration {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.table[dst].cause.waited
 }
 
 func (m *failureMemory) record(dst destination, c cause, now time.Time) {
-	// Asking shm again takes microseconds, and memory is no destination's fault.
-	if !c.reason.slow() && (dst.kind == SHM || c.reason == ReasonNoMemory) {
+	// Asking shm again takes microseconds. Memory is no destination's fault, and
+	// an IPsec policy may be one socket's.
+	if !c.slow() && (dst.kind == SHM || c.reason == ReasonNoMemory || c.reason == ReasonIPsec) {
 		m.forget(dst)
 		return
 	}
@@ -61,14 +79,14 @@ func (m *failureMemory) record(dst destination, c cause, now time.Time) {
 	switch {
 	case !known:
 		m.makeRoom()
-	case f.cause.reason.slow() != c.reason.slow(), now.Sub(f.until) > maxBackoff:
+	case f.cause.slow() != c.slow(), !f.cause.covers(c.waited), now.Sub(f.until) > maxBackoff:
 		f = failure{}
 	case now.Before(f.until):
 		return // dials that failed together count once
 	}
 	f.cause, f.until = c, now
 	f.run++
-	if c.reason.slow() {
+	if c.slow() {
 		f.until = now.Add(min(firstBackoff<<min(f.run-1, 16), maxBackoff))
 	} else if f.run >= promptFailureRun {
 		f.until = now.Add(promptFailureBackoff)

@@ -14,13 +14,13 @@ func destinationAt(kind Kind, port int) destination {
 }
 
 func (m *failureMemory) holds(dst destination, now time.Time) bool {
-	_, held := m.recall(dst, now)
+	_, held := m.recall(dst, time.Second, now)
 	return held
 }
 
 func TestSlowFailuresBackOffUpToALimit(t *testing.T) {
 	var m failureMemory
-	dst, silence, now := destinationAt(RDMA, 1), cause{reason: ReasonUnanswered}, time.Now()
+	dst, silence, now := destinationAt(RDMA, 1), cause{reason: ReasonUnanswered, waited: time.Second}, time.Now()
 	want := firstBackoff
 	for range 100 {
 		m.record(dst, silence, now)
@@ -56,8 +56,21 @@ func TestFailureMemoryIsBounded(t *testing.T) {
 	var m failureMemory
 	now := time.Now()
 	for port := range 2 * maxRemembered {
-		m.record(destinationAt(RDMA, port), cause{reason: ReasonUnanswered}, now)
+		m.record(destinationAt(RDMA, port), cause{reason: ReasonUnanswered, waited: time.Second}, now)
 		require.True(t, m.holds(destinationAt(RDMA, port), now))
 	}
 	assert.Len(t, m.table, maxRemembered)
+}
+
+func TestImpatientDialDoesNotSpeakForAPatientOne(t *testing.T) {
+	var m failureMemory
+	dst, now := destinationAt(SHM, 1), time.Now()
+	m.record(dst, cause{reason: ReasonUnanswered, waited: time.Millisecond}, now)
+	_, held := m.recall(dst, time.Millisecond, now)
+	assert.True(t, held)
+	assert.False(t, m.holds(dst, now))
+
+	m.record(dst, cause{reason: ReasonUnanswered, waited: time.Second}, now)
+	assert.True(t, m.holds(dst, now))
+	assert.False(t, m.holds(dst, now.Add(firstBackoff)), "the impatient dial is no part of the run")
 }

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 	"weak"
 
 	"github.com/rsock-go/rnet/ibv"
@@ -66,8 +68,20 @@ type cause struct {
 	kind   Kind
 	reason Reason
 	err    error
+	// waited is how long the peer kept the dial waiting. Zero is a prompt failure.
+	waited time.Duration
 	// remembered marks the echo of an earlier dial's failure.
 	remembered bool
+}
+
+var errIPsec = errors.New("IPsec protects the TCP connection, and would not protect RDMA")
+
+// onlyTCP also excludes the other transports, unless why is nil.
+func (e exclusions) onlyTCP(why error) exclusions {
+	for _, kind := range fastKinds {
+		e[kind] = cmp.Or(e[kind], why)
+	}
+	return e
 }
 
 // A restriction is a harmless reason not to try a transport.
@@ -95,6 +109,14 @@ func causeOf(kind Kind, err error) cause {
 		reason = ReasonUnanswered
 	}
 	return cause{kind: kind, reason: reason, err: err}
+}
+
+// causeOfUnproven classifies the failure of an offer that was taken.
+func causeOfUnproven(kind Kind, what string, err error) cause {
+	if errors.Is(err, errIPsec) {
+		return cause{kind: kind, reason: ReasonIPsec, err: errIPsec}
+	}
+	return cause{kind: kind, reason: ReasonUnproven, err: fmt.Errorf("%s: %w", what, err)}
 }
 
 // A Fallback says why a connection is on kernel TCP. It does not change once it

@@ -21,7 +21,12 @@ const reprobeInterval = 10 * time.Second
 type Host struct {
 	stacks    [kindCount]lazyStack // none for TCP
 	failures  failureMemory
+	peers     fabricPeers
 	fallbacks [reasonCount]atomic.Uint64
+
+	// Tests may change these before the host is used.
+	noticeLifetime, streamGrace, firstAnswerWait time.Duration
+	underIPsec                                   func(*routeTable, *net.TCPConn) bool
 }
 
 // HostConfig gives [NewHost] its providers. A nil one is unavailable.
@@ -46,7 +51,10 @@ func NewHost(cfg HostConfig) *Host {
 }
 
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
-	h := new(Host)
+	h := &Host{
+		noticeLifetime: noticeLifetime, streamGrace: streamGrace, firstAnswerWait: firstAnswerWait,
+		underIPsec: (*routeTable).underIPsec,
+	}
 	h.stacks[SHM].open, h.stacks[RDMA].open = openSHM, openRDMA
 	for _, kind := range fastKinds {
 		h.stacks[kind].cfg = cfg
@@ -61,13 +69,6 @@ type hostKey struct{}
 // package rnet's included, use h in place of the process's host.
 func WithHost(ctx context.Context, h *Host) context.Context {
 	return context.WithValue(ctx, hostKey{}, h)
-}
-
-func hostOf(ctx context.Context) (*Host, error) {
-	if h, ok := ctx.Value(hostKey{}).(*Host); ok {
-		return h, nil
-	}
-	return Default(), nil
 }
 
 // Stack returns the stack of SHM or RDMA, and makes it on first use.

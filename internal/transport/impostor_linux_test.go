@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rsock-go/rnet/internal/wire"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -31,7 +32,7 @@ type script struct {
 // startScript gives the dial's last wait, and only that, the time limit given.
 func startScript(ctx context.Context, t *testing.T, kind Kind, spawn func() process, limit time.Duration) script {
 	plain, fast := spawn().squat(kind)
-	d := &dialer{DialConfig: patient, host: spawn().Host, network: network{name: "tcp"}}
+	d := &dialer{DialConfig: patient, placement: placement{host: spawn().Host}, network: network{name: "tcp"}}
 	reached, err := d.offer(ctx, plain.Addr().(*net.TCPAddr))
 	require.NoError(t, err)
 	d.NegotiationTimeout = limit
@@ -174,11 +175,22 @@ func TestLateProofNeverReachesTheApplication(t *testing.T) {
 	t.Run("Close does not reset", func(t *testing.T) {
 		s, client := startLateScript(t, SHM, spawn)
 		require.NoError(t, send(s.tcp, s.proof(SHM)...))
-		_, err := peek(client.(*lateProofConn).proof.tcp, make([]byte, 1), true)
+		_, err := peek(client.(*lateProofConn).proof.tcp, make([]byte, 1))
 		require.NoError(t, err)
 		require.NoError(t, send(client, 'x'))
 		require.NoError(t, client.Close())
 		requireStream(t, s.tcp, "x")
+	})
+	t.Run("one that comes after Close costs no bytes", func(t *testing.T) {
+		s, client := startLateScript(t, SHM, spawn)
+		require.NoError(t, client.SetWriteDeadline(time.Now().Add(brief)))
+		written, err := client.Write(make([]byte, 64<<20))
+		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+		require.NoError(t, client.Close())
+		require.NoError(t, send(s.tcp, s.proof(SHM)...))
+		read, err := io.Copy(io.Discard, s.tcp)
+		require.NoError(t, err)
+		require.EqualValues(t, written, read)
 	})
 	t.Run("data that starts like it is kept", func(t *testing.T) {
 		s, client := startLateScript(t, SHM, spawn)
@@ -309,7 +321,7 @@ func TestAnnouncingAnotherHostIsRefused(t *testing.T) {
 	for _, elsewhere := range []string{"203.0.113.77:1", "[2001:db8::77]:1", "[fe80::77:77]:1"} {
 		dst := addrPortOf(ln.Addr())
 		_, err = p.announce(SHM, dst, announcement{flow: flowOf(netip.MustParseAddrPort(elsewhere), dst)})
-		require.ErrorIs(t, err, syscall.ECONNREFUSED, elsewhere)
+		require.ErrorIs(t, err, wire.RefusedOfferSource, elsewhere)
 	}
 }
 
@@ -319,10 +331,16 @@ func TestOffersAndDirectDialsDoNotMix(t *testing.T) {
 		negotiating := server.listen(ListenConfig{})
 		_, err := Dial(client.ctx, kind.String(), negotiating.Addr().String(), patient)
 		require.ErrorIs(t, err, syscall.ECONNREFUSED, "it would get past the packet filter")
+		require.ErrorIs(t, err, wire.RefusedNoOffer)
+
+		future := newSource(t, negotiating).encode()
+		future[1]++
+		_, err = client.stack(kind).Dial(client.ctx, addrPortOf(negotiating.Addr()), rsock.DialConfig{Tag: future[:20]})
+		require.ErrorIs(t, err, wire.RefusedOfferVersion)
 
 		direct, err := Listen(server.ctx, kind.String(), anyLoopbackPort, ListenConfig{})
 		closing(t, direct, err)
 		_, err = client.announce(kind, addrPortOf(direct.Addr()), newSource(t, direct).announcement)
-		require.ErrorIs(t, err, syscall.ECONNREFUSED)
+		require.ErrorIs(t, err, wire.RefusedOffer)
 	})
 }

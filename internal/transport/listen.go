@@ -5,8 +5,9 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"slices"
+	"strconv"
 	"syscall"
+	"time"
 
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -15,13 +16,20 @@ import (
 // free on every transport.
 const portPicks = 4
 
-var (
-	errUnannounced = errors.New("the client did not offer it")
-	errReusePort   = restriction("with SO_REUSEPORT an offer and its TCP connection may reach different listeners")
-)
+const errReusePort = restriction("with SO_REUSEPORT an offer and its TCP connection may reach different listeners")
+
+var errUnannounced = errors.New("the client did not offer it")
+
+type timedListener interface {
+	net.Listener
+	SetDeadline(t time.Time) error
+}
 
 // Listen is net.ListenConfig.Listen over every transport.
 func Listen(ctx context.Context, networkName, address string, cfg ListenConfig) (net.Listener, error) {
+	if ctx == nil {
+		ctx = context.Background() // package net needs none for a literal address
+	}
 	nw, ours := parseNetwork(networkName)
 	if !ours {
 		return cfg.Net.Listen(ctx, networkName, address)
@@ -30,45 +38,33 @@ func Listen(ctx context.Context, networkName, address string, cfg ListenConfig) 
 	if err != nil {
 		return nil, listenError(nw, nil, err)
 	}
-	h, err := hostOf(ctx)
+	at, err := place(ctx, nw, excluded, &cfg.Stream)
 	if err != nil {
 		return nil, listenError(nw, nil, err)
 	}
-	if nw.kind == TCP {
-		return h.listenEverywhere(ctx, nw, address, cfg, excluded)
+	if at.lease != nil {
+		defer at.lease.hold()()
 	}
-	return h.listenDirect(ctx, nw, address, cfg)
+	var ln timedListener
+	if nw.kind == TCP {
+		ln, err = at.host.listenEverywhere(ctx, nw, address, cfg, at.excluded)
+	} else {
+		ln, err = at.host.listenDirect(ctx, nw, address, cfg)
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case at.lease != nil:
+		return &leasedListener{ln, at.lease, at.lease.hold()}, nil
+	}
+	return ln, nil
 }
 
 func listenError(nw network, addr net.Addr, err error) error {
 	return &net.OpError{Op: "listen", Net: nw.name, Addr: addr, Err: bare(err)}
 }
 
-// listenDirect listens on the one transport that the network names.
-func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg ListenConfig) (net.Listener, error) {
-	addrs, err := resolve(ctx, nil, nw, address)
-	if err != nil {
-		return nil, listenError(nw, nil, err)
-	}
-	addr := addrs[max(slices.IndexFunc(addrs, isIPv4), 0)]
-	bind := addrPortOf(addr)
-	if isWildcard(addr) {
-		bind = netip.AddrPortFrom(netip.IPv6Unspecified(), bind.Port())
-		if nw.family == "4" {
-			bind = netip.AddrPortFrom(netip.IPv4Unspecified(), bind.Port())
-		}
-	}
-	// A tagged request is an offer to whoever holds the TCP port.
-	ln, err := h.bind(nw.kind, nw, bind, &cfg, func(req rsock.Request) bool {
-		return len(req.Tag) == 0 && cfg.admits(req.Remote)
-	})
-	if err != nil {
-		return nil, listenError(nw, addr, err)
-	}
-	return ln, nil
-}
-
-func (h *Host) bind(kind Kind, nw network, addr netip.AddrPort, cfg *ListenConfig, admit func(rsock.Request) bool) (*rsock.Listener, error) {
+func (h *Host) bind(kind Kind, addr netip.AddrPort, ipv6Only bool, cfg *ListenConfig, screen func(rsock.Request) (func(), error)) (*rsock.Listener, error) {
 	stack, err := h.Stack(kind)
 	if err != nil {
 		return nil, err
@@ -76,27 +72,47 @@ func (h *Host) bind(kind Kind, nw network, addr netip.AddrPort, cfg *ListenConfi
 	ln, err := stack.Listen(cfg.addrOn(kind, addr), rsock.ListenConfig{
 		Config:   cfg.Stream,
 		Backlog:  cfg.Backlog,
-		IPv6Only: nw.family == "6",
-		Admit:    admit,
+		IPv6Only: ipv6Only,
+		Screen:   screen,
 	})
 	return ln, bare(err)
 }
 
+// listenKernel also returns what keeps the port's connections on kernel TCP.
+func listenKernel(ctx context.Context, nw network, address string, cfg ListenConfig) (tcp *net.TCPListener, pinned, err error) {
+	kernel := cfg.Net
+	if cfg.Net.Control != nil {
+		kernel.Control = func(network, address string, raw syscall.RawConn) (err error) {
+			pinned, err = watchControl(raw, func() error { return cfg.Net.Control(network, address, raw) })
+			return err
+		}
+	}
+	ln, err := kernel.Listen(ctx, nw.name, address)
+	if err != nil {
+		return nil, nil, err
+	}
+	tcp, _ = ln.(*net.TCPListener)
+	if cfg.Backlog > 0 {
+		setKernelBacklog(tcp, cfg.Backlog)
+	}
+	if reusesPort(tcp) {
+		pinned = errReusePort
+	}
+	return tcp, pinned, nil
+}
+
 // listenEverywhere listens on TCP, and on what else it can.
-func (h *Host) listenEverywhere(ctx context.Context, nw network, address string, cfg ListenConfig, excluded exclusions) (net.Listener, error) {
+func (h *Host) listenEverywhere(ctx context.Context, nw network, address string, cfg ListenConfig, excluded exclusions) (timedListener, error) {
 	_, service, _ := net.SplitHostPort(address)
-	anyPort := service == "" || service == "0"
+	number, err := strconv.Atoi(service)
+	anyPort := service == "" || err == nil && number == 0
 	for pick := 1; ; pick++ {
-		ln, err := cfg.Net.Listen(ctx, nw.name, address)
+		tcp, pinned, err := listenKernel(ctx, nw, address, cfg)
 		if err != nil {
 			return nil, err
 		}
-		tcp, _ := ln.(*net.TCPListener)
-		if cfg.Backlog > 0 {
-			setKernelBacklog(tcp, cfg.Backlog)
-		}
 		l := newListener(h, nw, tcp, cfg, excluded[TCP] == nil)
-		l.bindStreams(excluded)
+		l.bindStreams(excluded.onlyTCP(pinned))
 		if anyPort && pick < portPicks && errors.Is(l.unannounced, syscall.EADDRINUSE) {
 			_ = l.Close()
 			continue
@@ -110,8 +126,11 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 				logFailedBind(tcp.Addr(), c)
 			}
 		}
-		l.start()
-		return l, nil
+		if len(l.streams) == 0 {
+			l.routes.close()
+			return &kernelListener{h, l.cfg, tcp, l.unannounced}, nil
+		}
+		return l.start(), nil
 	}
 }
 
@@ -128,10 +147,7 @@ func (l *listener) bindStreams(excluded exclusions) {
 }
 
 func (l *listener) bindStream(kind Kind) error {
-	if reusesPort(l.tcp) {
-		return errReusePort
-	}
-	ln, err := l.host.bind(kind, l.network, addrPortOf(l.tcp.Addr()), &l.cfg, func(req rsock.Request) bool {
+	ln, err := l.host.bind(kind, addrPortOf(l.tcp.Addr()), servesIPv6Only(l.tcp), &l.cfg, func(req rsock.Request) (func(), error) {
 		return l.post(kind, req)
 	})
 	if err == nil {

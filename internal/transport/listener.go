@@ -5,9 +5,12 @@ import (
 	"context"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/bubble"
+	"github.com/rsock-go/rnet/internal/turnstile"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -20,6 +23,8 @@ type listener struct {
 	keepsTCP bool // whether a connection may stay on TCP
 	tcp      *net.TCPListener
 	streams  map[Kind]*rsock.Listener
+	// routes is in the namespace of tcp, which a worker's thread may not be.
+	routes *routeTable
 	// unannounced is why a connection that nobody announced is on TCP.
 	unannounced *Fallback
 
@@ -27,21 +32,43 @@ type listener struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
+	accepts *turnstile.Turnstile
+
 	mu sync.Mutex
-	// acceptable wakes Accept, and wanted wakes acceptTCP.
-	acceptable, wanted sync.Cond
-	closed             bool
-	ready              []queuedConn
-	acceptErr          error // the kernel's, for the next Accept
-	waiting            int   // calls of Accept
-	deadline           time.Time
-	deadlineTimer      *time.Timer
+	// wanted wakes acceptTCP.
+	wanted    sync.Cond
+	closed    bool
+	ready     []queuedConn
+	acceptErr error // the kernel's, for the next Accept
+	waiting   int   // calls of Accept
 	// board holds the announcements whose TCP connection has not come, and
 	// arriving those whose stream has not. negotiating counts all that are open.
-	board          map[flow]*notice
-	arriving       map[arrival]*notice
-	negotiating    int
-	noticeLifetime time.Duration
+	board       map[flow]*notice
+	arriving    map[arrival]*notice
+	negotiating int
+}
+
+// A listenerHandle is what the program holds. The workers refer only to the
+// listener, so that the collector can close one that the program has dropped.
+type listenerHandle struct {
+	*listener
+	cleanup runtime.Cleanup
+}
+
+func (h *listenerHandle) Accept() (net.Conn, error) {
+	defer runtime.KeepAlive(h)
+	return h.listener.Accept()
+}
+
+func (h *listenerHandle) SetDeadline(t time.Time) error {
+	defer runtime.KeepAlive(h)
+	return h.listener.SetDeadline(t)
+}
+
+func (h *listenerHandle) Close() error {
+	defer runtime.KeepAlive(h)
+	h.cleanup.Stop()
+	return h.listener.Close()
 }
 
 type queuedConn interface {
@@ -50,29 +77,37 @@ type queuedConn interface {
 }
 
 func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, keepsTCP bool) *listener {
+	cfg.Net = net.ListenConfig{} // its Control may refer to the handle
+	cfg.Stream.PreambleSent, cfg.Stream.PreambleReceived = listenerPreamble, dialerPreamble
 	l := &listener{
-		host:           h,
-		network:        nw,
-		cfg:            cfg,
-		backlog:        cmp.Or(cfg.Backlog, rsock.DefaultBacklog),
-		keepsTCP:       keepsTCP,
-		tcp:            tcp,
-		streams:        map[Kind]*rsock.Listener{},
-		unannounced:    new(Fallback),
-		board:          map[flow]*notice{},
-		arriving:       map[arrival]*notice{},
-		noticeLifetime: noticeLifetime,
+		host:        h,
+		network:     nw,
+		cfg:         cfg,
+		backlog:     cmp.Or(cfg.Backlog, rsock.DefaultBacklog),
+		keepsTCP:    keepsTCP,
+		tcp:         tcp,
+		streams:     map[Kind]*rsock.Listener{},
+		unannounced: new(Fallback),
+		board:       map[flow]*notice{},
+		arriving:    map[arrival]*notice{},
+		routes:      openRouteTable(),
+		accepts:     turnstile.New(),
 	}
-	l.acceptable.L, l.wanted.L = &l.mu, &l.mu
+	l.wanted.L = &l.mu
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	return l
 }
 
-func (l *listener) start() {
+func (l *listener) start() *listenerHandle {
 	l.workers.Go(l.acceptTCP)
 	for kind, ln := range l.streams {
 		l.workers.Go(func() { l.acceptStreams(kind, ln) })
 	}
+	h := &listenerHandle{listener: l}
+	if !bubble.Inside() { // a cleanup runs outside the bubble
+		h.cleanup = runtime.AddCleanup(h, func(l *listener) { go func() { _ = l.Close() }() }, l)
+	}
+	return h
 }
 
 func (l *listener) acceptTCP() {
@@ -82,7 +117,7 @@ func (l *listener) acceptTCP() {
 		case err != nil:
 			l.mu.Lock()
 			l.acceptErr = err
-			l.acceptable.Signal()
+			l.accepts.Wake()
 			l.mu.Unlock()
 		case l.match(tcp):
 		case l.cfg.admits(addrPortOf(tcp.RemoteAddr())):
@@ -123,35 +158,34 @@ func (l *listener) enqueue(conn queuedConn) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.ready = append(l.ready, conn)
-	l.acceptable.Signal()
+	l.accepts.Wake()
 }
 
-func (l *listener) Accept() (net.Conn, error) {
+func (l *listener) Accept() (conn net.Conn, err error) {
 	l.mu.Lock()
-	defer l.mu.Unlock()
 	l.waiting++
-	defer func() {
-		l.waiting--
-		l.wanted.Signal()
-	}()
-	for {
+	l.mu.Unlock()
+	l.accepts.Await(func(expired bool) bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		defer l.wanted.Signal()
 		switch {
 		case l.closed:
-			return nil, l.opError("accept", net.ErrClosed)
-		case !l.deadline.IsZero() && !time.Now().Before(l.deadline):
-			return nil, l.opError("accept", os.ErrDeadlineExceeded)
+			err = l.opError("accept", net.ErrClosed)
+		case expired:
+			err = l.opError("accept", os.ErrDeadlineExceeded)
 		case len(l.ready) > 0:
-			conn := l.ready[0]
+			conn = l.ready[0]
 			l.ready[0], l.ready = nil, l.ready[1:]
-			return conn, nil
 		case l.acceptErr != nil:
-			err := l.acceptErr
-			l.acceptErr = nil
-			return nil, err
+			err, l.acceptErr = l.acceptErr, nil
+		default:
+			return false
 		}
-		l.wanted.Signal()
-		l.acceptable.Wait()
-	}
+		l.waiting--
+		return true
+	})
+	return conn, err
 }
 
 func (l *listener) SetDeadline(t time.Time) error {
@@ -160,25 +194,8 @@ func (l *listener) SetDeadline(t time.Time) error {
 	if l.closed {
 		return l.opError("set", net.ErrClosed)
 	}
-	l.stopTimerLocked()
-	if l.deadline = t; !t.IsZero() {
-		// A monotonic reading keeps Accept and the timer in step if the clock is set.
-		wait := time.Until(t)
-		l.deadline = time.Now().Add(wait)
-		l.deadlineTimer = time.AfterFunc(wait, func() {
-			l.mu.Lock()
-			defer l.mu.Unlock()
-			l.acceptable.Broadcast()
-		})
-	}
-	l.acceptable.Broadcast()
+	l.accepts.SetDeadline(t)
 	return nil
-}
-
-func (l *listener) stopTimerLocked() {
-	if l.deadlineTimer != nil {
-		l.deadlineTimer.Stop()
-	}
 }
 
 func (l *listener) Addr() net.Addr { return l.tcp.Addr() }
@@ -188,8 +205,7 @@ func (l *listener) Close() error {
 	l.mu.Lock()
 	wasClosed := l.closed
 	l.closed = true
-	l.stopTimerLocked()
-	l.acceptable.Broadcast()
+	l.accepts.Wake()
 	l.wanted.Signal()
 	l.mu.Unlock()
 	if wasClosed {
@@ -203,6 +219,7 @@ func (l *listener) Close() error {
 	}
 	err := l.tcp.Close()
 	l.workers.Wait()
+	l.routes.close()
 	for _, conn := range l.ready {
 		reset(conn)
 	}

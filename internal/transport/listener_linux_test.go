@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/rsock"
+	"github.com/rsock-go/rnet/internal/wire"
 )
 
 func TestDialsWriteBeforeAcceptAndKeepTheirOrder(t *testing.T) {
@@ -74,6 +74,7 @@ func TestBacklogBoundsOffers(t *testing.T) {
 		clients := []net.Conn{p.dial(ln, patient), p.dial(ln, patient), p.dial(ln, patient)}
 		requireKind(t, kind, clients[:2]...)
 		requireReason(t, clients[2], ReasonRefused)
+		require.ErrorContains(t, FallbackOf(clients[2]), "backlog is full")
 		for _, client := range clients {
 			requireExactStreams(t, client, accept(t, ln))
 		}
@@ -93,14 +94,12 @@ func kernelQueue(t *testing.T, l *listener) (length, limit int) {
 
 func TestBacklogBoundsPlainClients(t *testing.T) {
 	const backlog = 3
-	l := newProcess(t, HostConfig{}).listen(ListenConfig{Backlog: backlog}).(*listener)
+	l := negotiator(newProcess(t, HostConfig{RDMA: newAdapter(t)}).untimed().listen(ListenConfig{Backlog: backlog}))
 	_, limit := kernelQueue(t, l)
 	require.Equal(t, backlog, limit)
 
 	// While an offer stands, the listener searches the kernel's queue for it.
-	l.noticeLifetime = time.Hour
-	from := newSource(t, l)
-	require.True(t, l.post(RDMA, rsock.Request{Remote: from.flow.source, Tag: from.encode()}))
+	requirePosted(t, l, newSource(t, l))
 	var clients []net.Conn
 	for range 2 * backlog {
 		clients = append(clients, dialPlain(t, l))
@@ -121,35 +120,58 @@ func TestBacklogBoundsPlainClients(t *testing.T) {
 
 func TestWithdrawnAndExpiredOffersLeaveTheBoard(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
-		p, l := spawn(), spawn().listen(ListenConfig{Backlog: 1}).(*listener)
+		p, l := spawn(), negotiator(spawn().untimed().listen(ListenConfig{Backlog: 1}))
 		from := newSource(t, l)
-		empty := func() bool {
-			l.mu.Lock()
-			defer l.mu.Unlock()
-			return l.negotiating+len(l.board)+len(l.arriving) == 0
-		}
 		stream, err := p.announce(kind, addrPortOf(l.Addr()), from.announcement)
 		require.NoError(t, err)
 		_, err = p.announce(kind, addrPortOf(l.Addr()), newSource(t, l).announcement)
-		require.ErrorIs(t, err, syscall.ECONNREFUSED, "the board is full")
+		require.ErrorIs(t, err, wire.RefusedBacklog)
 		reset(stream)
-		require.Eventually(t, empty, patience, time.Millisecond)
+		requireEmptyBoard(t, l)
 
-		l.mu.Lock()
-		l.noticeLifetime = brief
-		l.mu.Unlock()
+		server := spawn()
+		server.noticeLifetime = brief
+		l = negotiator(server.listen(ListenConfig{}))
+		from = newSource(t, l)
 		_, _ = p.announce(kind, addrPortOf(l.Addr()), from.announcement) // it may expire before it returns
-		require.Eventually(t, empty, patience, time.Millisecond)
+		requireEmptyBoard(t, l)
 		requireExactStreams(t, from.dial(), accept(t, l))
 	})
 }
 
 func TestOfferWhoseStreamNeverOpensFreesItsTCPConnection(t *testing.T) {
-	l := newProcess(t, HostConfig{}).listen(ListenConfig{}).(*listener)
-	l.noticeLifetime = time.Hour
+	p := newProcess(t, HostConfig{RDMA: newAdapter(t)}).untimed()
+	p.streamGrace = brief
+	l := negotiator(p.listen(ListenConfig{}))
 	from := newSource(t, l)
-	require.True(t, l.post(RDMA, rsock.Request{Remote: from.flow.source, Tag: from.encode()}))
+	requirePosted(t, l, from)
 	requireExactStreams(t, from.dial(), accept(t, l))
+}
+
+func TestOfferWhoseDialerLeavesAmidTheHandshakeLeavesTheBoard(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+		client := spawn()
+		ctx, cancel := context.WithCancel(client.ctx)
+		left := make(chan struct{})
+		l := negotiator(spawn().untimed().listen(ListenConfig{Backlog: 1, Admit: func(netip.AddrPort) bool {
+			cancel()
+			<-left
+			return true
+		}}))
+		_, err := Dial(ctx, "tcp", l.Addr().String(), patient)
+		close(left)
+		require.ErrorIs(t, err, context.Canceled)
+		// The backlog's one place is free again once an offer is taken.
+		require.Eventually(t, func() bool {
+			stream, err := client.announce(kind, addrPortOf(l.Addr()), newSource(t, l).announcement)
+			if err == nil {
+				reset(stream)
+			}
+			return err == nil
+		}, patience, time.Millisecond)
+		requireEmptyBoard(t, l)
+		requireKind(t, kind, client.dial(l, patient))
+	})
 }
 
 // countingProvider counts the listeners that are open.
@@ -192,7 +214,7 @@ func TestCloseResetsTheUnacceptedAndFreesEveryPort(t *testing.T) {
 
 	require.NoError(t, ln.Close())
 	assert.Zero(t, open.Load())
-	assert.ErrorIs(t, ln.(*listener).tcp.Close(), net.ErrClosed)
+	assert.ErrorIs(t, negotiator(ln).tcp.Close(), net.ErrClosed)
 	for _, conn := range unaccepted {
 		requireReset(t, conn)
 	}
@@ -206,7 +228,7 @@ func TestCloseRacesWithDialsAndAccepts(t *testing.T) {
 		for round := range 20 {
 			ln := server.listen(ListenConfig{})
 			// Every dial has reached the listener, so none can reach the port's next owner.
-			d := &dialer{DialConfig: patient, host: client.Host, network: network{name: "tcp"}}
+			d := &dialer{DialConfig: patient, placement: placement{host: client.Host}, network: network{name: "tcp"}}
 			var running sync.WaitGroup
 			for range 1 + round%4 {
 				reached, err := d.offer(client.ctx, ln.Addr().(*net.TCPAddr))
@@ -264,6 +286,7 @@ func TestAdmit(t *testing.T) {
 			conn, err := Dial(client.ctx, name, ln.Addr().String(), patient)
 			if name != "tcp" {
 				require.ErrorIs(t, err, syscall.ECONNREFUSED)
+				require.ErrorContains(t, err, "does not admit")
 			} else if !errors.Is(err, syscall.ECONNRESET) {
 				requireReason(t, closing(t, conn, err), ReasonRefused)
 				requireReset(t, conn)
@@ -292,17 +315,6 @@ func TestForbiddingTCP(t *testing.T) {
 		client, server := p.dial(ln, only), accept(t, ln)
 		requireKind(t, kind, client, server)
 		requireReset(t, refused)
-	})
-}
-
-// A dial that TCP cannot make, as behind a packet filter, is made on no transport.
-func TestBlockedTCPBlocksEverything(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, _ Kind, spawn func() process) {
-		ln, cfg := spawn().listen(ListenConfig{}), patient
-		cfg.Net.ControlContext = func(context.Context, string, string, syscall.RawConn) error { return syscall.EPERM }
-		_, err := Dial(spawn().ctx, "tcp", ln.Addr().String(), cfg)
-		require.ErrorIs(t, err, syscall.EPERM)
-		requireNothingQueued(t, ln)
 	})
 }
 

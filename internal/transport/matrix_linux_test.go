@@ -90,17 +90,17 @@ func TestMatrixOfEnds(t *testing.T) {
 // A mappedCluster has a server at serverHost and a client at 127.0.0.2, whose
 // adapters have other addresses.
 type mappedCluster struct {
-	server, client, stranger process
-	serverAdapter            *ibvtest.Host
-	dial                     DialConfig
-	listen                   ListenConfig
+	server, client, stranger     process
+	serverAdapter, clientAdapter *ibvtest.Host
+	dial                         DialConfig
+	listen                       ListenConfig
 }
 
 func newMappedCluster(t *testing.T) mappedCluster {
 	fabric := newFabric(t)
-	c := mappedCluster{serverAdapter: fabric.Host(serverFabricAddr), dial: patient}
+	c := mappedCluster{serverAdapter: fabric.Host(serverFabricAddr), clientAdapter: fabric.Host(clientFabricAddr), dial: patient}
 	c.server = newProcess(t, HostConfig{RDMA: c.serverAdapter})
-	c.client = newProcess(t, HostConfig{RDMA: fabric.Host(clientFabricAddr)})
+	c.client = newProcess(t, HostConfig{RDMA: c.clientAdapter})
 	c.stranger = newProcess(t, HostConfig{RDMA: fabric.Host(strangerFabricAddr)})
 	c.dial.Net.LocalAddr = &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}
 	c.dial.FabricAddr = func(host netip.Addr) netip.Addr {
@@ -152,38 +152,11 @@ func TestFabricAddr(t *testing.T) {
 	})
 }
 
-func TestSilentFabricIsRemembered(t *testing.T) {
-	c := newMappedCluster(t)
-	ln := c.server.listen(c.listen)
-	c.serverAdapter.Pause()
-	defer c.serverAdapter.Resume()
-
-	cfg := c.dial
-	cfg.NegotiationTimeout = brief
-	client := c.client.dial(ln, cfg)
-	requireReason(t, client, ReasonUnanswered)
-	requireExactStreams(t, client, accept(t, ln))
-
-	// However slowly this test runs, the backoff is not over.
-	require.Len(t, c.client.failures.table, 1)
-	for dst, f := range c.client.failures.table {
-		f.until = f.until.Add(time.Hour)
-		c.client.failures.table[dst] = f
-	}
-	client = c.client.dial(ln, c.dial)
-	requireReason(t, client, ReasonUnanswered)
-	assert.ErrorContains(t, FallbackOf(client), "remembered")
-	assert.EqualValues(t, 2, c.client.Fallbacks()[ReasonUnanswered])
-}
-
 func TestSilentFabricLeavesTimeForTCP(t *testing.T) {
 	o := offer{dialer: &dialer{DialConfig: DialConfig{NegotiationTimeout: 24 * time.Hour}}}
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Hour)
 	defer cancel()
-	step, cancel := o.step(ctx)
-	defer cancel()
-	deadline, _ := step.Deadline()
-	assert.WithinDuration(t, time.Now().Add(time.Hour), deadline, 10*time.Minute)
+	assert.InDelta(t, time.Hour, o.wait(ctx), float64(10*time.Minute))
 }
 
 func TestServerThatGainsRnetIsUsedAtOnce(t *testing.T) {
@@ -196,8 +169,7 @@ func TestServerThatGainsRnetIsUsedAtOnce(t *testing.T) {
 		// Taking over the socket stands for a restart, and cannot lose the port.
 		l := newListener(server.Host, network{name: "tcp"}, plain.(*net.TCPListener), ListenConfig{}, true)
 		l.bindStreams(exclusions{})
-		l.start()
-		closing(t, l, nil)
+		closing(t, l.start(), nil)
 		if errors.Is(l.unannounced, syscall.EADDRINUSE) {
 			t.Skip("another process holds the shm name")
 		}

@@ -13,8 +13,13 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/wire"
 	"github.com/rsock-go/rnet/rsock"
 )
+
+// ownPause is how far a wait must overrun to show that this process, and not
+// the peer, was stopped.
+const ownPause = time.Second
 
 var errRemote = errors.New("the destination is another host")
 
@@ -23,12 +28,22 @@ type offer struct {
 	*dialer
 	addr *net.TCPAddr
 	dst  netip.AddrPort
+	// netns identifies the network namespace of the TCP socket.
+	netns uint64
+	// made says that an earlier socket of this dial has had its turn to announce.
+	made bool
 	tcp  *net.TCPConn
 	// tcpErr broke tcp. The kernel reports it once, so the dial must pass it on.
 	tcpErr error
-	why    Fallback
+	// protected says that the offer is on RDMA, and tcp under IPsec.
+	protected bool
+	why       Fallback
 	// tried is what this dial has learned, for the failure memory.
 	tried []cause
+	// inquired says that the offer went to a host in doubt.
+	inquired bool
+	// connected is set by a dial that has passed over a silent host.
+	connected func(*net.TCPConn)
 
 	// These are set while an announcement stands.
 	stream    *rsock.Conn
@@ -40,54 +55,136 @@ type offer struct {
 // offer announces a connection to addr on the best transport that takes the
 // announcement, and connects by TCP.
 func (d *dialer) offer(ctx context.Context, addr *net.TCPAddr) (attempt, error) {
-	o := &offer{dialer: d, addr: addr, dst: target(d.network, addr)}
-	for _, kind := range fastKinds {
-		if o.announce(ctx, kind); o.stream != nil {
-			break
-		}
+	o := &offer{dialer: d, addr: addr, dst: d.target(addr)}
+	err := o.connect(ctx)
+	if o.connected != nil {
+		o.connected(o.tcp)
 	}
-	if o.stream == nil && d.excluded[TCP] != nil {
-		return nil, cmp.Or(contextError(ctx), o.why.forbidden(d.excluded[TCP]))
-	}
-	if err := o.connect(ctx); err != nil {
+	if err != nil {
 		o.abandon()
 		if errors.Is(err, syscall.ECONNREFUSED) {
-			// The server is gone, and the next one deserves a fresh try.
+			// The host is up. Its server is gone, and the next deserves a fresh try.
+			o.remember()
 			for _, kind := range fastKinds {
 				d.host.failures.forget(o.destination(kind))
 			}
 		}
 		return nil, err
 	}
+	if o.stream != nil && o.kind == RDMA {
+		routes := openRouteTable()
+		defer routes.close()
+		o.protected = d.host.underIPsec(routes, o.tcp)
+	}
 	return o, nil
 }
 
-func (o *offer) destination(kind Kind) destination {
-	return destination{kind, o.addrOn(kind, o.dst), o.Stream.Path.Device, o.Stream.Path.Port}
+// connect makes the TCP connection. The announcement goes out between the
+// program's Control and the SYN, so that Control has the first word.
+func (o *offer) connect(ctx context.Context) (err error) {
+	var local *net.TCPAddr
+	if o.local != nil {
+		local = new(*o.local)
+	}
+	o.tcp, err = o.dialKernel(ctx, o.addr, local, func(ctx context.Context, network, address string, raw syscall.RawConn) error {
+		var pinned, err error
+		if o.Net.Control != nil || o.Net.ControlContext != nil {
+			pinned, err = watchControl(raw, func() error { return o.runControl(ctx, network, address, raw) })
+		}
+		if err == nil {
+			err = o.prepare(ctx, raw, local, pinned)
+		}
+		return err
+	})
+	if call, ok := errors.AsType[*os.SyscallError](err); ok && o.port != nil && call.Syscall == "bind" && errors.Is(call, syscall.EADDRINUSE) {
+		o.withdraw(causeOf(o.kind, call))
+		return o.connect(ctx)
+	}
+	return err
 }
 
-// step bounds one wait. It leaves half of the caller's time for falling back.
-func (o *offer) step(ctx context.Context) (context.Context, context.CancelFunc) {
+// prepare announces a socket that package net is about to bind to local, if
+// that is not nil, and to connect.
+func (o *offer) prepare(ctx context.Context, raw syscall.RawConn, local *net.TCPAddr, pinned error) error {
+	if err := o.checkLocal(); err != nil {
+		return err
+	}
+	if !o.made {
+		o.made = true
+		excluded := o.excluded.onlyTCP(pinned)
+		for _, kind := range fastKinds {
+			if excluded[kind] != nil {
+				o.why.add(cause{kind: kind, reason: ReasonRestricted, err: excluded[kind]})
+			} else if o.announce(ctx, raw, kind); o.stream != nil {
+				break
+			}
+		}
+	} else if o.stream != nil {
+		o.withdraw(causeOf(o.kind, errors.New("the announced port could not connect")))
+	}
+	switch {
+	case contextError(ctx) != nil:
+		return contextError(ctx)
+	case o.stream == nil && o.excluded[TCP] != nil:
+		return o.why.forbidden(o.excluded[TCP])
+	case o.port == nil:
+		// A bound port in TIME_WAIT serves no other destination, and they would run out.
+		return nil
+	case local != nil:
+		local.Port = int(o.port.number)
+		return sharePort(raw)
+	}
+	return o.port.lendTo(raw)
+}
+
+func (o *offer) destination(kind Kind) destination {
+	return destination{o.netns, kind, o.addrOn(kind, o.dst), o.Stream.Path.Device, o.Stream.Path.Port}
+}
+
+// wait is the length of one wait. It leaves half of the caller's time for
+// falling back.
+func (o *offer) wait(ctx context.Context) time.Duration {
 	wait := cmp.Or(o.NegotiationTimeout, defaultNegotiationTimeout)
 	if deadline, ok := ctx.Deadline(); ok && o.excluded[TCP] == nil {
 		wait = min(wait, time.Until(deadline)/2)
 	}
-	return context.WithTimeout(ctx, wait)
+	return wait
+}
+
+// A step is one bounded wait.
+type step struct {
+	context.Context
+	cancel context.CancelFunc
+	length time.Duration
+}
+
+func (o *offer) step(ctx context.Context) step {
+	s := step{length: o.wait(ctx)}
+	s.Context, s.cancel = context.WithTimeout(ctx, s.length)
+	return s
+}
+
+// spent returns how long the peer has left a failed step waiting, or zero if
+// something else ended it.
+func (s step) spent(err error) time.Duration {
+	if deadline, _ := s.Deadline(); !isTimeout(err) || time.Since(deadline) > ownPause {
+		return 0
+	}
+	return max(s.length, 1)
 }
 
 // announce sets o.stream, or adds to o.why.
-func (o *offer) announce(ctx context.Context, kind Kind) {
-	if err := o.excluded[kind]; err != nil {
-		o.why.add(cause{kind: kind, reason: ReasonRestricted, err: err})
-		return
-	}
+func (o *offer) announce(ctx context.Context, raw syscall.RawConn, kind Kind) {
 	stack, err := o.host.Stack(kind)
 	if err != nil {
 		o.why.add(causeOf(kind, err))
 		return
 	}
+	if o.netns == 0 {
+		o.netns = namespaceOf(raw)
+	}
 	dst := o.destination(kind)
-	if c, ok := o.host.failures.recall(dst, time.Now()); ok && o.excluded[TCP] == nil {
+	if c, ok := o.recall(ctx, dst); ok {
 		o.why.add(c)
 		return
 	}
@@ -104,14 +201,85 @@ func (o *offer) announce(ctx context.Context, kind Kind) {
 	o.kind, o.announced = kind, announcement{flow: flowOf(source, o.dst)}
 	_, _ = rand.Read(o.announced.marker[:]) // never fails
 	cfg := rsock.DialConfig{Config: o.Stream, Tag: o.announced.encode()}
+	cfg.PreambleSent, cfg.PreambleReceived = dialerPreamble, listenerPreamble
 	if dst.addr == o.dst {
 		// The listener believes only the host that the TCP connection comes from.
 		cfg.Source = netip.AddrPortFrom(source.Addr(), 0)
 	}
-	ctx, cancel := o.step(ctx)
-	defer cancel()
-	if o.stream, err = stack.Dial(ctx, dst.addr, cfg); err != nil {
-		o.withdraw(o.explain(dst, err))
+	var waited time.Duration
+	if kind == RDMA {
+		waited, err = o.dialFabric(ctx, stack, dst, cfg)
+	} else {
+		step := o.step(ctx)
+		defer step.cancel()
+		o.stream, err = stack.Dial(step, dst.addr, cfg)
+		waited = step.spent(err)
+	}
+	if err != nil {
+		o.withdraw(o.explain(dst, err, waited))
+	}
+}
+
+// dialFabric times the peer's answer apart from this end's set-up, which is
+// slow on the first use of a device.
+func (o *offer) dialFabric(ctx context.Context, stack *rsock.Stack, dst destination, cfg rsock.DialConfig) (waited time.Duration, err error) {
+	setup := o.step(ctx)
+	defer setup.cancel()
+	connect, err := stack.PrepareDial(setup, dst.addr, cfg)
+	if errors.Is(err, syscall.EHOSTUNREACH) {
+		return setup.length, err // there is a route, and no neighbour on it has answered
+	} else if err != nil {
+		return setup.spent(err), err
+	}
+	request := o.step(ctx)
+	defer request.cancel()
+	if o.inquired = o.doubts(dst.host()); o.inquired {
+		o.stream, err = o.inquire(request, dst.host(), connect)
+		return min(request.spent(err), firstAnswerWait), err
+	}
+	o.stream, err = connect(request)
+	o.host.hear(dst.host(), err)
+	return request.spent(err), err
+}
+
+// recall returns the earlier failure that this dial would only repeat.
+func (o *offer) recall(ctx context.Context, dst destination) (cause, bool) {
+	if o.excluded[TCP] != nil {
+		return cause{}, false
+	}
+	now, wait := time.Now(), o.wait(ctx)
+	if c, ok := o.host.failures.recall(dst, wait, now); ok || dst.kind != RDMA || o.host.peers.answers(dst.host()) {
+		return c, ok
+	}
+	if o.NegotiationTimeout == 0 {
+		wait = min(wait, firstAnswerWait)
+	}
+	c, ok := o.host.failures.recall(dst.host(), wait, now)
+	if ok {
+		o.connected = o.host.peers.follow(dst.host())
+	}
+	return c, ok
+}
+
+// remember runs only once TCP has had an answer: an outage of the whole host
+// says nothing about its transports.
+func (o *offer) remember() {
+	for _, c := range o.tried {
+		dst := o.destination(c.kind)
+		switch {
+		case c.kind != RDMA || c.reason != ReasonUnanswered || c.waited == 0:
+		case !o.host.peers.answers(dst.host()):
+			dst = dst.host()
+		case o.inquired:
+			continue // it has answered since
+		case c.waited >= firstAnswerWait:
+			// One server may be stopped. The next port will show whether it is the host.
+			o.host.peers.setAnswers(dst.host(), false)
+		}
+		o.host.failures.record(dst, c, time.Now())
+	}
+	if o.stream != nil {
+		o.host.failures.forget(o.destination(o.kind))
 	}
 }
 
@@ -144,17 +312,15 @@ func (o *offer) claimSource(kind Kind) (netip.AddrPort, error) {
 }
 
 // explain turns a failed announcement into words that a user can act on.
-func (o *offer) explain(dst destination, err error) cause {
+func (o *offer) explain(dst destination, err error, waited time.Duration) cause {
 	c := causeOf(dst.kind, err)
-	if errors.Is(err, syscall.EHOSTUNREACH) {
-		// There is a route, and the dial has waited for a neighbour on it.
+	if c.waited = waited; waited > 0 {
 		c.reason = ReasonUnanswered
 	}
 	switch {
-	case dst.kind == RDMA && (c.reason == ReasonNoRoute || errors.Is(err, syscall.EADDRNOTAVAIL)):
-		c.reason = ReasonNoRoute
+	case dst.kind == RDMA && c.reason == ReasonNoRoute:
 		c.err = fmt.Errorf("no adapter routes to %v (see PreferSubnet and FabricAddr): %w", dst.addr.Addr(), err)
-	case c.reason == ReasonRefused && dst.addr != o.dst:
+	case errors.Is(err, wire.RefusedOfferSource) && dst.addr != o.dst:
 		c.err = fmt.Errorf("no listener at %v took the offer (it needs FabricAddr too): %w", dst.addr, err)
 	case c.reason == ReasonRefused:
 		c.err = fmt.Errorf("no listener at %v took the offer: %w", dst.addr, err)
@@ -177,45 +343,6 @@ func (o *offer) dropAnnouncement() {
 	}
 	o.port.release()
 	o.stream, o.port = nil, nil
-}
-
-// connect makes the TCP connection. Only an announced one is bound first: a
-// bound port in TIME_WAIT serves no other destination, and they would run out.
-func (o *offer) connect(ctx context.Context) error {
-	kernel := o.Net
-	if o.port != nil {
-		var local net.TCPAddr
-		if o.local != nil {
-			local = *o.local
-		}
-		local.Port = int(o.port.number)
-		kernel.LocalAddr = &local
-		kernel.ControlContext = o.controlSharingPort
-	}
-	conn, err := kernel.DialContext(ctx, o.network.name, o.addr.String())
-	var call *os.SyscallError
-	if o.port != nil && errors.As(err, &call) && call.Syscall == "bind" {
-		o.withdraw(causeOf(o.kind, call))
-		if o.excluded[TCP] != nil {
-			return o.why.forbidden(o.excluded[TCP])
-		}
-		return o.connect(ctx)
-	}
-	o.tcp, _ = conn.(*net.TCPConn)
-	return bare(err)
-}
-
-func (o *offer) controlSharingPort(ctx context.Context, network, address string, raw syscall.RawConn) error {
-	if err := sharePort(raw); err != nil {
-		return err
-	}
-	switch {
-	case o.Net.ControlContext != nil:
-		return o.Net.ControlContext(ctx, network, address, raw)
-	case o.Net.Control != nil:
-		return o.Net.Control(network, address, raw)
-	}
-	return nil
 }
 
 func (o *offer) abandon() {

@@ -35,7 +35,7 @@ type proofReader struct {
 func (r *proofReader) settle() error {
 	for !r.settled && r.taken == 0 {
 		front := r.buf[:markerSize]
-		n, err := peek(r.tcp, front, true)
+		n, err := peek(r.tcp, front)
 		switch {
 		case err != nil:
 			return err
@@ -121,18 +121,16 @@ func (c *lateProofConn) WriteBuffers(buffers [][]byte) (int64, error) {
 	return consumed.WriteTo(c.proof.tcp)
 }
 
-// Close drops a proof that has arrived, since closing over unread bytes would
-// reset the connection. A Read that holds the lock drops it by itself.
+// Close keeps the proof from resetting the connection, which would cost the
+// bytes that the peer has yet to acknowledge.
 func (c *lateProofConn) Close() error {
-	if c.mu.TryLock() {
-		defer c.mu.Unlock()
-		if r := c.proof; !r.settled && r.taken == 0 {
-			n, _ := peek(r.tcp, r.buf[:], false)
-			if n == proofSize && bytes.HasPrefix(r.buf[:], r.marker[:]) {
-				_ = r.tcp.SetReadDeadline(time.Time{})
-				_ = r.take()
-			}
-		}
+	settled := false
+	if c.mu.TryLock() { // a Read that holds the lock still waits for the proof
+		settled = c.proof.settled
+		c.mu.Unlock()
+	}
+	if !settled {
+		outlastProof(c.proof.tcp, c.proof.marker)
 	}
 	return c.proof.tcp.Close()
 }

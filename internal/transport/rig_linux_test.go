@@ -50,6 +50,10 @@ func newProcess(t *testing.T, cfg HostConfig) process {
 	if os.Getenv("RNET_TEST_RDMA") != "" {
 		t.Skip("this run is for the real device")
 	}
+	return newProcessInAnyRun(t, cfg)
+}
+
+func newProcessInAnyRun(t *testing.T, cfg HostConfig) process {
 	if cfg.Stack.MemoryLimit == 0 {
 		cfg.Stack.MemoryLimit = 256 << 20
 	}
@@ -97,6 +101,53 @@ func (p process) listen(cfg ListenConfig) net.Listener {
 	p.t.Helper()
 	ln, err := Listen(p.ctx, "tcp", anyLoopbackPort, cfg)
 	return closing(p.t, ln, err)
+}
+
+// negotiator returns the state of a listener that serves more than TCP.
+func negotiator(ln net.Listener) *listener { return ln.(*listenerHandle).listener }
+
+// requirePosted puts an offer on the board with no stream behind it.
+func requirePosted(t *testing.T, l *listener, from source) {
+	_, err := l.post(RDMA, rsock.Request{Remote: from.flow.source, Tag: from.encode()})
+	require.NoError(t, err)
+}
+
+func requireEmptyBoard(t *testing.T, l *listener) {
+	t.Helper()
+	require.Eventually(t, func() bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return l.negotiating+len(l.board)+len(l.arriving) == 0
+	}, patience, time.Millisecond)
+}
+
+// untimed leaves no timer at p's listeners that could pass a test for them.
+func (p process) untimed() process {
+	p.noticeLifetime, p.streamGrace = time.Hour, time.Hour
+	return p
+}
+
+// freezeMemory keeps what p has remembered, however slowly a test runs.
+func (p process) freezeMemory() {
+	p.failures.mu.Lock()
+	defer p.failures.mu.Unlock()
+	for dst, f := range p.failures.table {
+		if f.cause.slow() {
+			f.until = f.until.Add(time.Hour)
+			p.failures.table[dst] = f
+		}
+	}
+}
+
+func setOption(level, option, value int) func(string, string, syscall.RawConn) error {
+	return onSocket(func(fd int) error { return syscall.SetsockoptInt(fd, level, option, value) })
+}
+
+func onSocket(set func(fd int) error) func(string, string, syscall.RawConn) error {
+	return func(_, _ string, raw syscall.RawConn) (err error) {
+		_ = raw.Control(func(fd uintptr) { err = set(int(fd)) })
+		return err
+	}
 }
 
 func (p process) dial(ln net.Listener, cfg DialConfig) net.Conn {
@@ -165,7 +216,9 @@ func newSource(t *testing.T, to net.Listener) source {
 }
 
 func (s source) dial() net.Conn {
-	d := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(s.flow.source), ControlContext: (&offer{dialer: new(dialer)}).controlSharingPort}
+	d := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(s.flow.source), Control: func(_, _ string, raw syscall.RawConn) error {
+		return sharePort(raw)
+	}}
 	conn, err := d.Dial("tcp", s.to.Addr().String())
 	closing(s.t, conn, err)
 	require.NoError(s.t, conn.SetDeadline(time.Now().Add(patience)))

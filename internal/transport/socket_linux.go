@@ -3,6 +3,7 @@ package transport
 import (
 	"cmp"
 	"net"
+	"net/netip"
 	"os"
 	"sync"
 	"syscall"
@@ -42,17 +43,35 @@ func (p *reservedPort) bind(wildcard unix.Sockaddr) error {
 	if err := unix.Bind(p.fd, wildcard); err != nil {
 		return os.NewSyscallError("bind", err)
 	}
-	bound, err := unix.Getsockname(p.fd)
-	switch bound := bound.(type) {
-	case *unix.SockaddrInet4:
-		p.number = uint16(bound.Port)
-	case *unix.SockaddrInet6:
-		p.number = uint16(bound.Port)
-	default:
-		return os.NewSyscallError("getsockname", cmp.Or(err, error(unix.EAFNOSUPPORT)))
+	if p.number = boundAddr(p.fd).Port(); p.number == 0 {
+		return os.NewSyscallError("getsockname", unix.EAFNOSUPPORT)
 	}
 	// Only now, so that the port picked above is shared with nobody.
 	return allowReuse(p.fd)
+}
+
+// boundAddr returns a socket's local address, or zero if it has none.
+func boundAddr(fd int) netip.AddrPort {
+	switch bound, _ := unix.Getsockname(fd); bound := bound.(type) {
+	case *unix.SockaddrInet4:
+		return netip.AddrPortFrom(netip.AddrFrom4(bound.Addr), uint16(bound.Port))
+	case *unix.SockaddrInet6:
+		return netip.AddrPortFrom(netip.AddrFrom16(bound.Addr), uint16(bound.Port))
+	}
+	return netip.AddrPort{}
+}
+
+// lendTo binds another socket to the port.
+func (p *reservedPort) lendTo(raw syscall.RawConn) error {
+	err := sharePort(raw)
+	controlErr := raw.Control(func(fd uintptr) {
+		wildcard := unix.Sockaddr(&unix.SockaddrInet6{Port: int(p.number)})
+		if boundAddr(int(fd)).Addr().Is4() {
+			wildcard = &unix.SockaddrInet4{Port: int(p.number)}
+		}
+		err = cmp.Or(err, os.NewSyscallError("bind", unix.Bind(int(fd), wildcard)))
+	})
+	return cmp.Or(controlErr, err)
 }
 
 // release may be called twice, and on nil.
@@ -73,30 +92,18 @@ func sharePort(raw syscall.RawConn) error {
 	return cmp.Or(controlErr, err)
 }
 
-// control runs f on a socket, unless it is closed.
-func control(socket syscall.Conn, f func(fd int)) {
-	if raw, err := socket.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { f(int(fd)) })
-	}
-}
-
-// peek copies the front of the stream and leaves it there. If it is to wait, it
+// peek waits for the front of the stream, copies it and leaves it there. It
 // returns 0 only at the end of the stream.
-func peek(tcp *net.TCPConn, p []byte, wait bool) (n int, err error) {
-	try := func(fd int) bool {
-		n, _, err = unix.Recvfrom(fd, p, unix.MSG_PEEK|unix.MSG_DONTWAIT)
-		return err != unix.EAGAIN //nolint:errorlint // a bare errno
+func peek(tcp *net.TCPConn, p []byte) (n int, err error) {
+	raw, waitErr := tcp.SyscallConn()
+	if waitErr == nil {
+		waitErr = raw.Read(func(fd uintptr) bool {
+			n, _, err = unix.Recvfrom(int(fd), p, unix.MSG_PEEK|unix.MSG_DONTWAIT)
+			return err != unix.EAGAIN //nolint:errorlint // a bare errno
+		})
 	}
-	if wait {
-		raw, waitErr := tcp.SyscallConn()
-		if waitErr == nil {
-			waitErr = raw.Read(func(fd uintptr) bool { return try(int(fd)) })
-		}
-		if waitErr != nil {
-			return 0, waitErr
-		}
-	} else {
-		control(tcp, func(fd int) { try(fd) })
+	if waitErr != nil {
+		return 0, waitErr
 	}
 	return max(n, 0), os.NewSyscallError("read", err)
 }
@@ -120,11 +127,29 @@ func setKernelBacklog(ln *net.TCPListener, backlog int) {
 	control(ln, func(fd int) { _ = unix.Listen(fd, backlog) })
 }
 
-// reusesPort reports that other listeners may get the port's connections.
-func reusesPort(ln *net.TCPListener) (shared bool) {
+func optionIsOn(ln *net.TCPListener, level, option int) (on bool) {
 	control(ln, func(fd int) {
-		on, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT)
-		shared = err == nil && on != 0
+		value, err := unix.GetsockoptInt(fd, level, option)
+		on = err == nil && value != 0
 	})
-	return shared
+	return on
+}
+
+// reusesPort reports that other listeners may get the port's connections.
+func reusesPort(ln *net.TCPListener) bool { return optionIsOn(ln, unix.SOL_SOCKET, unix.SO_REUSEPORT) }
+
+// servesIPv6Only asks the socket, since Control may have overruled the network's name.
+func servesIPv6Only(ln *net.TCPListener) bool {
+	return optionIsOn(ln, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
+}
+
+// namespaceOf identifies the network namespace of a socket that the calling
+// thread has made. It is zero where the kernel does not say.
+func namespaceOf(raw syscall.RawConn) (id uint64) {
+	_ = raw.Control(func(fd uintptr) { id, _ = unix.GetsockoptUint64(int(fd), unix.SOL_SOCKET, unix.SO_NETNS_COOKIE) })
+	var stat unix.Stat_t
+	if id == 0 && unix.Stat("/proc/thread-self/ns/net", &stat) == nil { // before Linux 5.14
+		id = stat.Ino
+	}
+	return id
 }

@@ -5,6 +5,7 @@ package transport
 import (
 	"errors"
 	"net"
+	"net/netip"
 	"syscall"
 )
 
@@ -18,10 +19,30 @@ func (*reservedPort) release() {}
 
 func sharePort(syscall.RawConn) error { return errors.ErrUnsupported }
 
-func peek(*net.TCPConn, []byte, bool) (int, error) { return 0, errors.ErrUnsupported }
+func peek(*net.TCPConn, []byte) (int, error) { return 0, errors.ErrUnsupported }
 
 func silent(*net.TCPConn) bool { return false }
 
 func setKernelBacklog(*net.TCPListener, int) {}
 
 func reusesPort(*net.TCPListener) bool { return false }
+
+func servesIPv6Only(*net.TCPListener) bool { return false }
+
+func (*reservedPort) lendTo(syscall.RawConn) error { return errors.ErrUnsupported }
+
+func namespaceOf(syscall.RawConn) uint64 { return 0 }
+
+func watchControl(_ syscall.RawConn, run func() error) (pinned, err error) { return nil, run() }
+
+func outlastProof(*net.TCPConn, [markerSize]byte) {}
+
+type routeTable struct{}
+
+func openRouteTable() *routeTable { return nil }
+
+func (*routeTable) close() {}
+
+func (*routeTable) isLocal(addr netip.AddrPort) bool { return isLocal(addr) }
+
+func (*routeTable) underIPsec(*net.TCPConn) bool { return false }

@@ -8,6 +8,8 @@ import (
 	"io"
 	"net"
 	"net/netip"
+
+	"github.com/rsock-go/rnet/internal/wire"
 )
 
 const (
@@ -25,6 +27,12 @@ const (
 	msgMatched = 'M'
 	// msgProve allows the listener to write the proof.
 	msgProve = 'P'
+	// msgIPsec takes the place of either: its sender will stay on TCP.
+	msgIPsec = 'I'
+
+	// What each end has written on a stream by the time that it switches.
+	dialerPreamble   = 1 + nonceSize
+	listenerPreamble = 1
 )
 
 // A flow identifies a TCP connection. A tag has no room for two IPv6 addresses,
@@ -53,15 +61,17 @@ func (a announcement) encode() []byte {
 }
 
 func decodeAnnouncement(tag []byte) (announcement, error) {
-	if len(tag) != tagSize || tag[0] != tagMagic {
-		return announcement{}, errors.New("not an announcement")
-	}
-	if tag[1] != tagVersion {
-		return announcement{}, fmt.Errorf("announcement of unknown version %d", tag[1])
+	switch {
+	case len(tag) < 2 || tag[0] != tagMagic:
+		return announcement{}, wire.RefusedNoOffer
+	case tag[1] != tagVersion:
+		return announcement{}, fmt.Errorf("announcement of version %d: %w", tag[1], wire.RefusedOfferVersion)
+	case len(tag) != tagSize:
+		return announcement{}, fmt.Errorf("announcement of %d bytes: %w", len(tag), wire.RefusedHandshake)
 	}
 	ip, port := netip.AddrFrom16([16]byte(tag[2:])).Unmap(), binary.BigEndian.Uint16(tag[18:])
 	if ip.IsUnspecified() || ip.IsMulticast() || port == 0 {
-		return announcement{}, errors.New("announcement without a source")
+		return announcement{}, fmt.Errorf("announcement without a source: %w", wire.RefusedHandshake)
 	}
 	return announcement{
 		flow:   flow{netip.AddrPortFrom(ip, port), binary.BigEndian.Uint32(tag[20:])},
@@ -92,8 +102,11 @@ func expect(r io.Reader, msg ...byte) error {
 	if _, err := io.ReadFull(r, got); err != nil {
 		return bare(err)
 	}
-	if string(got) != string(msg) {
-		return errors.New("unexpected message")
+	switch string(got) {
+	case string(msg):
+		return nil
+	case string(msgIPsec):
+		return errIPsec
 	}
-	return nil
+	return errors.New("unexpected message")
 }
