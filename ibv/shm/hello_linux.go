@@ -94,7 +94,7 @@ func verdictOn(err error) (v verdict, tell bool) {
 			}
 		}
 	}
-	if errors.Is(err, unix.EACCES) {
+	if errors.Is(err, unix.EACCES) && errors.Is(err, unix.ECONNREFUSED) { // as from admit
 		return refusedUser, true
 	}
 	return refusedResources, errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.ENOBUFS)
