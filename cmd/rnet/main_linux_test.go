@@ -89,6 +89,11 @@ func TestDoctorDials(t *testing.T) {
 	closed.stderr.await(t, "request refused.*does not admit")
 }
 
+func TestDoctorSeesTheOtherNetwork(t *testing.T) {
+	negotiating := rnetCommand(t, "perf", "-listen", anyPort).start()
+	assert.Contains(t, rnetCommand(t, "doctor", "shm://"+negotiating.address()).exits(exitFailure).stdout.String(), "with no shm://")
+}
+
 func perfRows(t *testing.T, args ...string) []perfRow {
 	t.Helper()
 	p := rnetCommand(t, append([]string{"perf", "-json", "-check", "-time", "10ms"}, args...)...)

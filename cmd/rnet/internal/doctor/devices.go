@@ -21,7 +21,9 @@ const (
 type Device struct {
 	Name string `json:"name"`
 	// Software says that no hardware is behind it, as with Soft-RoCE.
-	Software bool   `json:"software"`
+	Software bool `json:"software"`
+	// IWARP says that only network rdma uses it.
+	IWARP    bool   `json:"iwarp,omitempty"`
 	Driver   string `json:"driver,omitempty"`
 	Board    string `json:"board,omitempty"`
 	Firmware string `json:"firmware,omitempty"`
@@ -40,6 +42,13 @@ func (d Device) Kind() string {
 		return "software device"
 	}
 	return "adapter"
+}
+
+func (d Device) protocol() string {
+	if d.IWARP {
+		return "iWARP"
+	}
+	return ""
 }
 
 // renewal is the fix, if any, that a device needs after its interface was down.
@@ -97,6 +106,7 @@ func (h host) devices() []Device {
 		d := Device{Name: name, Board: h.read(dir, "board_id"), Firmware: h.read(dir, "fw_ver")}
 		description := h.read(dir, "node_desc")
 		d.Software = !h.exists(dir, "device") || description == "rxe" || strings.HasPrefix(description, "Software iWARP")
+		d.IWARP = strings.HasSuffix(h.read(dir, "node_type"), "RNIC")
 		if description == "rxe" {
 			d.softRoCEOn = h.read(dir, "parent")
 		}

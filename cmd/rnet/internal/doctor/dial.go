@@ -22,14 +22,14 @@ type Dial struct {
 	Why string `json:"why,omitempty"`
 }
 
-const onServer = "rnet doctor  # on the server, which must listen with rnet and, for shm, as the same user"
+const onServer = "rnet doctor  # on the server, which must listen with rnet"
 
 var fallbackFixes = map[transport.Reason][]string{
 	transport.ReasonRestricted:  {"unset RNET_TRANSPORTS  # and leave out -transports"},
 	transport.ReasonUnavailable: {"# see the problems above"},
 	transport.ReasonNoRoute:     {"rnet doctor FABRIC_ADDRESS:PORT  # the server's address on an RDMA interface"},
 	transport.ReasonUnanswered:  {"rnet selftest -listen :7471  # on the server; then here: rnet selftest SERVER:7471", "# RoCE needs UDP port 4791 open, and one MTU along the path"},
-	transport.ReasonNoMemory:    memlockFix,
+	transport.ReasonIPsec:       {"# none, if the bytes must stay encrypted; otherwise dial an address that IPsec does not cover"},
 	transport.ReasonUnproven:    {"rnet doctor SERVER:PORT  # the server's own address, with no NAT or proxy between"},
 }
 
@@ -46,7 +46,7 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 		if !to.Negotiates() {
 			fix = "rnet doctor  # on the server, which must listen on network " + to.Network
 		}
-		r.problem("dial", Fail, DialFailed, d.Why, fix)
+		r.problem("dial", Fail, DialFailed, d.Why, fixOr(err, fix)...)
 		return
 	}
 	defer endpoint.Reset(conn)
@@ -58,7 +58,7 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 		if !known {
 			fix = []string{onServer}
 		}
-		r.problem("dial", Warn, FellBack, detail+", because "+d.Why, fix...)
+		r.problem("dial", Warn, FellBack, detail+", because "+d.Why, fixOr(why, fix...)...)
 		return
 	}
 	if rnet.TransportOf(conn) == rnet.RDMA {

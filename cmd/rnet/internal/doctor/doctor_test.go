@@ -9,12 +9,14 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/internal/leakcheck"
 	"github.com/rsock-go/rnet/internal/transport"
@@ -110,6 +112,12 @@ func TestDiagnoses(t *testing.T) {
 		}},
 		{NoInterface, "ib_ipoib", func(r *rig) { r.interfaces = nil }},
 		{NoAddress, "dev ib0", func(r *rig) { r.interfaces[0].Addresses = r.interfaces[0].Addresses[:1] }},
+		{UnusableAdapter, "shm and TCP", func(r *rig) {
+			r.remove(deviceClass)
+			require.NoError(t, os.MkdirAll(r.path(deviceClass, "efa_0/device"), 0o755))
+			require.NoError(t, os.Symlink("../drivers/efa", r.path(deviceClass, "efa_0/device/driver")))
+		}},
+		{TransferFailed, "max_qp", func(r *rig) { r.fabric.MaxQP = 1 }},
 		{MemlockLow, "prlimit", func(r *rig) { r.fabric.Memlock = 64 << 10 }},
 	} {
 		t.Run(string(c.code), func(t *testing.T) {
@@ -123,6 +131,27 @@ func TestDiagnoses(t *testing.T) {
 			}
 			assert.Contains(t, strings.Join(fixes, "\n"), c.fix, "%+v", report.Findings)
 		})
+	}
+}
+
+func TestIWARPIsForNetworkRDMA(t *testing.T) {
+	for nodeType, want := range map[string]bool{"1: CA": false, "4: RNIC": true} {
+		report := examineRig(t, func(r *rig) { r.files[deviceClass+"/DEV/node_type"], r.fabric.IWARP = nodeType, want })
+		assert.True(t, report.Works("rdma"))
+		assert.Equal(t, want, report.has(IWARP))
+	}
+}
+
+func TestFixFollowsTheCause(t *testing.T) {
+	for want, err := range map[string]error{
+		"ulimit -n":      &ibv.LimitError{Limit: "file descriptors", Remedy: "raise RLIMIT_NOFILE (ulimit -n)", Err: syscall.EMFILE},
+		"ulimit -v":      &ibv.LimitError{Limit: "address space", Remedy: "raise RLIMIT_AS (ulimit -v)", Err: syscall.ENOMEM},
+		"prlimit":        &ibv.LimitError{Limit: "locked memory", Remedy: "raise RLIMIT_MEMLOCK"},
+		"RNET_SHM_USERS": errors.Join(syscall.ECONNREFUSED, syscall.EACCES),
+		"rdma://":        ibv.ErrTCPPorts,
+		"usual":          syscall.EACCES,
+	} {
+		assert.Contains(t, fixOr(err, "usual")[0], want)
 	}
 }
 

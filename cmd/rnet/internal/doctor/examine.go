@@ -65,6 +65,9 @@ func (e examination) checkRDMA(ctx context.Context) {
 	reachable := e.checkAccess()
 	var shortage error
 	for _, d := range e.Devices {
+		if !e.checkKind(d) {
+			continue
+		}
 		for _, p := range d.Ports {
 			if e.checkPort(d, p) && slices.Contains(reachable, d.Name) {
 				shortage = cmp.Or(e.checkTransfer(ctx, d, p), shortage)
@@ -157,6 +160,20 @@ func (e examination) checkNode(name string) bool {
 			"sudo chmod a+rw "+shellWord(path), "# Docker: --device /dev/infiniband, not a volume")
 	}
 	return err == nil
+}
+
+// checkKind reports whether any set-up could make the device serve.
+func (e examination) checkKind(d Device) bool {
+	switch {
+	case d.Driver == "efa":
+		e.problem("devices", Fail, UnusableAdapter, d.Name+" is an EFA, which has no reliable-connected queue pairs",
+			"# none: programs on this host use shm and TCP")
+		return false
+	case d.IWARP:
+		e.problem("devices", Warn, IWARP, d.Name+" is iWARP, whose ports are TCP's own, so network tcp does not use it",
+			"# dial and listen on network rdma, or give this command rdma://HOST:PORT")
+	}
+	return true
 }
 
 func portName(d Device, p Port) string { return fmt.Sprintf("%s port %d", d.Name, p.Number) }

@@ -37,6 +37,8 @@ const (
 	PortDown        Code = "port_down"
 	NoInterface     Code = "no_interface"
 	NoAddress       Code = "no_address"
+	IWARP           Code = "iwarp"
+	UnusableAdapter Code = "unusable_adapter"
 	MemlockLow      Code = "memlock_low"
 	MemlockSmall    Code = "memlock_small"
 	Environment     Code = "environment"
@@ -94,7 +96,7 @@ func (r *Report) Print(w io.Writer, prefix string) {
 	}
 	for _, d := range r.Devices {
 		line("")
-		line("%s: %s", d.Name, joinKnown("", d.Kind(), "driver ", d.Driver, "board ", d.Board, "firmware ", d.Firmware, "NUMA node ", d.NUMANode))
+		line("%s: %s", d.Name, joinKnown("", d.Kind(), "", d.protocol(), "driver ", d.Driver, "board ", d.Board, "firmware ", d.Firmware, "NUMA node ", d.NUMANode))
 		for _, p := range d.Ports {
 			line("  port %d: %s", p.Number, joinKnown("", p.State, "link ", p.PhysicalState, "", p.LinkLayer, "", p.Rate, "MTU ", nonzero(p.MTU)))
 			for _, i := range p.Interfaces {

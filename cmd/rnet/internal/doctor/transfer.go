@@ -2,12 +2,10 @@ package doctor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"runtime"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet"
@@ -40,7 +38,7 @@ func transfer(ctx context.Context, network string, ip netip.Addr, opts endpoint.
 // checkTransfer records the outcome, but returns a want of memory for checkMemlock.
 func (e examination) checkTransfer(ctx context.Context, d Device, p Port) (shortage error) {
 	err := transfer(ctx, "rdma", p.address(), endpoint.Options{Device: d.Name, Port: p.Number})
-	if errors.Is(err, syscall.ENOBUFS) || errors.Is(err, syscall.ENOMEM) {
+	if lacksLockedMemory(err) {
 		return err
 	}
 	fix := fmt.Sprintf("rping -s -a %[1]v -C 1 & sleep 1; rping -c -a %[1]v -C 1  # if this works, report a bug with rnet selftest", p.address())
@@ -74,5 +72,5 @@ func (e examination) recordTransfer(transport, path string, err error, fix ...st
 			return
 		}
 	}
-	e.problem(transport, Fail, TransferFailed, detail, fix...)
+	e.problem(transport, Fail, TransferFailed, detail, fixOr(err, fix...)...)
 }

@@ -1,0 +1,44 @@
+package doctor
+
+import (
+	"errors"
+	"strings"
+	"syscall"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/wire"
+)
+
+// lacksLockedMemory tells RLIMIT_MEMLOCK from the other limits, which match the
+// same errnos.
+func lacksLockedMemory(err error) bool {
+	if limit, named := errors.AsType[*ibv.LimitError](err); named {
+		return strings.Contains(limit.Remedy, "RLIMIT_MEMLOCK")
+	}
+	return errors.Is(err, syscall.ENOBUFS) || errors.Is(err, syscall.ENOMEM)
+}
+
+// fixOr returns the fix for the cause that err gives, or else the usual one.
+func fixOr(err error, usual ...string) []string {
+	switch limit, isLimit := errors.AsType[*ibv.LimitError](err); {
+	case lacksLockedMemory(err):
+		return memlockFix
+	case isLimit:
+		return []string{"# " + limit.Remedy}
+	case errors.Is(err, syscall.ECONNREFUSED) && errors.Is(err, syscall.EACCES):
+		return []string{"export RNET_SHM_USERS=USER  # at each end, the other's user; or run both as one"}
+	case errors.Is(err, ibv.ErrTCPPorts):
+		return []string{"rnet doctor rdma://SERVER:PORT  # iWARP needs network rdma at both ends"}
+	case errors.Is(err, wire.RefusedNoOffer):
+		return []string{"rnet doctor SERVER:PORT  # with no shm:// or rdma://"}
+	case errors.Is(err, wire.RefusedOffer):
+		return []string{"rnet doctor shm://SERVER:PORT  # or rdma://, as the server listens"}
+	case errors.Is(err, wire.RefusedFilter):
+		return []string{"# add this host to the server's -allow or ListenConfig.Admit"}
+	case errors.Is(err, wire.RefusedResources):
+		return []string{"# at the listener, raise ulimit -l or the driver's max_qp, or close connections"}
+	case errors.Is(err, wire.RefusedBacklog):
+		return []string{"# the server must call Accept sooner, or raise ListenConfig.Backlog"}
+	}
+	return usual
+}
