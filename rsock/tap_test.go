@@ -1,0 +1,142 @@
+package rsock_test
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/rsock"
+)
+
+// A tap stands between a dialing stack and its queues. It can keep completions
+// back, and show them later than the fabric would. The functions may be nil.
+type tap struct {
+	ibv.Provider
+	// poll and postSend run first in CQ.Poll and QP.PostSend, and qpClosed last in QP.Close.
+	poll, postSend, qpClosed func()
+
+	mu sync.Mutex
+	// cq is the stack's latest, and with oneCQ its only one.
+	cq      ibv.CQ
+	holding bool
+	// Poll moves what it finds to held while holding, and returns shown first.
+	held, shown []ibv.Completion
+}
+
+// tapClient gives the client a stack whose dials pass through a tap.
+func (w *world) tapClient() *tap {
+	tp := &tap{Provider: w.client.Host}
+	require.NoError(w.t, w.client.stack.Close())
+	var err error
+	w.client.stack, err = rsock.NewStack(tp, w.stack)
+	require.NoError(w.t, err)
+	return tp
+}
+
+func (tp *tap) hold() {
+	tp.mu.Lock()
+	defer tp.mu.Unlock()
+	tp.holding = true
+}
+
+// take ends a hold, and returns what the stack has not seen.
+func (tp *tap) take() (held []ibv.Completion) {
+	tp.mu.Lock()
+	defer tp.mu.Unlock()
+	held, tp.held, tp.holding = tp.held, nil, false
+	return held
+}
+
+// show puts completions in the CQ, without a notification.
+func (tp *tap) show(completions ...ibv.Completion) {
+	tp.mu.Lock()
+	defer tp.mu.Unlock()
+	tp.shown = append(tp.shown, completions...)
+}
+
+func (tp *tap) unpolled() []ibv.Completion {
+	tp.mu.Lock()
+	defer tp.mu.Unlock()
+	return slices.Clone(tp.shown)
+}
+
+func (tp *tap) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOptions) (ibv.Endpoint, error) {
+	e, err := tp.Provider.Resolve(ctx, dst, opts)
+	return tappedEndpoint{e, tp}, err
+}
+
+type tappedEndpoint struct {
+	ibv.Endpoint
+	tap *tap
+}
+
+func (e tappedEndpoint) Device() ibv.Device { return tappedDevice{e.Endpoint.Device(), e.tap} }
+
+func (e tappedEndpoint) CreateQP(pd ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
+	cfg.CQ = cfg.CQ.(tappedCQ).CQ
+	qp, err := e.Endpoint.CreateQP(pd, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return tappedQP{qp, e.tap}, nil
+}
+
+type tappedQP struct {
+	ibv.QP
+	tap *tap
+}
+
+func (q tappedQP) PostSend(requests []ibv.SendRequest) (int, error) {
+	if q.tap.postSend != nil {
+		q.tap.postSend()
+	}
+	return q.QP.PostSend(requests)
+}
+
+func (q tappedQP) Close() error {
+	if q.tap.qpClosed != nil {
+		defer q.tap.qpClosed()
+	}
+	return q.QP.Close()
+}
+
+type tappedDevice struct {
+	ibv.Device
+	tap *tap
+}
+
+func (d tappedDevice) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
+	cq, err := d.Device.CreateCQ(cfg)
+	if err != nil {
+		return nil, err
+	}
+	d.tap.cq = cq
+	return tappedCQ{cq, d.tap}, nil
+}
+
+type tappedCQ struct {
+	ibv.CQ
+	tap *tap
+}
+
+func (cq tappedCQ) Poll(into []ibv.Completion) (int, error) {
+	tp := cq.tap
+	if tp.poll != nil {
+		tp.poll()
+	}
+	tp.mu.Lock()
+	defer tp.mu.Unlock()
+	shown := copy(into, tp.shown)
+	tp.shown = tp.shown[shown:]
+	for {
+		n, err := cq.CQ.Poll(into[shown:])
+		if !tp.holding || n == 0 {
+			return shown + n, err
+		}
+		tp.held = append(tp.held, into[shown:][:n]...)
+	}
+}
