@@ -16,10 +16,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/internal/leakcheck"
 	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/rsock"
 )
 
 func TestMain(m *testing.M) { leakcheck.Main(m) }
@@ -139,6 +141,35 @@ func TestIWARPIsForNetworkRDMA(t *testing.T) {
 		report := examineRig(t, func(r *rig) { r.files[deviceClass+"/DEV/node_type"], r.fabric.IWARP = nodeType, want })
 		assert.True(t, report.Works("rdma"))
 		assert.Equal(t, want, report.has(IWARP))
+	}
+}
+
+// The command's own tests show what cat makes of this, on shm and TCP.
+func TestDialEndsInAResetOnAnAdapter(t *testing.T) {
+	ip := netip.MustParseAddr("192.0.2.1")
+	for _, iwarp := range []bool{false, true} {
+		adapter := ibvtest.NewFabric(t, ibvtest.Config{IWARP: iwarp, RetryTimeout: time.Minute}).Host(ip)
+		stacks := transport.NewHost(transport.HostConfig{RDMA: adapter, Stack: rsock.StackConfig{MemoryLimit: 8 << 20}})
+		defer stacks.Close()
+		ctx, at := transport.WithHost(t.Context(), stacks), endpoint.Address{Network: "rdma", HostPort: "192.0.2.1:7000"}
+		ln, err := endpoint.Options{}.Listen(ctx, at)
+		require.NoError(t, err)
+		defer ln.Close()
+
+		report := new(Report)
+		report.CheckDial(ctx, at, endpoint.Options{})
+		require.Equal(t, "rdma", report.Dial.Transport, report.Dial.Why)
+		// The reset may also overtake the connection, which is then never accepted.
+		next, err := endpoint.Options{}.Dial(ctx, at)
+		require.NoError(t, err)
+		defer next.Close()
+		conn, err := ln.Accept()
+		require.NoError(t, err)
+		defer conn.Close()
+		if conn.RemoteAddr().String() != next.LocalAddr().String() {
+			_, err = conn.Read(make([]byte, 1))
+			assert.True(t, endpoint.IsReset(err), "%v", err)
+		}
 	}
 }
 
