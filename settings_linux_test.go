@@ -165,8 +165,8 @@ func TestHandshakeTimeoutFreesTheBacklog(t *testing.T) {
 		}
 
 		stalled.Pause()
-		ctx, ended := onAdapter(t, stalled), make(chan error)
-		go func() { ended <- dial(ctx) }()
+		ctx, ended := onAdapter(t, stalled), make(chan struct{})
+		go func() { _ = dial(ctx); close(ended) }()
 		time.Sleep(2 * time.Second)
 		assert.ErrorIs(t, dial(server), syscall.ECONNREFUSED)
 		time.Sleep(2 * time.Second)

@@ -137,7 +137,7 @@ func cat(inv *invocation, conn rnet.Conn, in *input, quit bool) error {
 			return err
 		}
 		if close(abandon); sent != nil {
-			<-sent
+			<-sent //nolint:errcheck // the reset is the cause
 		}
 		if in.committed.Load() { // by the sender's last chunk
 			return err
