@@ -151,3 +151,12 @@ func BenchmarkDial(b *testing.B) {
 		})
 	}
 }
+
+func TestFallbackReasonIsShortEnoughForALogLine(t *testing.T) {
+	skipOnRealDevice(t)
+	plain, err := net.Listen("tcp", "127.82.78.7:0")
+	closing(t, plain, err)
+	client, _ := connect(t, rnet.Dialer{}, "tcp", plain.Addr().String(), plain)
+	text := rnet.FallbackReason(client).Error()
+	assert.Less(t, len(text), 240, text)
+}

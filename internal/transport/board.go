@@ -203,7 +203,7 @@ func (l *listener) meet(ctx context.Context, n *notice) (stream *rsock.Conn, tcp
 	}
 	if n.kind == RDMA && l.host.underIPsec(l.routes, tcp) {
 		if send(stream, msgIPsec) == nil {
-			<-leave // the dialer resets the stream once it has heard
+			<-leave //nolint:errcheck // the dialer resets the stream once it has heard
 		}
 		return stream, tcp, errIPsec
 	}

@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -16,10 +15,6 @@ import (
 	"github.com/rsock-go/rnet/internal/wire"
 	"github.com/rsock-go/rnet/rsock"
 )
-
-// ownPause is how far a wait must overrun to show that this process, and not
-// the peer, was stopped.
-const ownPause = time.Second
 
 var errRemote = errors.New("the destination is another host")
 
@@ -137,42 +132,6 @@ func (o *offer) prepare(ctx context.Context, raw syscall.RawConn, local *net.TCP
 	return o.port.lendTo(raw)
 }
 
-func (o *offer) destination(kind Kind) destination {
-	return destination{o.netns, kind, o.addrOn(kind, o.dst), o.Stream.Path.Device, o.Stream.Path.Port}
-}
-
-// wait is the length of one wait. It leaves half of the caller's time for
-// falling back.
-func (o *offer) wait(ctx context.Context) time.Duration {
-	wait := cmp.Or(o.NegotiationTimeout, defaultNegotiationTimeout)
-	if deadline, ok := ctx.Deadline(); ok && o.excluded[TCP] == nil {
-		wait = min(wait, time.Until(deadline)/2)
-	}
-	return wait
-}
-
-// A step is one bounded wait.
-type step struct {
-	context.Context
-	cancel context.CancelFunc
-	length time.Duration
-}
-
-func (o *offer) step(ctx context.Context) step {
-	s := step{length: o.wait(ctx)}
-	s.Context, s.cancel = context.WithTimeout(ctx, s.length)
-	return s
-}
-
-// spent returns how long the peer has left a failed step waiting, or zero if
-// something else ended it.
-func (s step) spent(err error) time.Duration {
-	if deadline, _ := s.Deadline(); !isTimeout(err) || time.Since(deadline) > ownPause {
-		return 0
-	}
-	return max(s.length, 1)
-}
-
 // announce sets o.stream, or adds to o.why.
 func (o *offer) announce(ctx context.Context, raw syscall.RawConn, kind Kind) {
 	stack, err := o.host.Stack(kind)
@@ -240,47 +199,6 @@ func (o *offer) dialFabric(ctx context.Context, stack *rsock.Stack, dst destinat
 	o.stream, err = connect(request)
 	o.host.hear(dst.host(), err)
 	return request.spent(err), err
-}
-
-// recall returns the earlier failure that this dial would only repeat.
-func (o *offer) recall(ctx context.Context, dst destination) (cause, bool) {
-	if o.excluded[TCP] != nil {
-		return cause{}, false
-	}
-	now, wait := time.Now(), o.wait(ctx)
-	if c, ok := o.host.failures.recall(dst, wait, now); ok || dst.kind != RDMA || o.host.peers.answers(dst.host()) {
-		return c, ok
-	}
-	if o.NegotiationTimeout == 0 {
-		wait = min(wait, firstAnswerWait)
-	}
-	c, ok := o.host.failures.recall(dst.host(), wait, now)
-	if ok {
-		o.connected = o.host.peers.follow(dst.host())
-	}
-	return c, ok
-}
-
-// remember runs only once TCP has had an answer: an outage of the whole host
-// says nothing about its transports.
-func (o *offer) remember() {
-	for _, c := range o.tried {
-		dst := o.destination(c.kind)
-		switch {
-		case c.kind != RDMA || c.reason != ReasonUnanswered || c.waited == 0:
-		case !o.host.peers.answers(dst.host()):
-			dst = dst.host()
-		case o.inquired:
-			continue // it has answered since
-		case c.waited >= firstAnswerWait:
-			// One server may be stopped. The next port will show whether it is the host.
-			o.host.peers.setAnswers(dst.host(), false)
-		}
-		o.host.failures.record(dst, c, time.Now())
-	}
-	if o.stream != nil {
-		o.host.failures.forget(o.destination(o.kind))
-	}
 }
 
 // claimSource returns the address that the TCP connection will come from.

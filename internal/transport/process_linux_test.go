@@ -230,7 +230,7 @@ func TestNextDialAfterImpatientOnesSwitches(t *testing.T) {
 
 func TestKilledClientsLeaveNothingOnTheBoard(t *testing.T) {
 	p := newProcess(t, HostConfig{SHM: newSHM(t)}).untimed()
-	ln := p.listen(ListenConfig{Backlog: 64})
+	ln := p.listen(ListenConfig{})
 	go func() {
 		for conn, err := ln.Accept(); err == nil; conn, err = ln.Accept() {
 			go func() {
