@@ -32,7 +32,7 @@ type Dialer struct {
 	// Control and ControlContext see the kernel's socket before any transport
 	// contacts the address, and an error ends the dial. An option that steers or
 	// signs packets, such as SO_MARK, keeps the connection on kernel TCP. On the
-	// networks rdma and shm they see a TCP socket that is never connected.
+	// networks rdma and shm they are not called.
 	Control        func(network, address string, c syscall.RawConn) error
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 

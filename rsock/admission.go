@@ -31,8 +31,11 @@ func (d *device) admit(c *stream) error {
 		return d.failure
 	}
 	if len(d.conns) >= d.attr.MaxQP {
-		limit := fmt.Sprintf("queue pairs (%s has %d)", d.attr.Name, d.attr.MaxQP)
-		return &LimitError{Limit: limit, Remedy: "close connections, or raise the driver's max_qp"}
+		err := &LimitError{Limit: fmt.Sprintf("queue pairs (%s has %d)", d.attr.Name, d.attr.MaxQP), Remedy: "close connections"}
+		if !d.attr.CopiesOnPost {
+			err.Remedy += ", or raise the driver's max_qp"
+		}
+		return err
 	}
 	r, err := d.reserve()
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -31,9 +32,11 @@ func fill(t *testing.T, c *rsock.Conn) int {
 // pump moves n bytes one way, to a reader that is waiting for them.
 func pump(t *testing.T, p pair, n int) {
 	t.Helper()
-	read := start(func() error { expect(t, p.b, content(0, n)); return nil })
+	var reader sync.WaitGroup
+	reader.Go(func() { expect(t, p.b, content(0, n)) })
+	idle(0)
 	send(t, p.a, content(0, n))
-	<-read
+	reader.Wait()
 }
 
 func TestWindowGrowsForAReaderThatHasNotBegun(t *testing.T) {
@@ -73,7 +76,6 @@ func TestWindowDoesNotGrowWithoutAStall(t *testing.T) {
 func TestWindowDoesNotGrowForASlowReader(t *testing.T) {
 	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: 2 * firstWindow}}, func(t *testing.T, w *world) {
 		// The limit has room for a doubling, but not within the half for unread bytes.
-		require.NoError(t, w.connect().b.Close())
 		hog := w.connect()
 		require.Equal(t, 2*firstWindow, fill(t, hog.a))
 

@@ -120,8 +120,8 @@ func TestNothingIsLost(t *testing.T) {
 		// Over any distance the bytes may still be on their way, on TCP too.
 		{check: closeSeesBytesThatJustArrived, except: testbed.Distant},
 		{check: bothEndsWriteBeforeReading},
-		{check: droppedConnectionIsClosed, except: testbed.Switched},
-		{check: blockedCallKeepsItsConnection, except: testbed.Variant | testbed.Switched},
+		{check: droppedConnectionIsClosed},
+		{check: blockedCallKeepsItsConnection, except: testbed.Variant},
 	})
 }
 

@@ -16,34 +16,32 @@ import (
 
 func TestControlThatRefusesKeepsEveryTransportFromTheServer(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
-		for _, name := range []string{"tcp", kind.String()} {
-			var contacts atomic.Int32
-			ln, err := Listen(spawn().ctx, name, anyLoopbackPort, ListenConfig{Admit: func(netip.AddrPort) bool {
-				contacts.Add(1)
-				return true
-			}})
-			closing(t, ln, err)
-			p, verdict, seen := spawn(), error(syscall.EPERM), []string{}
-			plain, withContext := patient, patient
-			plain.Net.Control = func(network, address string, _ syscall.RawConn) error {
-				seen = append(seen, network+" "+address)
-				return verdict
-			}
-			withContext.Net.ControlContext = func(_ context.Context, network, address string, raw syscall.RawConn) error {
-				return plain.Net.Control(network, address, raw)
-			}
-			for _, cfg := range []DialConfig{plain, withContext} {
-				_, err = Dial(p.ctx, name, ln.Addr().String(), cfg)
-				require.EqualError(t, err, fmt.Sprintf("dial %s %v: %v", name, ln.Addr(), verdict))
-			}
-			require.Zero(t, contacts.Load())
-
-			verdict, seen = nil, nil
-			conn, err := Dial(p.ctx, name, ln.Addr().String(), plain)
-			requireKind(t, kind, closing(t, conn, err))
-			requireExactStreams(t, conn, accept(t, ln))
-			assert.Equal(t, []string{"tcp4 " + ln.Addr().String()}, seen)
+		var contacts atomic.Int32
+		ln, err := Listen(spawn().ctx, "tcp", anyLoopbackPort, ListenConfig{Admit: func(netip.AddrPort) bool {
+			contacts.Add(1)
+			return true
+		}})
+		closing(t, ln, err)
+		p, verdict, seen := spawn(), error(syscall.EPERM), []string{}
+		plain, withContext := patient, patient
+		plain.Net.Control = func(network, address string, _ syscall.RawConn) error {
+			seen = append(seen, network+" "+address)
+			return verdict
 		}
+		withContext.Net.ControlContext = func(_ context.Context, network, address string, raw syscall.RawConn) error {
+			return plain.Net.Control(network, address, raw)
+		}
+		for _, cfg := range []DialConfig{plain, withContext} {
+			_, err = Dial(p.ctx, "tcp", ln.Addr().String(), cfg)
+			require.EqualError(t, err, fmt.Sprintf("dial tcp %v: %v", ln.Addr(), verdict))
+		}
+		require.Zero(t, contacts.Load())
+
+		verdict, seen = nil, nil
+		conn, err := Dial(p.ctx, "tcp", ln.Addr().String(), plain)
+		requireKind(t, kind, closing(t, conn, err))
+		requireExactStreams(t, conn, accept(t, ln))
+		assert.Equal(t, []string{"tcp4 " + ln.Addr().String()}, seen)
 	})
 }
 
@@ -59,11 +57,13 @@ func TestControlSeesTheAddressesThatNetShowsIt(t *testing.T) {
 		_, _ = d.Dial("tcp", address)
 		want := seen
 		require.NotEmpty(t, want)
-		for _, name := range []string{"tcp", "shm"} {
-			seen = nil
-			_, _ = Dial(p.ctx, name, address, DialConfig{Net: d})
-			assert.Equal(t, want, seen, name)
-		}
+		seen = nil
+		_, _ = Dial(p.ctx, "tcp", address, DialConfig{Net: d})
+		assert.Equal(t, want, seen)
+
+		seen = nil
+		_, _ = Dial(p.ctx, "shm", address, DialConfig{Net: d})
+		assert.Empty(t, seen, "there is no socket")
 	}
 }
 

@@ -17,9 +17,6 @@ import (
 
 // direct connects on the one transport that the network names.
 func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (attempt, error) {
-	if err := d.consultControl(ctx, addr); err != nil {
-		return nil, err
-	}
 	if err := d.checkLocal(); err != nil {
 		return nil, err
 	}
@@ -37,23 +34,6 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (attempt, error)
 		return nil, cmp.Or(contextError(ctx), asKernelError(d.network.kind, source, err))
 	}
 	return directAttempt{stream}, nil
-}
-
-var errConsulted = errors.New("the socket was only for Control to see")
-
-// consultControl lets Control refuse the address, on a TCP socket that is
-// never connected.
-func (d *dialer) consultControl(ctx context.Context, addr *net.TCPAddr) error {
-	if d.Net.Control == nil && d.Net.ControlContext == nil {
-		return nil
-	}
-	_, err := d.dialKernel(ctx, addr, d.local, func(ctx context.Context, network, address string, raw syscall.RawConn) error {
-		return cmp.Or(d.runControl(ctx, network, address, raw), errConsulted)
-	})
-	if errors.Is(err, errConsulted) {
-		return nil
-	}
-	return err
 }
 
 type directAttempt struct{ stream *rsock.Conn }

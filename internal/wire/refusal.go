@@ -28,7 +28,7 @@ func (r Refusal) Error() string {
 	case RefusedBacklog:
 		return "the listener's backlog is full"
 	case RefusedResources:
-		return "the listener is out of registered memory or queue pairs"
+		return "the listener is out of memory, descriptors or queue pairs (its log names the limit)"
 	case RefusedFilter:
 		return "the listener does not admit this peer"
 	case RefusedNoOffer:
