@@ -2,12 +2,15 @@ package rsock_test
 
 import (
 	"runtime"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/rsock"
 )
 
 func TestLargeReadsCopyWithoutTheLock(t *testing.T) {
@@ -41,5 +44,20 @@ func TestStatsAsksTheDeviceWithoutTheLock(t *testing.T) {
 		}
 		p.a.Stats()
 		require.Equal(t, 1, queries)
+	})
+}
+
+func TestConnectionHasItsTagFromTheStart(t *testing.T) {
+	simulate(t, perQP, func(t *testing.T, w *world) {
+		var tags []string
+		w.hookClient(&hooks{allocMR: func() error {
+			for _, c := range w.client.stack.Conns() {
+				tags = append(tags, string(c.Tag()))
+			}
+			return nil
+		}})
+		_, err := w.client.stack.Dial(t.Context(), w.server.addr, rsock.DialConfig{Tag: []byte("tag")})
+		require.NoError(t, err)
+		assert.Equal(t, []string{"tag"}, slices.Compact(tags))
 	})
 }

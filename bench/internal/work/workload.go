@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"net"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
+	"github.com/rsock-go/rnet/internal/settings"
 )
 
 const (
@@ -87,8 +87,8 @@ func build(name string) (Workload, error) {
 	dash := strings.LastIndexByte(name, '-')
 	for _, f := range families {
 		if dash >= 0 && name[:dash] == f.prefix {
-			n, ok := parseNumber(name[dash+1:])
-			if !ok || n < 1 || n > int64(f.limit) {
+			n, err := settings.Size(name[dash+1:])
+			if err != nil || n < 1 || n > int64(f.limit) {
 				return Workload{}, fmt.Errorf("workload %q: want %s-N with N from 1 to %d", name, f.prefix, f.limit)
 			}
 			return f.build(int(n)), nil
@@ -96,18 +96,6 @@ func build(name string) (Workload, error) {
 		known = append(known, f.prefix+"-N")
 	}
 	return Workload{}, fmt.Errorf("unknown workload %q: want one of %s", name, strings.Join(known, ", "))
-}
-
-// parseNumber reads digits with an optional k (1,024) or m (1,048,576).
-func parseNumber(text string) (n int64, ok bool) {
-	shift := 0
-	if digits, found := strings.CutSuffix(text, "k"); found {
-		text, shift = digits, 10
-	} else if digits, found := strings.CutSuffix(text, "m"); found {
-		text, shift = digits, 20
-	}
-	value, err := strconv.ParseUint(text, 10, 32)
-	return int64(value) << shift, err == nil
 }
 
 var (
