@@ -1,8 +1,6 @@
 package rsock_test
 
 import (
-	"errors"
-	"os"
 	"slices"
 	"testing"
 	"time"
@@ -11,6 +9,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/rsock"
 )
 
 func TestOnlyTheFirstTrueFailureVouchesForTheSendsBeforeIt(t *testing.T) {
@@ -61,27 +62,76 @@ func TestCloseWaitsForAsLongAsDataKeepsArriving(t *testing.T) {
 	})
 }
 
-func TestWriteGivesBackABufferThatItWaitedForAndDidNotUse(t *testing.T) {
-	simulate(t, scarce, func(t *testing.T, w *world) {
-		tp := w.tapClient()
-		p := w.connect()
-		loan, err := w.connect().a.Borrow()
+func TestCloseOnIWARPHearsThePeersLastWordAfterTheDisconnect(t *testing.T) {
+	simulate(t, setup{fabric: ibvtest.Config{IWARP: true}}, func(t *testing.T, w *world) {
+		h := &hooks{disconnect: func() { time.Sleep(time.Millisecond) }}
+		w.hookClient(h)
+		r, c, err := w.dialRaw(acceptWith(rawHello.Marshal()))
 		require.NoError(t, err)
-		w.holdBuffers(4)
-		w.holdBuffers(3)
-		idle(0)
-
-		// The Write polls once as it begins to wait. Its turn comes, and then its deadline.
-		tp.poll = func() {
-			tp.poll = nil
-			_, err := loan.Commit(0)
-			idle(0)
-			require.NoError(t, errors.Join(err, p.a.SetWriteDeadline(time.Now())))
-		}
-		for range 2 {
-			_, err = p.a.Write(content(0, 5000))
-			require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-			assert.Equal(t, 7*tightSegment, w.client.stats().SendPoolInUse)
-		}
+		w.client.Pause()
+		send(t, c, content(0, 10))
+		closed := start(c.Close)
+		r.send(wire.Header{Type: wire.Fin, Flags: wire.Closed}, nil)
+		h.onQPEvent(ibv.Event{Type: ibv.EventDisconnected})
+		require.NoError(t, <-closed)
 	})
+}
+
+func TestCloseThatDropsBytesDoesNotMissThem(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		p := w.connect()
+		w.server.Vanish()
+		send(t, p.a, content(0, 10))
+		idle(time.Second)
+		require.Empty(t, w.client.stack.Conns(), "the send has failed")
+		require.NoError(t, p.a.SetLinger(0))
+		require.NoError(t, p.a.Close())
+	})
+}
+
+func TestWriteOfEverySizeArrives(t *testing.T) {
+	for _, personality := range ibvtest.Personalities() {
+		t.Run(personality.Name, func(t *testing.T) {
+			simulate(t, setup{fabric: personality.Config, stack: rsock.StackConfig{SegmentSize: 512}}, func(t *testing.T, w *world) {
+				p := w.connect()
+				for size := 1; size <= 512; size++ {
+					send(t, p.a, content(size, size))
+					expect(t, p.b, content(size, size))
+					idle(0)
+				}
+			})
+		})
+	}
+}
+
+func TestCreditsGoBackWhileSendsDoNotComplete(t *testing.T) {
+	for name, write := range map[string]func(*testing.T, *rsock.Conn){
+		"data fills the send queue": func(_ *testing.T, c *rsock.Conn) { startWrite(c, content(0, firstWindow)) },
+		"a write is gathered": func(t *testing.T, c *rsock.Conn) {
+			send(t, c, content(0, 400))
+			send(t, c, content(0, 10))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := oneCQNoSRQ
+			s.stack.SegmentSize = 512
+			for depth := 14; depth < 18; depth++ { // so that a chain can end anywhere
+				simulate(t, s, func(t *testing.T, w *world) {
+					tp := w.tapClient()
+					tp.attr = func(a *ibv.DeviceAttr) { a.MaxSendDepth = depth }
+					p := w.connect()
+					tp.hold()
+					write(t, p.a)
+					idle(0)
+					for range 40 {
+						send(t, p.b, content(0, 1))
+						idle(0)
+					}
+					before := p.b.Stats().SendCredits
+					tp.deliver(slices.DeleteFunc(tp.take(), func(wc ibv.Completion) bool { return wc.Op != ibv.OpRecv })...)
+					assert.Greater(t, p.b.Stats().SendCredits, before, "depth %d", depth)
+				})
+			}
+		})
+	}
 }

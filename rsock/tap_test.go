@@ -18,6 +18,9 @@ type tap struct {
 	ibv.Provider
 	// poll and postSend run first in CQ.Poll and QP.PostSend, and qpClosed last in QP.Close.
 	poll, postSend, qpClosed func()
+	// attr edits what the device says of itself, and connect sees each request.
+	attr    func(*ibv.DeviceAttr)
+	connect func(ibv.ConnParams)
 
 	mu sync.Mutex
 	// cq is the stack's latest, and with oneCQ its only one.
@@ -58,6 +61,13 @@ func (tp *tap) show(completions ...ibv.Completion) {
 	tp.shown = append(tp.shown, completions...)
 }
 
+// deliver is show, and then has the stack act on them.
+func (tp *tap) deliver(completions ...ibv.Completion) {
+	tp.show(completions...)
+	tp.cq.Wake()
+	idle(0)
+}
+
 func (tp *tap) unpolled() []ibv.Completion {
 	tp.mu.Lock()
 	defer tp.mu.Unlock()
@@ -85,6 +95,13 @@ func (e tappedEndpoint) CreateQP(pd ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
 	return tappedQP{qp, e.tap}, nil
 }
 
+func (e tappedEndpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, error) {
+	if e.tap.connect != nil {
+		e.tap.connect(params)
+	}
+	return e.Endpoint.Connect(ctx, params)
+}
+
 type tappedQP struct {
 	ibv.QP
 	tap *tap
@@ -107,6 +124,14 @@ func (q tappedQP) Close() error {
 type tappedDevice struct {
 	ibv.Device
 	tap *tap
+}
+
+func (d tappedDevice) Attr() ibv.DeviceAttr {
+	attr := d.Device.Attr()
+	if d.tap.attr != nil {
+		d.tap.attr(&attr)
+	}
+	return attr
 }
 
 func (d tappedDevice) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -59,12 +60,6 @@ func (w *world) reuseQPNumber(last func(pair)) (tp *tap, stale []ibv.Completion,
 	require.NotEmpty(w.t, stale)
 	require.Equal(w.t, stale[0].QP, p.a.Stats().QP)
 	return tp, stale, p
-}
-
-func (tp *tap) deliver(completions ...ibv.Completion) {
-	tp.show(completions...)
-	tp.cq.Wake()
-	idle(0)
 }
 
 func TestEarlierConnectionsFailedSendEndsNoOther(t *testing.T) {
@@ -148,5 +143,54 @@ func TestEndedConnectionsLeaveNoMemoryRegistered(t *testing.T) {
 		idle(time.Minute)
 		after, _ := w.client.stack.PinnedMemory()
 		assert.Equal(t, before, after)
+	})
+}
+
+func TestBytesThatArriveAfterCloseTakeNoMemory(t *testing.T) {
+	// On iWARP, Close waits for the peer's answer to FIN.
+	simulate(t, setup{fabric: ibvtest.Config{IWARP: true}}, func(t *testing.T, w *world) {
+		r, c := w.rawOpen(rawHello)
+		closed := start(c.Close)
+		require.True(t, r.sendMany(3*payload))
+		require.NoError(t, <-closed)
+		idle(time.Hour)
+		require.Empty(t, w.server.stack.Conns())
+		assert.Zero(t, w.server.stack.UnreadMemory())
+	})
+}
+
+func TestDeviceThatIsUsedAgainWhileItLingersStillCloses(t *testing.T) {
+	for _, use := range []time.Duration{time.Millisecond, time.Second} {
+		simulate(t, setup{}, func(t *testing.T, w *world) {
+			abort(t, w.connect().a)
+			idle(10 * time.Millisecond)
+			p := w.connect()
+			idle(use)
+			abort(t, p.a)
+			idle(95 * time.Millisecond)
+			assert.Positive(t, w.client.stats().CQs, "it lingers anew")
+			idle(10 * time.Millisecond)
+			assert.Zero(t, w.client.stats().CQs, "after a use of %v", use)
+		})
+	}
+}
+
+func TestDeviceFailureIsNotBlamedForAResetBeforeIt(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		w.hookClient(&hooks{disconnect: func() {
+			w.client.Inject(w.client.addr.Addr(), ibv.EventDeviceRemoved)
+			time.Sleep(time.Millisecond)
+		}})
+		p := w.connect()
+		abort(t, p.b)
+		requireAsOnTCP(t, readError(p.a), "read", syscall.ECONNRESET)
+	})
+}
+
+func TestTimeoutOnIWARPIsNoReset(t *testing.T) {
+	simulate(t, setup{fabric: ibvtest.Config{IWARP: true}}, func(t *testing.T, w *world) {
+		p := w.connect()
+		p.a.FailThenDisconnect(ibv.StatusRetryExceeded)
+		requireFatal(t, readError(p.a), syscall.ETIMEDOUT)
 	})
 }
