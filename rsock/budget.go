@@ -37,6 +37,8 @@ func (b *budget) give(n int) { b.used.Add(-int64(n)) }
 
 func (b *budget) spent() bool { return b.used.Load() >= b.limit }
 
+func (b *budget) halfTaken() bool { return b.used.Load() > b.limit/2 }
+
 func (b *budget) left() int64 { return b.limit - b.used.Load() }
 
 // A memoryBudget is registered memory and the queues' rings, with the shares of

@@ -7,7 +7,6 @@ import (
 	"runtime"
 	"syscall"
 
-	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
@@ -29,7 +28,7 @@ type closing struct {
 	ending ending
 	// linger is as in SetLinger.
 	linger int
-	// finNumber is FIN's place among the messages sent, or zero.
+	// finNumber is the place of sendLast's message among those sent, or zero.
 	finNumber uint64
 	// farewell is closed by the next event. It is made where sends complete early,
 	// since a flush there could undo the disconnect.
@@ -74,7 +73,8 @@ func (c *stream) startClose() {
 	c.writeDeadline.clear()
 	c.wakeAll()
 
-	unread := !c.inbox.empty()
+	// Bytes that a failed copy put back have been read.
+	unread := !c.inbox.empty() && c.recvWindow.Unread() > 0
 	for !c.inbox.empty() {
 		c.freePiece(c.inbox.pop())
 	}
@@ -158,8 +158,12 @@ func (c *stream) advanceClose() {
 	case c.phase != phaseOpen || c.slots.Low(0):
 		return
 	case c.ending == endFin && c.credits.Allows(credits.Fin):
-		c.ending = endPosted
-		c.sendFin()
+		c.sendLast(wire.Fin)
+	case c.ending == endReset && c.completesEarly() && c.unconfirmed():
+		if c.credits.Allows(credits.Fin) {
+			c.flagsOwed |= wire.Closed
+			c.sendLast(wire.Update)
+		}
 	case c.ending == endReset:
 		c.ending = endPosted
 		c.sendProbe()
@@ -179,13 +183,10 @@ func (c *stream) advanceClose() {
 	}
 }
 
-// sendFin puts a probe first if FIN may have to wait for a shared receive, so
-// that the data is confirmed regardless.
-func (c *stream) sendFin() {
-	if c.device.shared != nil && c.unsignaled > 0 && c.unconfirmed() && !c.slots.Low(probeReserve) {
-		c.enqueue(ibv.OpProbe, 0, nil, sendSlot{signaled: true})
-	}
-	c.sendControl(wire.Fin, credits.Fin, true)
+// sendLast posts the message whose arrival shows that of all before it.
+func (c *stream) sendLast(kind wire.Type) {
+	c.ending = endPosted
+	c.sendControl(kind, credits.Fin, true)
 	c.finNumber = c.messagesSent
 }
 

@@ -245,3 +245,49 @@ func TestHandshakeOutlastsAPauseOfTheListener(t *testing.T) {
 		expect(t, c, []byte("in time"))
 	})
 }
+
+func TestUpdatesThatWaitForAStoppedPeerLeaveDataConfirmed(t *testing.T) {
+	simulate(t, patient, func(t *testing.T, w *world) {
+		pairs := w.connectMany(200)
+		for _, p := range pairs {
+			send(t, p.b, content(0, firstWindow/2))
+			idle(0)
+			send(t, p.a, []byte("unanswered"))
+		}
+		idle(time.Minute)
+		w.server.Pause()
+		for _, p := range pairs {
+			expect(t, p.a, content(0, firstWindow/2)) // which is worth an update
+		}
+		for _, p := range pairs {
+			require.NoError(t, p.a.Close())
+		}
+	})
+}
+
+func TestResetOnIWARPStillVouchesForItsBytes(t *testing.T) {
+	for vanished, want := range map[bool]error{false: nil, true: syscall.ETIMEDOUT} {
+		simulate(t, setup{fabric: ibvtest.Config{IWARP: true, RetryTimeout: time.Minute}}, func(t *testing.T, w *world) {
+			p := w.connect()
+			send(t, p.b, []byte("unread"))
+			idle(0)
+			if vanished {
+				w.server.Vanish()
+			}
+			send(t, p.a, []byte("response"))
+			require.ErrorIs(t, p.a.Close(), want)
+			if !vanished {
+				expect(t, p.b, []byte("response"))
+				requireAsOnTCP(t, readError(p.b), "read", syscall.ECONNRESET)
+			}
+		})
+	}
+}
+
+func TestTheShortestWaitStillEnds(t *testing.T) {
+	simulate(t, setup{conn: rsock.Config{HandshakeTimeout: 1}}, func(t *testing.T, w *world) {
+		_, _ = w.rawDial(rawHello.Marshal())
+		idle(time.Second)
+		assert.Empty(t, w.server.stack.Conns())
+	})
+}

@@ -21,12 +21,16 @@ func (d *deadline) set(t time.Time, owner expirer) {
 		return
 	}
 	now := time.Now()
-	left := t.Sub(now)
-	if left <= 0 {
-		d.clear()
-		d.expired = true
+	if left := t.Sub(now); left > 0 {
+		d.start(now, left, owner)
 		return
 	}
+	d.clear()
+	d.expired = true
+}
+
+// start is sure to tell owner, however little is left.
+func (d *deadline) start(now time.Time, left time.Duration, owner expirer) {
 	d.expired, d.when = false, now.Add(left)
 	if d.timer == nil {
 		d.timer = time.AfterFunc(left, owner.checkDeadlines)

@@ -34,8 +34,8 @@ var (
 	PollsAwake  = &pollsAwake
 )
 
-// GrownWindows and UnreadMemory are what the stack's two budgets have in use.
-func (s *Stack) GrownWindows() int64 { return s.grown.used.Load() }
+// GrownWindows and UnreadMemory are what the stack's budgets have in use.
+func (s *Stack) GrownWindows() int64 { return s.grown.used.Load() + s.stalled.used.Load() }
 func (s *Stack) UnreadMemory() int64 { return s.unread.used.Load() }
 
 // BlockBytes is the ordinary memory that holds the unread bytes.

@@ -12,9 +12,21 @@ import (
 	"github.com/rsock-go/rnet/rsock"
 )
 
-// sendBlocked sends one byte, and says that the window holds back more.
-func (r *rawPeer) sendBlocked() {
+// sendBlocked has half of c's window read, then sends one byte, and says that
+// the window holds back more.
+func (r *rawPeer) sendBlocked(c *rsock.Conn) {
+	r.carryHalf(c)
 	require.True(r.w.t, r.send(wire.Header{Type: wire.Data, Flags: wire.Blocked, Length: 1}, []byte{0}))
+}
+
+func (r *rawPeer) carryHalf(c *rsock.Conn) {
+	const part = firstWindow / 32
+	for left := c.Stats().RecvWindow / 2; left > 0; left -= part {
+		owed := len(r.heard)
+		r.heard = nil
+		require.True(r.w.t, r.send(wire.Header{Type: wire.Data, Credits: uint16(owed), Length: part}, make([]byte, part)))
+		expect(r.w.t, c, make([]byte, part))
+	}
 }
 
 func TestWriterSaysWhenItHasUsedUpTheWindow(t *testing.T) {
@@ -31,10 +43,10 @@ func TestWriterSaysWhenItHasUsedUpTheWindow(t *testing.T) {
 }
 
 func TestWindowGrowsOnceForEachStall(t *testing.T) {
-	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: maxWindow - firstWindow}}, func(t *testing.T, w *world) {
+	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: 2 * (maxWindow - firstWindow)}}, func(t *testing.T, w *world) {
 		r, c := w.rawOpen(rawHello)
 		for _, want := range []int{4 * firstWindow, maxWindow, maxWindow} {
-			r.sendBlocked()
+			r.sendBlocked(c)
 			r.sendMany(2)
 			for range 3 {
 				expect(t, c, []byte{0})
@@ -52,9 +64,9 @@ func TestWindowGrowsOnlyWhereItMay(t *testing.T) {
 		meanwhile func(*rawPeer, *rsock.Conn) error
 		want      int
 	}{
-		"budget for four times": {unreadLimit: 3 * firstWindow, want: 4 * firstWindow},
-		"budget for twice":      {unreadLimit: 3*firstWindow - 1, want: 2 * firstWindow},
-		"no budget":             {unreadLimit: firstWindow - 1, want: firstWindow},
+		"budget for four times": {unreadLimit: 6 * firstWindow, want: 4 * firstWindow},
+		"budget for twice":      {unreadLimit: 6*firstWindow - 1, want: 2 * firstWindow},
+		"no budget":             {unreadLimit: 2*firstWindow - 1, want: firstWindow},
 		"fixed": {want: firstWindow, meanwhile: func(_ *rawPeer, c *rsock.Conn) error {
 			return c.SetReadBuffer(firstWindow)
 		}},
@@ -69,7 +81,7 @@ func TestWindowGrowsOnlyWhereItMay(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: c.unreadLimit}}, func(t *testing.T, w *world) {
 				r, conn := w.rawOpen(rawHello)
-				r.sendBlocked()
+				r.sendBlocked(conn)
 				if c.meanwhile != nil {
 					require.NoError(t, c.meanwhile(r, conn))
 					idle(0)
@@ -117,41 +129,32 @@ func TestFullWindowGrowsOnlyOnceItsReaderHasStopped(t *testing.T) {
 }
 
 func TestWindowDoesNotGrowWhileUnreadBytesAreOverTheLimit(t *testing.T) {
-	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: firstWindow}}, func(t *testing.T, w *world) {
+	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: 2 * firstWindow}}, func(t *testing.T, w *world) {
 		r, c := w.rawOpen(rawHello)
-		for _, p := range w.connectMany(2) {
+		r.sendBlocked(c)
+		for _, p := range w.connectMany(3) {
 			send(t, p.a, content(0, firstWindow-1))
 			abort(t, p.a) // which moves the bytes to ordinary memory
 		}
-		r.sendBlocked()
 		expect(t, c, []byte{0})
 		assert.Zero(t, w.server.stack.GrownWindows())
 	})
 }
 
-func TestGrownWindowShrinksOnlyOnceNothingMoves(t *testing.T) {
-	for name, keepBusy := range map[string]func(*testing.T, *rawPeer, *rsock.Conn){
-		"nothing":  nil,
-		"arrivals": func(_ *testing.T, r *rawPeer, _ *rsock.Conn) { r.sendMany(1) },
-		"reads":    func(t *testing.T, _ *rawPeer, c *rsock.Conn) { expect(t, c, []byte{0}) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			simulate(t, setup{}, func(t *testing.T, w *world) {
-				r, c := w.rawOpen(rawHello)
-				r.sendMany(10)
-				r.sendBlocked()
-				expect(t, c, []byte{0})
-				for i := 0; keepBusy != nil && i < 10; i++ {
-					idle(900 * time.Millisecond)
-					keepBusy(t, r, c)
-				}
-				require.Equal(t, 4*firstWindow, c.Stats().RecvWindow)
-				idle(1100 * time.Millisecond)
-				stats := c.Stats()
-				assert.Equal(t, firstWindow+stats.Unread, stats.RecvWindow)
-			})
-		})
-	}
+func TestGrownWindowShrinksOnceLittleMoves(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		r, c := w.rawOpen(rawHello)
+		r.sendBlocked(c)
+		expect(t, c, []byte{0})
+		for range 10 {
+			idle(900 * time.Millisecond)
+			require.Equal(t, 4*firstWindow, c.Stats().RecvWindow)
+			r.carryHalf(c)
+		}
+		r.sendMany(10)
+		idle(1100 * time.Millisecond)
+		assert.Equal(t, firstWindow+10, c.Stats().RecvWindow)
+	})
 }
 
 type refusingWriter struct{}

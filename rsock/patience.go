@@ -35,11 +35,11 @@ type patience struct {
 }
 
 func (c *stream) bePatient(total time.Duration) {
-	c.period, c.stillChecks = max(total/patienceChecks, 1), 0
+	c.period, c.stillChecks = total/patienceChecks, 0
 	c.lookIn(c.period)
 }
 
-func (c *stream) lookIn(wait time.Duration) { c.phaseDeadline.set(time.Now().Add(wait), c) }
+func (c *stream) lookIn(wait time.Duration) { c.phaseDeadline.start(time.Now(), wait, c) }
 
 // startClosePatience ends, sooner or later, in a call of orphan.
 func (c *stream) startClosePatience() {

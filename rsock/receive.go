@@ -38,7 +38,7 @@ type receiver struct {
 	reading bool
 	// peerClosed says that the peer has sent wire.Closed.
 	peerClosed bool
-	// finOwed says that the peer waits for FIN's credit to come back.
+	// finOwed says that the peer waits for the credit of its last message.
 	finOwed bool
 	// deaf drops every later message, since one before it was lost or bad.
 	deaf            bool
@@ -183,7 +183,7 @@ func (c *stream) takeMessage(wc *ibv.Completion, b *buffer) ([]byte, error) {
 			return nil, err
 		}
 		countData(int(h.Length), &c.preambleToReceive, &c.counts.BytesReceived, &c.counts.SegmentsReceived)
-		c.windowUsed(h.Flags&wire.Blocked != 0)
+		c.windowUsed(int(h.Length), h.Flags&wire.Blocked != 0)
 	}
 	if h.Flags != 0 {
 		c.takeFlags(h)
@@ -204,7 +204,9 @@ func (c *stream) takeFlags(h wire.Header) {
 	if h.Flags&wire.Retracted != 0 {
 		c.retracted()
 	}
-	c.peerClosed = c.peerClosed || h.Flags&wire.Closed != 0
+	if h.Flags&wire.Closed != 0 {
+		c.peerClosed, c.finOwed = true, c.completesEarly()
+	}
 }
 
 // opened hands the connection to its listener. One that is already ending goes

@@ -73,7 +73,12 @@ func (c *stream) postShort(message []byte, slot sendSlot) {
 	c.post()
 }
 
+// sendControl puts a probe first if the message may have to wait for a shared
+// receive, so that the data before it is confirmed regardless.
 func (c *stream) sendControl(kind wire.Type, purpose credits.Purpose, signaled bool) {
+	if c.device.shared != nil && c.unsignaled > 0 && c.unconfirmed() && !c.slots.Low(probeReserve) {
+		c.enqueue(ibv.OpProbe, 0, nil, sendSlot{signaled: true})
+	}
 	message := c.short.place(0)
 	c.putHeader(message, kind, purpose, 0)
 	c.postShort(message, sendSlot{signaled: signaled})

@@ -24,10 +24,12 @@ type Stack struct {
 	provider ibv.Provider
 	cfg      StackConfig
 	pinned   memoryBudget
-	// grown is what windows take beyond their first size, and unread the ordinary
-	// memory that holds unread bytes.
-	grown, unread budget
-	serial        atomic.Uint32
+	// What windows take beyond their first size comes from two halves of
+	// UnreadLimit: grown, or stalled once their reader has been seen not to read.
+	grown, stalled budget
+	// unread is the ordinary memory that holds unread bytes.
+	unread budget
+	serial atomic.Uint32
 
 	mu        sync.Mutex
 	closed    bool
@@ -54,8 +56,8 @@ func NewStack(provider ibv.Provider, cfg StackConfig) (*Stack, error) {
 		past:      statsByName{},
 	}
 	s.pinned.setLimit(cmp.Or(cfg.MemoryLimit, defaultMemoryLimit()))
-	s.grown.limit = cmp.Or(cfg.UnreadLimit, defaultUnreadLimit)
-	s.unread.limit = s.grown.limit
+	s.unread.limit = cmp.Or(cfg.UnreadLimit, defaultUnreadLimit)
+	s.grown.limit, s.stalled.limit = s.unread.limit/2, s.unread.limit/2
 	return s, nil
 }
 

@@ -16,8 +16,8 @@ const (
 	pressedWindow = 16 << 10
 
 	// A window that has grown, or that holds the peer back, is looked at every
-	// windowPeriod. It shrinks after idleLooks without traffic, or after one if
-	// half of the budget is taken.
+	// windowPeriod. It shrinks when idleLooks go by before half of it has been
+	// used, or one look if half of a budget is taken.
 	windowPeriod, idleLooks = 50 * time.Millisecond, 20
 	// refusedPeriod is how often a window that found no budget asks again.
 	refusedPeriod = 2 * time.Second
@@ -29,9 +29,12 @@ const (
 type windowTuner struct {
 	size  int
 	fixed bool
-	// grown is what the stream holds of the stack's budget for windows.
-	grown int
-	// limiting says that the peer has run out of window since it last grew.
+	// grown is what the stream holds of the stack's two budgets for windows, and
+	// stalled the second one's part in that.
+	grown, stalled int
+	// carried counts the bytes that arrived since the size last changed, and
+	// limiting says that the peer has run out of window meanwhile.
+	carried  int
 	limiting bool
 	// retracting says that the peer has yet to answer a wire.Retract.
 	retracting bool
@@ -39,10 +42,11 @@ type windowTuner struct {
 	timer *time.Timer
 	// watched says that the timer is pending.
 	watched bool
-	// arrived and read say what has happened since the last look, and idle counts
-	// the looks since either did.
-	arrived, read bool
-	idle          int
+	// read says that the program has read since the last look.
+	read bool
+	// idle counts the looks since half of the window was last used, and trickle
+	// the bytes that arrived meanwhile.
+	idle, trickle int
 }
 
 func (t *windowTuner) init(readBuffer int) {
@@ -87,14 +91,17 @@ func (c *stream) peerWaitsForRead() bool {
 	return c.recvWindow.Promised() == 0 && c.windowMayGrow() && !c.windowUpdateDue()
 }
 
-// windowUsed hears of data from the peer. The caller goes on to advance.
-func (c *stream) windowUsed(blocked bool) {
+// windowUsed hears of n bytes from the peer. The caller goes on to advance.
+func (c *stream) windowUsed(n int, blocked bool) {
 	t := &c.window
-	t.arrived = true
-	t.limiting = t.limiting || blocked || c.recvWindow.Promised() == 0
+	t.carried, t.trickle = min(t.carried+n, t.size), min(t.trickle+n, t.size)
+	if (blocked || c.recvWindow.Promised() == 0) && t.carried >= t.size/2 {
+		t.limiting = true
+	}
 	waits := c.peerWaitsForRead()
-	if waits && !c.reading {
-		c.growForUnread()
+	if budget := &c.device.stack.grown; waits && !c.reading {
+		// The reader may only be between calls. The next look will tell.
+		c.growWindow(budget, budget.limit/2)
 	}
 	if waits || t.grown > 0 {
 		c.watchWindow(windowPeriod)
@@ -109,7 +116,8 @@ func (c *stream) consumed(n int) {
 	t := &c.window
 	t.read = true
 	if t.limiting && c.recvWindow.Unread() <= t.size/2 && c.windowMayGrow() {
-		c.growWindow(c.device.stack.grown.limit)
+		t.limiting = false
+		c.growWindow(&c.device.stack.grown, c.device.stack.grown.limit)
 	}
 	if t.grown > 0 {
 		c.trimWindow()
@@ -120,21 +128,22 @@ func (c *stream) consumed(n int) {
 	}
 }
 
-// growForUnread leaves half of the budget to readers that keep up.
-func (c *stream) growForUnread() bool { return c.growWindow(c.device.stack.grown.limit / 2) }
-
-// growWindow makes the window four times as large, or else twice, unless the
-// stack's windows would then take more than most.
-func (c *stream) growWindow(most int64) bool {
+// growWindow makes the window four times as large, or else twice, unless more
+// than most of the budget would then be taken.
+func (c *stream) growWindow(from *budget, most int64) bool {
 	t := &c.window
-	t.limiting = false
 	for _, factor := range [...]int{4, 2} {
 		size := min(factor*t.size, maxWindow)
 		more := max(size-firstWindow-t.grown, 0)
-		if !c.inbox.memory.spent() && c.device.stack.grown.takeWithin(more, most) {
-			t.size, t.grown = size, t.grown+more
-			return true
+		if c.inbox.memory.spent() || !from.takeWithin(more, most) {
+			continue
 		}
+		t.size, t.grown = size, t.grown+more
+		t.limiting, t.carried, t.idle = false, 0, -1
+		if from == &c.device.stack.stalled {
+			t.stalled += more
+		}
+		return true
 	}
 	return false
 }
@@ -149,8 +158,10 @@ func (c *stream) trimWindow() {
 		needed = max(needed+c.recvWindow.Expected(), t.size)
 	}
 	if spare := t.grown - max(needed-t.base(), 0); spare > 0 {
-		c.device.stack.grown.give(spare)
-		t.grown -= spare
+		stalled := min(spare, t.stalled)
+		c.device.stack.stalled.give(stalled)
+		c.device.stack.grown.give(spare - stalled)
+		t.grown, t.stalled = t.grown-spare, t.stalled-stalled
 	}
 }
 
@@ -169,21 +180,22 @@ func (c *stream) watchWindow(wait time.Duration) {
 func (c *stream) checkWindow() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	t, budget := &c.window, &c.device.stack.grown
-	if t.idle++; t.arrived || t.read {
-		t.idle = 0
+	t, stack := &c.window, c.device.stack
+	if t.idle++; t.trickle >= t.size/2 {
+		t.idle, t.trickle = 0, 0
 	}
 	read := t.read
-	t.watched, t.arrived, t.read = false, false, false
+	t.watched, t.read = false, false
+	scarce := stack.grown.halfTaken() || t.stalled > 0 && stack.stalled.halfTaken()
 
 	switch waits := c.peerWaitsForRead(); {
-	case waits && !read && !c.growForUnread():
+	case waits && !read && !c.growWindow(&stack.stalled, stack.stalled.limit):
 		c.watchWindow(refusedPeriod)
 	case waits:
 		t.idle = 0
 		c.watchWindow(windowPeriod)
 	case t.grown == 0 || !c.receiving():
-	case t.idle >= idleLooks || t.idle > 0 && budget.used.Load() > budget.limit/2:
+	case t.idle >= idleLooks || t.idle > 0 && scarce:
 		c.shrinkWindow()
 	default:
 		c.watchWindow(windowPeriod)
@@ -199,7 +211,7 @@ func (c *stream) shrinkWindow() {
 	if !t.fixed {
 		t.size = min(t.size, c.recvWindow.Unread()+firstWindow)
 	}
-	t.limiting = false
+	t.limiting, t.carried, t.trickle = false, 0, 0
 	if !t.retracting && c.recvWindow.Retract(t.base()) {
 		t.retracting = true
 		c.flagsOwed |= wire.Retract

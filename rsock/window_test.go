@@ -75,7 +75,7 @@ func TestWindowDoesNotGrowWithoutAStall(t *testing.T) {
 
 func TestWindowDoesNotGrowForASlowReader(t *testing.T) {
 	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: 2 * firstWindow}}, func(t *testing.T, w *world) {
-		// The limit has room for a doubling, but not within the half for unread bytes.
+		// The hog takes the half for stalled readers, and the other has room for a doubling.
 		hog := w.connect()
 		require.Equal(t, 2*firstWindow, fill(t, hog.a))
 
@@ -91,14 +91,14 @@ func TestWindowDoesNotGrowForASlowReader(t *testing.T) {
 	})
 }
 
-func TestStalledReadersKeepWithinTheLimitAndLeaveHalf(t *testing.T) {
+func TestStalledReadersKeepWithinTheLimitAndLeaveAShare(t *testing.T) {
 	const limit, conns = 16 << 20, 12
 	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: limit}}, func(t *testing.T, w *world) {
 		stalled, total := w.connectMany(conns), 0
 		for _, p := range stalled {
 			total += fill(t, p.a)
 		}
-		assert.LessOrEqual(t, total, limit/2+conns*firstWindow)
+		assert.LessOrEqual(t, total, limit*3/4+conns*firstWindow)
 
 		p := w.connect()
 		pump(t, p, 8<<20)
@@ -249,5 +249,39 @@ func TestRetractionsAreAnsweredButCannotFlood(t *testing.T) {
 			}
 		}
 		require.ErrorContains(t, readError(c), "flood")
+	})
+}
+
+func TestWindowsThatCarryATrickleGiveWay(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		p := w.connect()
+		pump(t, p, 8<<20)
+		for range 100 {
+			exchange(t, 100, p)
+			idle(20 * time.Millisecond)
+		}
+		assert.Zero(t, w.server.stack.GrownWindows())
+	})
+}
+
+func TestWritingBeforeReadingWorksBesideWindowsThatNeverGiveWay(t *testing.T) {
+	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: 8 << 20}}, func(t *testing.T, w *world) {
+		for range 16 {
+			r, c := w.rawOpen(rawHello)
+			r.sendMany(firstWindow)
+			expect(t, c, make([]byte, firstWindow))
+		}
+		require.EqualValues(t, 4<<20, w.server.stack.GrownWindows())
+		p := w.connect()
+		assert.Equal(t, maxWindow, fill(t, p.a))
+	})
+}
+
+func TestPeerCannotClaimAStallThatItNeverHad(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		r, c := w.rawOpen(rawHello)
+		r.send(wire.Header{Type: wire.Data, Flags: wire.Blocked, Length: 1}, []byte("x"))
+		expect(t, c, []byte("x"))
+		assert.Equal(t, firstWindow, c.Stats().RecvWindow)
 	})
 }

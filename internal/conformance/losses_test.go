@@ -254,3 +254,11 @@ func blockedCallKeepsItsConnection(t *testing.T, n *testbed.Network) {
 		requireCause(t, testbed.Await(t, result), syscall.ECONNRESET, syscall.EPIPE)
 	}
 }
+
+func failedCopyOutLeavesNothingUnread(t *testing.T, n *testbed.Network) {
+	client, server := pair(t, n)
+	send(t, client, "dropped")
+	require.ErrorIs(t, errOf(server.WriteTo(struct{ io.Writer }{new(fullWriter)})), syscall.ENOSPC)
+	require.NoError(t, server.Close())
+	expectEOF(t, client)
+}

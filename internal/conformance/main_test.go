@@ -114,6 +114,7 @@ func TestNothingIsLost(t *testing.T) {
 		{check: fileCopyResumesAfterADeadline, except: testbed.Variant},
 		// The kernel's copy drops them.
 		{check: copyOutKeepsWhatWasNotTaken, except: testbed.Kernel | testbed.Variant},
+		{check: failedCopyOutLeavesNothingUnread},
 		{check: writeFromMemoryThatFaults},
 		{check: readIntoMemoryThatFaults},
 		{check: resetsUnwrapByHand},
