@@ -124,11 +124,14 @@ func (l *listener) match(tcp *net.TCPConn) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	n := l.board[key]
-	if n != nil {
-		delete(l.board, key)
-		n.tcp <- tcp
+	// The announced connection is silent. Any other has had the same addresses
+	// before it, and ended in the kernel's queue, or its dialer has chosen TCP.
+	if n == nil || !silent(tcp) {
+		return false
 	}
-	return n != nil
+	delete(l.board, key)
+	n.tcp <- tcp
+	return true
 }
 
 // negotiate ends with at most one connection in the queue.

@@ -331,3 +331,24 @@ func TestReusedPortServesTCPOnly(t *testing.T) {
 	assert.ErrorIs(t, FallbackOf(accept(t, ln)), errReusePort)
 	assert.EqualValues(t, 1, p.Fallbacks()[ReasonRestricted])
 }
+
+func TestResetConnectionInTheKernelsQueueIsNotTakenForItsSuccessor(t *testing.T) {
+	for _, multipath := range []bool{false, true} {
+		p := newProcess(t, HostConfig{SHM: newSHM(t)})
+		var cfg ListenConfig
+		cfg.Net.SetMultipathTCP(multipath)
+		ln := p.listen(cfg)
+		from := newSource(t, ln)
+		earlier := from.dial()
+		require.NoError(t, send(earlier, 'x'))
+		reset(earlier.(*net.TCPConn))
+
+		again := DialConfig{NegotiationTimeout: patience / 4}
+		again.Net.LocalAddr = earlier.LocalAddr()
+		again.Net.Control = setOption(syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
+		client := p.dial(ln, again)
+		requireKind(t, SHM, client)
+		require.NoError(t, expect(accept(t, ln), 'x'))
+		requireExactStreams(t, client, accept(t, ln))
+	}
+}
