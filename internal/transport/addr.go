@@ -33,13 +33,15 @@ func isIPv4(addr *net.TCPAddr) bool { return addr.IP.To4() != nil }
 
 // target returns where a dial of addr leads: a wildcard means this host.
 func (d *dialer) target(addr *net.TCPAddr) netip.AddrPort {
-	ap := addrPortOf(addr)
+	ap, local := addrPortOf(addr), addrPortOf(d.local).Addr()
 	switch {
 	case !isWildcard(addr):
 		return ap
-	case !isWildcard(d.local) && isIPv4(d.local):
-		return netip.AddrPortFrom(addrPortOf(d.local).Addr(), ap.Port())
-	case d.network.family == "6" || ap.Addr().Is6() || !isWildcard(d.local):
+	case local.Is4() && !local.IsUnspecified():
+		if !ap.Addr().Is6() {
+			return netip.AddrPortFrom(local, ap.Port())
+		}
+	case d.network.family == "6" || ap.Addr().Is6() || local.Is6():
 		return netip.AddrPortFrom(netip.IPv6Loopback(), ap.Port())
 	}
 	return netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), ap.Port())

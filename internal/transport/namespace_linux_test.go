@@ -161,3 +161,21 @@ func TestFailuresAreRememberedForOneNamespace(t *testing.T) {
 	assert.NotContains(t, FallbackOf(client).Error(), "remembered")
 	requireExactStreams(t, client, accept(t, ln))
 }
+
+func TestWildcardLeadsWhereTheKernelTakesIt(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	p := newProcessInAnyRun(t, HostConfig{SHM: newSHM(t)})
+	ln, err := Listen(p.ctx, "tcp", ":7000", ListenConfig{})
+	closing(t, ln, err)
+	for _, address := range []string{":7000", "0.0.0.0:7000", "[::]:7000"} {
+		for _, local := range []string{"", "0.0.0.0", "::", "127.0.0.5", "::1"} {
+			cfg := patient
+			cfg.Net.LocalAddr = &net.TCPAddr{IP: net.ParseIP(local)}
+			conn, err := Dial(p.ctx, "tcp", address, cfg)
+			closing(t, conn, err)
+			assert.Equal(t, SHM, KindOf(conn), "to %s from %s: %v", address, local, FallbackOf(conn))
+		}
+	}
+}
