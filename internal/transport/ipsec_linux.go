@@ -45,17 +45,18 @@ func (t *routeTable) underIPsec(tcp *net.TCPConn) bool {
 	}
 	var (
 		sizes packetSizes
-		zone  uint32
+		link  int
 	)
 	control(tcp, func(fd int) {
 		if info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
 			sizes = packetSizes{int(info.Pmtu), int(info.Advmss) + headers}
 		}
+		link, _ = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX)
 		peer, _ := unix.Getpeername(fd)
-		if peer, ok := peer.(*unix.SockaddrInet6); ok {
-			zone = peer.ZoneId
+		if peer, ok := peer.(*unix.SockaddrInet6); ok && peer.ZoneId != 0 {
+			link = int(peer.ZoneId)
 		}
 	})
 	// A sandbox that reports no MTU has no IPsec of its own.
-	return sizes.mtu > 0 && sizes.showIPsec(t.lookup(from, to, zone))
+	return sizes.mtu > 0 && sizes.showIPsec(t.lookup(from, to, uint32(link)))
 }

@@ -164,6 +164,29 @@ func TestRoutesAreReadInEachEndsNamespace(t *testing.T) {
 	})
 }
 
+// A VRF ties every socket of a process to a link, with no Control.
+func TestRouteIsThatOfTheSocketsLink(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	onEachFamily(t, "beside a jumbo link", func(t *testing.T, h *twoHosts) {
+		if h.serverIP.Is6() {
+			return // its lookup keeps only to a real VRF, which the kernel may lack
+		}
+		h.near.join(h.far, "jumbo")
+		h.near.ip("link set jumbo mtu 9000", "route add "+h.serverIP.String()+" dev jumbo metric 1")
+		h.far.listen(h.server, ":7000", h.listen)
+		h.dial.Net.Control = onSocket(func(fd int) error { return unix.BindToDevice(fd, "wire") })
+		conn := h.near.dial(h.client, netip.AddrPortFrom(h.serverIP, 7000).String(), h.dial)
+		require.NoError(t, h.near.do(func() error {
+			routes := openRouteTable()
+			defer routes.close()
+			assert.False(t, routes.underIPsec(conn.(*net.TCPConn)))
+			return nil
+		}))
+	})
+}
+
 // addStates gives both hosts the keys of both directions.
 func (h *twoHosts) addStates(mode string) {
 	for _, n := range []*namespace{h.near, h.far} {

@@ -122,11 +122,11 @@ type route struct {
 	linkKind     string
 }
 
-// lookup takes the link of a link-local connection as zone.
-func (t *routeTable) lookup(from, to netip.AddrPort, zone uint32) route {
+// lookup takes the link or VRF that the connection is tied to, or zero.
+func (t *routeTable) lookup(from, to netip.AddrPort, tiedTo uint32) route {
 	request := appendAttribute(routeRequest(to.Addr()), unix.RTA_SRC, from.Addr().AsSlice())
 	request[2] = byte(from.Addr().BitLen())
-	request = appendAttribute(request, unix.RTA_OIF, native.AppendUint32(nil, zone))
+	request = appendAttribute(request, unix.RTA_OIF, native.AppendUint32(nil, tiedTo))
 	request = appendAttribute(request, unix.RTA_IP_PROTO, []byte{unix.IPPROTO_TCP})
 	request = appendAttribute(request, unix.RTA_SPORT, binary.BigEndian.AppendUint16(nil, from.Port()))
 	request = appendAttribute(request, unix.RTA_DPORT, binary.BigEndian.AppendUint16(nil, to.Port()))
