@@ -105,24 +105,24 @@ func loopbackLike(ip netip.Addr) netip.Addr {
 type hostAddrs []netip.Addr
 
 func readHostAddrs() (hostAddrs, error) {
+	addrs, err := readLinkAddrs()
+	if err != nil {
+		return nil, err
+	}
 	links, err := net.Interfaces()
 	if err != nil {
 		return nil, explainDescriptors(err)
 	}
-	var global, linkLocal hostAddrs
+	names := make(map[uint32]string, len(links))
 	for _, link := range links {
-		addrs, err := link.Addrs()
-		if err != nil {
-			return nil, explainDescriptors(err)
-		}
-		for _, addr := range addrs {
-			switch prefix, err := netip.ParsePrefix(addr.String()); {
-			case err != nil || prefix.Addr().IsLoopback():
-			case needsZone(prefix.Addr()):
-				linkLocal = append(linkLocal, prefix.Addr().WithZone(link.Name))
-			default:
-				global = append(global, prefix.Addr())
-			}
+		names[uint32(link.Index)] = link.Name
+	}
+	var global, linkLocal hostAddrs
+	for _, addr := range addrs {
+		if !needsZone(addr.ip) {
+			global = append(global, addr.ip)
+		} else if name, ok := names[addr.link]; ok {
+			linkLocal = append(linkLocal, addr.ip.WithZone(name))
 		}
 	}
 	return append(global, linkLocal...), nil

@@ -4,6 +4,7 @@ package rdmacore
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -38,6 +39,20 @@ type bindings struct {
 type binding struct {
 	id   *cmID
 	lost atomic.Bool
+}
+
+// moved says whether the address has left the id's device. A RoCE bond takes its
+// addresses to the active member, and the id hears only if the MAC changes too.
+func (b *binding) moved() bool {
+	probe, err := newID(nil)
+	if err != nil {
+		return false
+	}
+	defer probe.close()
+	anyPort := b.id.raw.Local
+	binary.BigEndian.PutUint16(anyPort.Data[:], 0)
+	err = probe.bindRaw(&anyPort)
+	return errors.Is(err, syscall.ENODEV) || err == nil && probe.raw.Verbs != b.id.raw.Verbs
 }
 
 // wide says whether the listener takes every address of its families. A dial to
@@ -138,7 +153,10 @@ func (b *bindings) wanted() ([]linkAddr, error) {
 		return []linkAddr{{ip: b.addr.Addr()}}, nil
 	}
 	all, err := readLinkAddrs()
-	return slices.DeleteFunc(all, func(a linkAddr) bool { return !b.dualStack() && a.ip.Is4() != b.addr.Addr().Is4() }), err
+	forbidden := thisHost.forbiddenLinks()
+	return slices.DeleteFunc(all, func(a linkAddr) bool {
+		return forbidden[a.link] || !b.dualStack() && a.ip.Is4() != b.addr.Addr().Is4()
+	}), err
 }
 
 // refresh follows the host's addresses, and says why each that is not served is not.
@@ -146,7 +164,7 @@ func (b *bindings) refresh() (failures []error) {
 	wanted, err := b.wanted()
 	served := map[netip.Addr]bool{}
 	for addr, binding := range b.bound {
-		if binding.lost.Load() || err == nil && !slices.Contains(wanted, addr) {
+		if binding.lost.Load() || err == nil && !slices.Contains(wanted, addr) || binding.moved() {
 			binding.id.close()
 			delete(b.bound, addr)
 		} else {

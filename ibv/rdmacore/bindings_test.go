@@ -4,6 +4,7 @@ package rdmacore
 
 import (
 	"net/netip"
+	"os"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -162,6 +163,68 @@ func TestListenerBindsAgainAfterALoss(t *testing.T) {
 		f.awaitListening(81, "10.0.0.1")
 	}
 	f.change(func() { assert.Equal(t, 6, a.listens) })
+}
+
+// A bond that keeps its MAC fails over with no event for the ids.
+func TestListenerFollowsAnAddressToAnotherDevice(t *testing.T) {
+	f := newFakeCM(t)
+	from, to := f.plug("bnxt_re0", roce, nil, "10.0.0.1"), f.plug("bnxt_re1", roce, nil)
+	replace(t, &readLinkAddrs, func() ([]linkAddr, error) { return []linkAddr{{netip.MustParseAddr("10.0.0.1"), 7}}, nil })
+	listeners := []ibv.Listener{mustListen(t, "[::]:80", ibv.ListenOptions{}), mustListen(t, "10.0.0.1:81", ibv.ListenOptions{})}
+	for range 2 {
+		f.change(func() { from.addrs, to.addrs, to.listens = nil, from.addrs, 0 })
+		for _, l := range listeners {
+			signal(l.(*listener).changes) // as the bond's link notice does
+		}
+		require.Eventually(t, func() (both bool) {
+			f.change(func() { both = to.listens == len(listeners) })
+			return both
+		}, hangGuard, time.Millisecond)
+		assert.Equal(t, []string{"10.0.0.1"}, f.listening(80))
+		assert.Equal(t, []string{"10.0.0.1"}, f.listening(81))
+		from, to = to, from
+	}
+}
+
+func TestForbiddenDeviceIsNotBound(t *testing.T) {
+	f := newFakeCM(t)
+	f.plug("ours", roce, nil, "10.0.0.1")
+	f.plug("theirs", roce, nil, "10.0.1.1")
+	f.plug("vlan-on-theirs", roce, nil, "10.0.2.1")
+	f.plug("bond-of-both", roce, nil, "10.0.3.1")
+	require.NoError(t, os.Remove(thisHost.verbsClass+"/uverbs-ours"))
+	require.NoError(t, os.Remove(thisHost.verbsClass+"/uverbs-theirs"))
+	for link, index := range map[string]string{
+		"ours/device/net/eth0": "2", "ours/device/net/eth0/upper_bond0": "5",
+		"theirs/device/net/eth1": "3", "theirs/device/net/eth1/upper_eth1.7": "4", "theirs/device/net/eth1/upper_bond0": "5",
+	} {
+		dir := thisHost.verbsClass + "/uverbs-" + link
+		require.NoError(t, os.MkdirAll(dir, 0o700))
+		require.NoError(t, os.WriteFile(dir+"/ifindex", []byte(index+"\n"), 0o600))
+	}
+	forbid(t, thisHost.nodes+"/uverbs-theirs")
+	mustListen(t, "[::]:80", ibv.ListenOptions{})
+	assert.Equal(t, []string{"10.0.0.1", "10.0.3.1"}, f.listening(80))
+}
+
+func TestManyPlainAddressesAreTriedSeldom(t *testing.T) {
+	f := newFakeCM(t)
+	f.plug("mlx5_0", roce, nil, "10.0.0.1")
+	const plain = 10 * bindsPerInterval
+	for ip := netip.MustParseAddr("172.16.0.1"); len(f.plain) < plain; ip = ip.Next() {
+		f.plain = append(f.plain, ip)
+	}
+	replace(t, &rebindInterval, 20*time.Millisecond)
+	start := time.Now()
+	l := mustListen(t, "[::]:80", ibv.ListenOptions{})
+	const paced = 2 // rounds after that of Listen and the one that follows it
+	require.Eventually(t, func() (done bool) {
+		signal(l.(*listener).changes)
+		f.change(func() { done = f.binds >= (2+paced)*plain })
+		return done
+	}, hangGuard, time.Millisecond)
+	// A slow machine only adds to this.
+	assert.GreaterOrEqual(t, time.Since(start), paced*plain/bindsPerInterval*rebindInterval)
 }
 
 func TestAvoidTCPPortsLeavesIWARPAlone(t *testing.T) {

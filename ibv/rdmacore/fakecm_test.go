@@ -36,6 +36,8 @@ type fakeCM struct {
 	list     []*abi.Device
 	channels int
 	lastPort uint16
+	// binds counts the attempts, vain ones included.
+	binds int
 	// optionErrno is the answer to the ack timeout option.
 	optionErrno syscall.Errno
 }
@@ -251,7 +253,7 @@ func (f *fakeCM) attach(id *fakeID, ip netip.Addr) bool {
 func (f *fakeCM) bindAddr(handle, sockaddr, _, _ uintptr) uintptr {
 	id, addr := f.ids[handle], fromSockaddr(at[abi.Sockaddr](sockaddr))
 	ip := addr.Addr()
-	if !ip.IsUnspecified() && !f.attach(id, ip) {
+	if f.binds++; !ip.IsUnspecified() && !f.attach(id, ip) {
 		return uintptr(syscall.ENODEV)
 	}
 	if addr.Port() == 0 {

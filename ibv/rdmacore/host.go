@@ -6,6 +6,8 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -63,13 +65,57 @@ func (h host) checkCM() error {
 
 func (h host) checkNode(name, module string) error {
 	path := h.nodes + "/" + name
-	switch err := unix.Faccessat(unix.AT_FDCWD, path, unix.R_OK|unix.W_OK, unix.AT_EACCESS); {
+	switch err := mayOpen(path); {
 	case err == nil:
 		return nil
 	case errors.Is(err, fs.ErrNotExist):
 		return lacking("%s is missing: module %s makes it", path, module)
 	default:
 		return lacking("no read and write access to %s: %w", path, err)
+	}
+}
+
+func mayOpen(path string) error {
+	// EPERM is a device cgroup's answer, which Faccessat takes for a missing system
+	// call and replaces with a look at the file's mode.
+	const mode = unix.R_OK | unix.W_OK
+	if err := unix.Access(path, mode); errors.Is(err, unix.EPERM) {
+		return err
+	}
+	return unix.Faccessat(unix.AT_FDCWD, path, mode, unix.AT_EACCESS)
+}
+
+// forbiddenLinks returns the interfaces that have only devices which this process
+// may not open. To bind one of their addresses, librdmacm would wait five seconds
+// under the lock that every id needs. A missing node it passes over.
+func (h host) forbiddenLinks() map[uint32]bool {
+	var allowed []string
+	links := map[uint32]bool{}
+	devices, _ := filepath.Glob(h.verbsClass + "/uverbs*")
+	for _, device := range devices {
+		if err := mayOpen(h.nodes + "/" + filepath.Base(device)); err == nil {
+			allowed = append(allowed, device)
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			markLinks(links, device+"/device/net/*", true)
+		}
+	}
+	if len(links) > 0 {
+		for _, device := range allowed {
+			markLinks(links, device+"/device/net/*", false)
+		}
+	}
+	return links
+}
+
+// markLinks marks the interfaces that match in sysfs, and the bonds and VLANs on them.
+func markLinks(links map[uint32]bool, pattern string, mark bool) {
+	dirs, _ := filepath.Glob(pattern)
+	for _, dir := range dirs {
+		text, _ := os.ReadFile(dir + "/ifindex") // The interface may have gone.
+		if index, err := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 32); err == nil {
+			links[uint32(index)] = mark
+			markLinks(links, dir+"/upper_*", mark)
+		}
 	}
 }
 

@@ -46,6 +46,21 @@ func TestHostSaysWhatIsMissing(t *testing.T) {
 	}
 }
 
+// forbid makes a node answer as under a device cgroup, with EPERM whatever its mode
+// and the user. A namespace's file does that, since it is immutable.
+func forbid(t *testing.T, node string) {
+	require.NoError(t, os.RemoveAll(node))
+	require.NoError(t, os.Symlink("/proc/self/ns/net", node))
+}
+
+func TestDeviceCgroupIsSeenBeforeTheLibrariesWait(t *testing.T) {
+	h := host{nodes: t.TempDir()}
+	forbid(t, h.nodes+"/rdma_cm")
+	err := h.checkNode("rdma_cm", "rdma_ucm")
+	require.ErrorIs(t, err, ibv.ErrUnavailable)
+	require.ErrorIs(t, err, syscall.EPERM)
+}
+
 func TestWithoutDevice(t *testing.T) {
 	if thisHost.checkVerbs() == nil {
 		t.Skip("this host has a device")

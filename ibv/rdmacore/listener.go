@@ -25,6 +25,8 @@ const (
 	maxRebindInterval = 32 * time.Second
 	// lookEvery is how many times rebindInterval passes between looks for a device.
 	lookEvery = 4
+	// bindsPerInterval is about how many vain binds one rebindInterval may hold.
+	bindsPerInterval = 128
 )
 
 // rebindInterval is the least time between two attempts to bind what is not
@@ -105,7 +107,8 @@ func (l *listener) follow(devices []presence) {
 	pause := rebindInterval
 	retry := time.NewTimer(pause)
 	defer retry.Stop()
-	// soon says that retry is due within rebindInterval, and must not be put off.
+	least := rebindInterval
+	// soon says that retry is due within least, and must not be put off.
 	for soon := true; ; {
 		select {
 		case <-l.closing:
@@ -116,17 +119,26 @@ func (l *listener) follow(devices []presence) {
 				signal(l.changes)
 			}
 		case <-l.changes:
-			if pause = rebindInterval; !soon {
+			if pause = least; !soon {
 				soon = true
 				retry.Reset(pause)
 			}
 		case <-retry.C:
-			if soon = false; len(l.bindings.refresh()) > 0 {
+			unserved := len(l.bindings.refresh())
+			soon, least = false, leastPause(unserved)
+			// A bond's addresses move some time after its notice, so one look is too few.
+			if pause = max(pause, least); unserved > 0 || pause < lookEvery*rebindInterval {
 				retry.Reset(pause)
 				pause = min(2*pause, maxRebindInterval)
 			}
 		}
 	}
+}
+
+// leastPause bounds the binds a second on a host with thousands of addresses that
+// no adapter has, such as a Kubernetes node's, whose links change all the time.
+func leastPause(unserved int) time.Duration {
+	return min(rebindInterval*time.Duration(1+unserved/bindsPerInterval), maxRebindInterval)
 }
 
 func signal(c chan<- struct{}) {
