@@ -49,6 +49,8 @@ type DeviceAttr struct {
 	PinsMemory bool
 	// PageSize is the unit in which it is pinned. Zero means the host's.
 	PageSize int
+	// QPOverhead is what the driver pins for a QP beyond the entries asked for.
+	QPOverhead int
 	// CopiesOnPost says that posting a send does all the work of it, so that a
 	// message of any size may go inline and waiting to batch gains nothing.
 	CopiesOnPost bool

@@ -33,7 +33,7 @@ const (
 	// maxRNRDelay is about the longest that a QP can ask for.
 	maxRNRDelay = 655 * time.Millisecond
 
-	// Ring entries as mlx5 lays them out, the largest of the common adapters.
+	// Ring entries as mlx5 lays them out, whose are the largest of the common adapters.
 	cqEntrySize, recvEntrySize, sendEntryOverhead, sendEntryAlign = 64, 32, 196, 64
 	// doorbellSize is a queue's part of a page that they share.
 	doorbellSize = 64
@@ -52,7 +52,8 @@ type sizing struct {
 	// reaches a large segment's size gradually, before the segments do.
 	bufferPrice int
 	// page is the unit of pinned memory, or zero where none is pinned.
-	page int
+	page       int
+	qpOverhead int
 	// credits are offered to each peer: over an SRQ always, else at most.
 	credits       int
 	deep, shallow sendQueue
@@ -81,7 +82,7 @@ func sizeFor(attr ibv.DeviceAttr, cfg StackConfig, memory int64) sizing {
 	s.segment = cmp.Or(cfg.SegmentSize, s.segment)
 	s.bufferPrice = cmp.Or(cfg.SegmentSize, int(min(max(memory/(roomyMemory/largeSegment), smallSegment), largeSegment)))
 	if attr.PinsMemory {
-		s.page = cmp.Or(attr.PageSize, os.Getpagesize())
+		s.page, s.qpOverhead = cmp.Or(attr.PageSize, os.Getpagesize()), attr.QPOverhead
 	}
 	if attr.CopiesOnPost {
 		s.deep.inline, s.shallow.inline, s.maxSRQDepth = s.segment, s.segment, 512
@@ -127,7 +128,7 @@ func (s sizing) payload(peerSegment int) int { return min(s.segment, peerSegment
 
 // qpBytes is what an adapter pins for a QP, at most.
 func (s sizing) qpBytes(queue sendQueue, recvDepth int) int {
-	size := s.ringBytes(queue.depth, roundUp(queue.inline+sendEntryOverhead, sendEntryAlign))
+	size := s.ringBytes(queue.depth, roundUp(queue.inline+sendEntryOverhead, sendEntryAlign)) + s.inPages(s.qpOverhead)
 	if recvDepth > 0 {
 		size += s.ringBytes(recvDepth, recvEntrySize)
 	}

@@ -53,6 +53,8 @@ type Config struct {
 	// PageSize is the unit in which each region and ring is pinned, a power of
 	// two. Zero means 4096.
 	PageSize int
+	// QPOverhead is pinned for each QP besides its rings.
+	QPOverhead int
 	// MLX5Rings gives queues the sizes that they have on mlx5, with their doorbell
 	// pages, and grants all the inline room that a send entry then has.
 	MLX5Rings bool
@@ -145,5 +147,5 @@ func (c *Config) maxSRQDepth() int {
 
 func (c *Config) valid() bool {
 	return min(c.MaxQP, c.MaxCQEntries, c.Vectors, c.Ports) >= 0 && c.Memlock >= 0 && min(c.MaxDelay, c.RetryTimeout) >= 0 &&
-		(c.MaxSGE == 0 || c.MaxSGE >= 2) && (c.PageSize == 0 || c.PageSize >= pageSize && c.PageSize&(c.PageSize-1) == 0)
+		c.QPOverhead >= 0 && (c.MaxSGE == 0 || c.MaxSGE >= 2) && (c.PageSize == 0 || c.PageSize >= pageSize && c.PageSize&(c.PageSize-1) == 0)
 }

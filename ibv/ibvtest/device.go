@@ -109,6 +109,7 @@ func (d *device) Attr() ibv.DeviceAttr {
 		RetriesRNR:        !d.iWARP,
 		PinsMemory:        cfg.Memlock > 0,
 		PageSize:          cfg.PageSize,
+		QPOverhead:        cfg.QPOverhead,
 		OneSided:          true,
 		Atomics:           !d.iWARP && !cfg.NoAtomics,
 	}

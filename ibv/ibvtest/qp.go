@@ -94,7 +94,7 @@ func (p *pd) newQP(cfg ibv.QPConfig) (*qp, error) {
 		size += f.cfg.recvRing(cfg.RecvDepth)
 	}
 	var err error
-	if q.ring, err = d.pinRing(size); err != nil {
+	if q.ring, err = d.pinRing(size + f.cfg.QPOverhead); err != nil {
 		return nil, err
 	}
 	q.maxInline = granted

@@ -123,6 +123,7 @@ func (d *device) queryAttr() error {
 		MaxInitiatorDepth: min(int(raw.MaxInitiatorDepth), maxDepth),
 		RetriesRNR:        !d.iWARP,
 		PinsMemory:        true,
+		QPOverhead:        d.traits.qpOverhead,
 		Emulated:          raw.VendorID == vendorRXE || raw.VendorID == vendorSIW || noParent == nil,
 		OneSided:          true,
 		Atomics:           raw.AtomicCap != abi.IBV_ATOMIC_NONE,

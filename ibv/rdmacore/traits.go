@@ -25,15 +25,18 @@ type traits struct {
 	// is believed.
 	inline  bool
 	lastWQE lastWQEHabit
+	// qpOverhead is for the spare send entries: 258 of 32 bytes on irdma and 128
+	// of 128 on bnxt_re, both rounded up with the rest to a power of two.
+	qpOverhead int
 }
 
 var vendorTraits = map[uint32]traits{
 	vendorMellanoxOUI: {inline: true, lastWQE: lastWQEAlways},
 	vendorMellanox:    {inline: true, lastWQE: lastWQEAlways},
 	vendorHuawei:      {inline: true, lastWQE: lastWQEAlways},
-	vendorBroadcom:    {inline: true, lastWQE: lastWQENotOnFlush},
+	vendorBroadcom:    {inline: true, lastWQE: lastWQENotOnFlush, qpOverhead: 32 << 10},
 	vendorQLogic:      {inline: true, lastWQE: lastWQENotOnFlush},
-	vendorIntel:       {inline: true},
+	vendorIntel:       {inline: true, qpOverhead: 16 << 10},
 	vendorChelsio:     {inline: true},
 	vendorAlibaba:     {inline: true},
 	vendorPensando:    {inline: true},
