@@ -243,6 +243,60 @@ func TestNoTwoConnectionsShareAPair(t *testing.T) {
 	assert.Equal(t, last-first, ephemeral, "other ports come only after these")
 }
 
+// A program may hold a connection long after its peer has closed and the endpoint
+// is gone, and file it under its addresses.
+func TestPairIsNotUsedAgainSoon(t *testing.T) {
+	if !inOwnNetwork(t) {
+		return
+	}
+	const ports = 200
+	setSysctl("ip_local_port_range", fmt.Sprint(40000, 40000+ports-1))
+	o, ln := newOffice(t), listen(t, at("127.0.0.1", 2000), ibv.ListenOptions{})
+	accepted, processes, seen := o.serve(ln), []*Provider{newProvider(), newProvider()}, map[netip.AddrPort]bool{}
+	for i := range ports + 10 {
+		client, server := must(o.dial(processes[i%2], anySource, ln.Addr())), <-accepted
+		require.Equal(t, client.LocalAddr(), server.RemoteAddr())
+		seen[client.LocalAddr()] = true
+		require.Len(t, seen, min(i+1, ports), "ports come again only when the range has no other")
+		client.close()
+		server.close()
+	}
+}
+
+func TestPortRestsForAWhileOnly(t *testing.T) {
+	var table portTable
+	r, ephemeral := route{target: at("127.0.0.1", 2000)}, &ephemeralPorts{span: defaultEphemeral}
+	use := func(wish uint16) uint16 {
+		var l lease
+		port, _ := table.choose(&l, r, wish, ephemeral)
+		table.release(&l)
+		return port
+	}
+	const wish = 3000
+	require.EqualValues(t, wish, use(wish))
+	rested := 0
+	for rested < 3*portRest && use(wish) != wish {
+		rested++
+	}
+	require.GreaterOrEqual(t, rested, portRest)
+	require.Less(t, rested, 2*portRest)
+}
+
+// A dialer that does not read the accept's port must agree with the listener.
+func TestProposalStandsUnlessTheDialerFollows(t *testing.T) {
+	r := newRig(t)
+	r.connect(endless)
+	for id := range uint32(2) {
+		request := controlMessage{id: 100 + id, kind: controlRequest, sourcePort: 999, source: ipv4Loopback.As16(), target: ipv4Loopback.As16()}
+		r.dialer.mu.Lock()
+		r.dialer.sendControl(&request)
+		r.dialer.mu.Unlock()
+		e := must(r.listener.Accept())
+		assert.EqualValues(t, 999, e.RemoteAddr().Port())
+		require.NoError(t, e.Close())
+	}
+}
+
 func TestSourcePortsRunOutAndComeBack(t *testing.T) {
 	var table portTable
 	r, ephemeral := route{target: at("127.0.0.1", 40000)}, &ephemeralPorts{span: span{65500, 1 << 16}}

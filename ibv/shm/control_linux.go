@@ -153,13 +153,15 @@ func (l *link) takeRequest(m *controlMessage) (why verdict, taken bool) {
 	}
 
 	e := &endpoint{link: l, id: m.id, state: requested}
-	port, ok := m.sourcePort, false
-	if m.portBound != 0 && port != 0 {
-		if !table.admit(&e.lease, r, port) {
-			return refusedPair, false
+	port := m.sourcePort
+	switch {
+	case port != 0 && m.portTerms != replaceFreely && table.admit(&e.lease, r, port):
+	case port != 0 && m.portTerms == replaceNever:
+		return refusedPair, false
+	default:
+		if port, taken = table.choose(&e.lease, r, port, ln.ephemeral); !taken {
+			return refusedPorts, false
 		}
-	} else if port, ok = table.choose(&e.lease, r, port, ln.ephemeral); !ok {
-		return refusedPorts, false
 	}
 	e.setAddresses(r, port)
 	e.takeTerms(m)

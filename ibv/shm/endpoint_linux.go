@@ -159,8 +159,8 @@ func (e *endpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, 
 		return nil, err
 	}
 	m.source, m.target, m.zone = e.source.As16(), e.target.Addr().As16(), e.zone
-	if e.portBound {
-		m.portBound = 1
+	if m.portTerms = replaceFreely; e.portBound {
+		m.portTerms = replaceNever
 	}
 	if err := e.request(&m, params.OnEvent); err != nil {
 		return nil, err

@@ -55,11 +55,14 @@ func parsePorts(text string) (span, bool) {
 
 // pick returns a port of within that is neither reserved nor taken: the first
 // from a random start.
-func (e *ephemeralPorts) pick(within span, taken *portSet) (uint16, bool) {
+func (e *ephemeralPorts) pick(within span, taken ...*portSet) (uint16, bool) {
 	start := within.start + rand.IntN(within.end-within.start)
 	for _, part := range [...]span{{start, within.end}, {within.start, start}} {
 		for word := part.start / 64; word*64 < part.end; word++ {
-			free := part.bits(word) &^ taken.word(word)
+			free := part.bits(word)
+			for _, set := range taken {
+				free &^= set.word(word)
+			}
 			for i := 0; free != 0 && i < len(e.reserved); i++ {
 				free &^= e.reserved[i].bits(word)
 			}

@@ -76,6 +76,16 @@ const (
 	controlDisconnect
 )
 
+// portTerms say when the listener may replace a request's source port.
+type portTerms uint8
+
+const (
+	// replaceIfTaken comes from a dialer that may not read the accept's port.
+	replaceIfTaken portTerms = iota
+	replaceNever
+	replaceFreely
+)
+
 type controlMessage struct {
 	// id names the connection, and is its QP number at both ends.
 	id         uint32
@@ -87,12 +97,11 @@ type controlMessage struct {
 	rnrMicros uint32
 	// sourcePort is proposed by a request, and settled by the accept.
 	sourcePort uint16
-	// portBound is 1 if no other source port will do.
-	portBound uint8
-	_         uint8
-	source    [16]byte
-	target    [16]byte
-	private   [56]byte
+	portTerms  portTerms
+	_          uint8
+	source     [16]byte
+	target     [16]byte
+	private    [56]byte
 	// zone is the interface of the link-local addresses, or zero.
 	zone uint32
 	_    [12]byte

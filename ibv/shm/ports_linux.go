@@ -5,12 +5,20 @@ import (
 	"sync/atomic"
 )
 
+// portRest is how many more ports are released, at least, before a released one
+// is chosen again. It stands in for TIME_WAIT: a program may hold a connection
+// after its endpoint is gone, and tell it from new ones by its addresses.
+const portRest = 8192
+
 // A portTable knows the source ports of a provider's dialed connections, or of
 // its accepted ones. A dialer only proposes a port: the listener, which alone
 // sees every process, has the last word.
 type portTable struct {
 	mu     sync.Mutex
 	routes map[route]*routePorts
+	// resting holds the ports released in this run of portRest, and in the last.
+	resting  [2]portSet
+	released int
 }
 
 type routePorts struct {
@@ -28,13 +36,17 @@ type lease struct {
 	disconnected atomic.Bool
 }
 
-// choose gives l the wished port if that is free, and else another. Past the
-// ephemeral ports, where TCP gives up, it takes any unprivileged one.
+// choose gives l the wished port if that is free and rested, and else another.
+// Past the ephemeral ports, where TCP gives up, it takes any unprivileged one.
 func (t *portTable) choose(l *lease, r route, wish uint16, ephemeral *ephemeralPorts) (port uint16, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	ports := t.on(r)
-	if port, ok = wish, wish != 0 && !ports.taken.has(wish); !ok {
+	port, ok = wish, wish != 0 && !ports.taken.has(wish) && !t.resting[0].has(wish) && !t.resting[1].has(wish)
+	if !ok {
+		port, ok = ephemeral.pick(ephemeral.span, &ports.taken, &t.resting[0], &t.resting[1])
+	}
+	if !ok {
 		port, ok = ephemeral.pick(ephemeral.span, &ports.taken)
 	}
 	if !ok {
@@ -61,7 +73,7 @@ func (t *portTable) bind(l *lease, r route, port uint16, anySource bool) bool {
 	return true
 }
 
-// admit gives an accepted connection the port that its dialer has bound, unless
+// admit gives an accepted connection the port that its dialer keeps to, unless
 // a live connection has the same pair of addresses.
 func (t *portTable) admit(l *lease, r route, port uint16) bool {
 	t.mu.Lock()
@@ -87,6 +99,10 @@ func (t *portTable) release(l *lease) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.revoke(l)
+	t.resting[0].add(l.port)
+	if t.released++; t.released == portRest {
+		t.resting, t.released = [2]portSet{1: t.resting[0]}, 0
+	}
 }
 
 func (t *portTable) on(r route) *routePorts {

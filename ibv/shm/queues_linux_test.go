@@ -27,7 +27,7 @@ func TestLayoutOfVersion1(t *testing.T) {
 	assert.Equal(t, []uintptr{4, 5, 6, 8, 12, 16, 32, 48, 7, 14, 104}, []uintptr{
 		unsafe.Offsetof(m.kind), unsafe.Offsetof(m.rnrRetry), unsafe.Offsetof(m.privateLen), unsafe.Offsetof(m.rnrMicros),
 		unsafe.Offsetof(m.sourcePort), unsafe.Offsetof(m.source), unsafe.Offsetof(m.target), unsafe.Offsetof(m.private),
-		unsafe.Offsetof(m.verdict), unsafe.Offsetof(m.portBound), unsafe.Offsetof(m.zone),
+		unsafe.Offsetof(m.verdict), unsafe.Offsetof(m.portTerms), unsafe.Offsetof(m.zone),
 	})
 	assert.Equal(t, "rnet-shm\x01\x01\x00\x05", string(hello{versions{1, 1}, welcome, 5}.encode()))
 }
