@@ -78,6 +78,7 @@ type binding struct {
 func bind(n name) (*binding, error) {
 	b := &binding{}
 	fd, err := b.take(n)
+	signed := hidesPeers(fd)
 	if err == nil {
 		err = systemError("listen", unix.Listen(fd, maxLinks))
 	}
@@ -90,6 +91,7 @@ func bind(n name) (*binding, error) {
 		closeAll(b.claims...)
 		return nil, err
 	}
+	b.socket.signed = signed
 	return b, nil
 }
 
@@ -168,9 +170,16 @@ func connect(dst netip.AddrPort) (*socket, name, error) {
 		closeAll(fd)
 		return nil, name{}, err
 	}
+	signed := hidesPeers(fd)
+	if signed {
+		askForSenders(fd)
+	}
 	for _, n := range candidates(dst) {
 		if err = unix.Connect(fd, n.sockaddr()); err == nil {
 			s, err := newSocket(fd)
+			if err == nil {
+				s.signed = signed
+			}
 			return s, n, err
 		}
 		if !errors.Is(err, unix.ECONNREFUSED) {

@@ -142,6 +142,9 @@ func (l *link) offer() (memfd int, err error) {
 func (l *link) adopt(spoken versions) error {
 	h, fds, err := l.receiveWelcome(spoken)
 	defer closePassed(fds)
+	if err == nil {
+		err = l.provider.admitSender(l.socket)
+	}
 	if err != nil {
 		return err
 	}

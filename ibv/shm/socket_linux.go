@@ -14,6 +14,10 @@ import (
 type socket struct {
 	file *os.File
 	raw  syscall.RawConn
+	// signed says that SO_PEERCRED cannot be believed, so messages bring their
+	// sender's credentials. sender has those of the last, and belongs to the reader.
+	signed bool
+	sender *unix.Ucred
 }
 
 func openSocket(kind int) (int, error) {
@@ -27,7 +31,7 @@ func newSocket(fd int) (*socket, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &socket{file, raw}, nil
+	return &socket{file: file, raw: raw}, nil
 }
 
 // send never waits: no end sends more than three small messages.
@@ -51,6 +55,9 @@ func (s *socket) receive() (message []byte, fds []int, err error) {
 	message = make([]byte, maxHelloSize)
 	// With room for one too many, a short list means that this end had no room.
 	rights := make([]byte, unix.CmsgSpace(4*(helloDescriptors+1)))
+	if s.signed {
+		rights = append(rights, make([]byte, unix.CmsgSpace(unix.SizeofUcred))...)
+	}
 	var n, rightsLen, flags int
 	if waitErr := s.raw.Read(func(fd uintptr) bool {
 		withoutLingering(func() { // descriptors that do not fit are dropped here
@@ -64,7 +71,11 @@ func (s *socket) receive() (message []byte, fds []int, err error) {
 		return nil, nil, systemError("recvmsg", err)
 	}
 	controls, _ := unix.ParseSocketControlMessage(rights[:rightsLen])
+	s.sender = nil
 	for i := range controls {
+		if sender, err := unix.ParseUnixCredentials(&controls[i]); err == nil {
+			s.sender = sender
+		}
 		passed, _ := unix.ParseUnixRights(&controls[i])
 		fds = append(fds, passed...)
 	}
@@ -145,5 +156,12 @@ func (s *socket) accept() (*socket, error) {
 	if err != nil {
 		return nil, systemError("accept4", err)
 	}
-	return newSocket(conn)
+	if s.signed {
+		askForSenders(conn)
+	}
+	accepted, err := newSocket(conn)
+	if err == nil {
+		accepted.signed = s.signed
+	}
+	return accepted, err
 }

@@ -13,12 +13,41 @@ import (
 
 const defaultOverflowUser = 65534
 
-// admit checks who is at the other end. A refusal matches EACCES.
+// hidesPeers says, of a socket with no peer, whether SO_PEERCRED answers with the
+// caller's own credentials, as on older gVisor. Tests replace it.
+var hidesPeers = func(fd int) bool {
+	nobody, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	return err == nil && nobody.Pid != 0
+}
+
+// askForSenders has the kernel sign later messages. If it fails, admitSender refuses.
+func askForSenders(fd int) { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PASSCRED, 1) }
+
+// admit checks who is at the other end, unless that is left to admitSender. A
+// refusal matches EACCES.
 func (p *Provider) admit(s *socket) error {
+	if s.signed {
+		return nil
+	}
 	peer, err := s.peerCredentials()
 	if err != nil {
 		return err
 	}
+	return p.admitUser(peer)
+}
+
+// admitSender checks who sent the hello, where admit could not tell.
+func (p *Provider) admitSender(s *socket) error {
+	switch {
+	case !s.signed:
+		return nil
+	case s.sender == nil || s.sender.Pid == 0 && s.sender.Uid == defaultOverflowUser: // sent before it was asked for
+		return fmt.Errorf("%w (the shm peer's user is unknown: %w)", unix.ECONNREFUSED, unix.EACCES)
+	}
+	return p.admitUser(s.sender)
+}
+
+func (p *Provider) admitUser(peer *unix.Ucred) error {
 	if uid := int(peer.Uid); uid != unix.Geteuid() && !slices.Contains(p.users, uid) {
 		return fmt.Errorf("%w (the shm peer runs as user %d, who is not allowed: %w)", unix.ECONNREFUSED, uid, unix.EACCES)
 	}

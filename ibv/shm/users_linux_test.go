@@ -11,7 +11,10 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
-const nobody = defaultOverflowUser
+const (
+	nobody              = defaultOverflowUser
+	hiddenPeersVariable = "RNET_SHM_TEST_HIDDEN_PEERS"
+)
 
 func needSecondUser(t *testing.T) {
 	if os.Geteuid() != 0 && !isAlone() {
@@ -27,9 +30,20 @@ func TestBothEndsCheckTheUser(t *testing.T) {
 	require.ErrorIs(t, err, syscall.EACCES)
 	require.ErrorContains(t, err, "runs as user 65534")
 
-	_, err = newProvider(nobody).Resolve(bounded(t), server.addr, ibv.DialOptions{})
+	_, err = newOffice(t).dial(newProvider(nobody), anySource, server.addr)
 	require.ErrorIs(t, err, syscall.EACCES)
 	require.ErrorContains(t, err, "listener does not allow this user")
+}
+
+func TestUserIsCheckedWherePeersAreHidden(t *testing.T) {
+	needSecondUser(t)
+	if !alone(t, nil, hiddenPeersVariable+"=1") {
+		return
+	}
+	r := newRig(t)
+	r.carries()
+	require.True(t, r.dialer.socket.signed && r.server.socket.signed)
+	TestBothEndsCheckTheUser(t)
 }
 
 func TestUnmappedUsersAreNotTheSameUser(t *testing.T) {
