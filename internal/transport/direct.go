@@ -74,8 +74,8 @@ func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg
 // asKernelError gives an ordinary failure the form that it has on TCP, which
 // callers unwrap by hand. One that has more to say stays as it is.
 func asKernelError(kind Kind, local netip.AddrPort, err error) error {
-	switch {
-	case errors.As(err, new(*ibv.RejectError)):
+	switch _, rejected := err.(*ibv.RejectError); { //nolint:errorlint // a wrapped one gives a reason
+	case rejected:
 		return os.NewSyscallError("connect", syscall.ECONNREFUSED)
 	case errors.Is(err, syscall.EADDRINUSE) && kind == RDMA: // that of shm has this form, or names a limit
 		return os.NewSyscallError("bind", syscall.EADDRINUSE)
