@@ -135,3 +135,32 @@ func TestCreditsGoBackWhileSendsDoNotComplete(t *testing.T) {
 		})
 	}
 }
+
+func TestCloseWaitsForACreditToSendFin(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		hello := rawHello
+		hello.Credits = 4
+		r, c := w.rawOpen(hello)
+		send(t, c, content(0, 1))
+		send(t, c, content(0, 1))
+		for c.Stats().SendCredits > 1 { // an update takes the last but one
+			require.True(t, r.send(wire.Header{Type: wire.Update}, nil))
+		}
+		closed := start(c.Close)
+		require.True(t, r.send(wire.Header{Type: wire.Update, Credits: 3}, nil))
+		require.NoError(t, <-closed)
+		assert.Equal(t, wire.Fin, r.heard[len(r.heard)-1].Type)
+	})
+}
+
+func TestCloseOnIWARPKeepsItsQPUntilTheDisconnectIsAnswered(t *testing.T) {
+	simulate(t, setup{fabric: ibvtest.Config{IWARP: true}}, func(t *testing.T, w *world) {
+		w.hookClient(&hooks{disconnect: w.client.Pause})
+		require.NoError(t, w.connect().a.Close())
+		idle(time.Second)
+		assert.Len(t, w.client.stack.Conns(), 1, "a flush could undo the disconnect")
+		w.client.Resume()
+		idle(0)
+		assert.Empty(t, w.client.stack.Conns())
+	})
+}

@@ -178,3 +178,15 @@ func TestBytesThatAreReadAgainOpenTheWindowOnce(t *testing.T) {
 		assert.Equal(t, firstWindow, p.a.Stats().SendWindow)
 	})
 }
+
+func TestWindowThatIsFixedAfterGrowingGivesBackItsBudget(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		p := w.connect()
+		pump(t, p, 2<<20)
+		require.Positive(t, w.server.stack.GrownWindows())
+		require.NoError(t, p.b.SetReadBuffer(2*maxWindow))
+		idle(time.Minute)
+		assert.Zero(t, w.server.stack.GrownWindows())
+		assert.Equal(t, 2*maxWindow, p.a.Stats().SendWindow)
+	})
+}

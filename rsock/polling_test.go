@@ -2,6 +2,7 @@ package rsock_test
 
 import (
 	"runtime"
+	"syscall"
 	"testing"
 	"time"
 
@@ -161,6 +162,17 @@ func TestCQThatCannotBeArmedEndsItsConnections(t *testing.T) {
 		w.client.FailCall(1)
 		idle(2 * rsock.CoverPeriod)
 		read := startRead(p.a)
+		require.Len(t, read, 1)
+		assert.Equal(t, ibv.EventCQError, requireAs[*ibv.EventError](t, <-read).Type)
+	})
+}
+
+func TestCQThatCannotBeWaitedOnEndsItsConnections(t *testing.T) {
+	simulate(t, oneCQ, func(t *testing.T, w *world) {
+		tp := w.tapClient()
+		read := startRead(w.connect().a)
+		tp.failWait(syscall.EIO)
+		idle(0)
 		require.Len(t, read, 1)
 		assert.Equal(t, ibv.EventCQError, requireAs[*ibv.EventError](t, <-read).Type)
 	})

@@ -3,6 +3,7 @@ package rsock_test
 import (
 	"errors"
 	"os"
+	"runtime"
 	"slices"
 	"syscall"
 	"testing"
@@ -54,6 +55,60 @@ func TestSendPoolIsNotStuckOnceItsWritersAreServed(t *testing.T) {
 			idle(time.Second)
 		}
 	})
+}
+
+func TestSendPoolIsNotStuckWhileBuffersComeBack(t *testing.T) {
+	simulate(t, scarce, func(t *testing.T, w *world) {
+		away := w.node(w.stack)
+		first, second := w.link(w.client, away), w.connect()
+		away.Inject(away.addr.Addr(), ibv.EventPortDown)
+		w.holdBuffers(4)
+		w.holdBuffers(3)
+		release, began := w.holdBuffers(1), time.Now()
+		startWrite(first.a, content(0, 5000))
+		written := startWrite(second.a, content(0, 5000))
+		idle(100 * time.Millisecond)
+		release() // to the first, which keeps it
+		require.NoError(t, <-written)
+		assert.Equal(t, 400*time.Millisecond, time.Since(began))
+	})
+}
+
+func TestOneConnectionsCreditsFitTheSRQ(t *testing.T) {
+	for _, limit := range []int64{2 << 20, 8 << 20, 1 << 30} {
+		simulate(t, setup{}.tight(limit), func(t *testing.T, w *world) {
+			p := w.connect()
+			w.server.Pause()
+			for p.a.Stats().SendCredits > 2 {
+				send(t, p.a, content(0, 1))
+				idle(0)
+				require.Zero(t, w.client.Counters().RNRs, "limit %d", limit)
+			}
+		})
+	}
+}
+
+func TestUnreadBudgetComesBackForEverySizeOfBlock(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		for size := 512; size <= 4096; size += 256 {
+			p := w.connect()
+			send(t, p.a, content(0, size))
+			abort(t, p.a) // which moves the bytes to ordinary memory
+			expect(t, p.b, content(0, size))
+			require.Zero(t, w.server.stack.UnreadMemory(), "%d bytes", size)
+		}
+	})
+}
+
+func TestCQsFollowTheCoresAsFarAsTheDeviceHasThem(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(12))
+	for most, want := range map[int]int{2: 2, 100: 3} {
+		simulate(t, setup{}.tight(1<<30), func(t *testing.T, w *world) {
+			w.tapClient().attr = func(a *ibv.DeviceAttr) { a.MaxCQ = most }
+			exchange(t, 1000, w.connectMany(5)...)
+			assert.Equal(t, want, w.client.stats().CQs)
+		})
+	}
 }
 
 func TestPartlyReadBuffersGoBackToAPoolThatNeedsThem(t *testing.T) {

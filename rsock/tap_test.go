@@ -1,6 +1,7 @@
 package rsock_test
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"slices"
@@ -26,6 +27,8 @@ type tap struct {
 	// cq is the stack's latest, and with oneCQ its only one.
 	cq      ibv.CQ
 	holding bool
+	// waitErr is what CQ.Wait returns when it next ends.
+	waitErr error
 	// Poll moves what it finds to held while holding, and returns shown first.
 	held, shown []ibv.Completion
 }
@@ -164,4 +167,18 @@ func (cq tappedCQ) Poll(into []ibv.Completion) (int, error) {
 		}
 		tp.held = append(tp.held, into[shown:][:n]...)
 	}
+}
+
+func (cq tappedCQ) Wait() error {
+	err := cq.CQ.Wait()
+	cq.tap.mu.Lock()
+	defer cq.tap.mu.Unlock()
+	return cmp.Or(err, cq.tap.waitErr)
+}
+
+func (tp *tap) failWait(err error) {
+	tp.mu.Lock()
+	defer tp.mu.Unlock()
+	tp.waitErr = err
+	tp.cq.Wake()
 }

@@ -52,3 +52,9 @@ func TestRenamedConnectionGoesByItsNewNames(t *testing.T) {
 		assert.Equal(t, &net.OpError{Op: "read", Net: "tcp", Source: local, Addr: remote, Err: net.ErrClosed}, readError(c))
 	})
 }
+
+func TestConnsAreTheOnesThatTheProgramHolds(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		assert.Same(t, w.connect().a, w.client.stack.Conns()[0])
+	})
+}
