@@ -104,6 +104,16 @@ func TestWriteOfEverySizeArrives(t *testing.T) {
 	}
 }
 
+func TestDeviceThatCopiesOnPostTakesWholeSegments(t *testing.T) {
+	simulate(t, setup{fabric: ibvtest.Config{MaxInline: segment}}.tight(1<<30), func(t *testing.T, w *world) {
+		w.tapClient().attr = func(a *ibv.DeviceAttr) { a.CopiesOnPost = true }
+		p := w.connect()
+		send(t, p.a, content(0, 2*payload))
+		expect(t, p.b, content(0, 2*payload))
+		assert.EqualValues(t, 2, p.a.Stats().SegmentsSent)
+	})
+}
+
 func TestCreditsGoBackWhileSendsDoNotComplete(t *testing.T) {
 	for name, write := range map[string]func(*testing.T, *rsock.Conn){
 		"data fills the send queue": func(_ *testing.T, c *rsock.Conn) { startWrite(c, content(0, firstWindow)) },
