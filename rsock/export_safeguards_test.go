@@ -22,3 +22,6 @@ func (c *Conn) DispatchWaits() bool {
 	}
 	return true
 }
+
+// StalledWindows is the part of GrownWindows that readers who had stopped took.
+func (s *Stack) StalledWindows() int64 { return s.stalled.used.Load() }
