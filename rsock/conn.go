@@ -61,7 +61,7 @@ type stream struct {
 	reported bool
 	// cancelSetup is set while a goroutine is setting the connection up. The
 	// teardown waits for it.
-	cancelSetup context.CancelCauseFunc
+	cancelSetup context.CancelFunc
 	// listener is set until the connection is open, on the accepting end.
 	listener *listener
 	closed   bool

@@ -43,8 +43,7 @@ func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialCon
 	if err != nil {
 		return nil, explainDialError(err)
 	}
-	setup, fail := context.WithCancelCause(context.Background())
-	c, err := s.newConn(ctx, fail, endpoint, cfg.Config, bytes.Clone(cfg.Tag))
+	c, err := s.newConn(ctx, endpoint, cfg.Config, bytes.Clone(cfg.Tag))
 	if err != nil {
 		_ = endpoint.Close()
 		return nil, err
@@ -52,7 +51,7 @@ func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialCon
 	return func(ctx context.Context) (*Conn, error) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		defer context.AfterFunc(setup, cancel)()
+		c.interruptOnFailure(cancel)
 		// Once the opening message is out, the peer may write and close at any
 		// time. That is for Read to report.
 		err := c.connect(ctx)

@@ -83,7 +83,7 @@ func (p *poller) dispatch(batch []ibv.Completion) {
 		batch = batch[n:]
 	}
 	// When the pool is at its limit, this batch's buffers are all there is.
-	if q := p.device.shared; q != nil && q.taken(0) {
+	if q := p.device.shared; q != nil && q.refillDue() {
 		p.refill()
 	}
 }

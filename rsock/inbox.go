@@ -23,13 +23,15 @@ func (in *inbox) empty() bool { return in.head == len(in.pieces) }
 
 func (in *inbox) first() *piece { return &in.pieces[in.head] }
 
-func (in *inbox) push(p piece) {
+// push adds an empty piece to the end, for the caller to fill in.
+func (in *inbox) push() *piece {
 	if len(in.pieces) == cap(in.pieces) && in.head > len(in.pieces)/2 {
 		n := copy(in.pieces, in.pieces[in.head:])
 		clear(in.pieces[n:])
 		in.pieces, in.head = in.pieces[:n], 0
 	}
-	in.pieces = append(in.pieces, p)
+	in.pieces = append(in.pieces, piece{})
+	return &in.pieces[len(in.pieces)-1]
 }
 
 // add copies data to the end, so that small messages cost only their bytes.
@@ -40,32 +42,33 @@ func (in *inbox) add(data []byte, unread int) {
 		if !in.empty() {
 			last = &in.pieces[len(in.pieces)-1]
 		}
-		switch {
-		case last == nil || last.block == nil:
-			in.push(in.newPiece(len(data)))
-		case len(last.data) == cap(last.data):
-			in.push(in.newPiece(max(len(data), unread/2)))
-		default:
-			n := min(len(data), cap(last.data)-len(last.data))
-			last.data, data = append(last.data, data[:n]...), data[n:]
+		if afterBlock := last != nil && last.block != nil; !afterBlock || len(last.data) == cap(last.data) {
+			size := len(data)
+			if afterBlock {
+				size = max(size, unread/2)
+			}
+			last = in.push()
+			last.block = in.newBlock(size)
+			last.data = last.block.bytes[:0]
 		}
+		n := min(len(data), cap(last.data)-len(last.data))
+		last.data, data = append(last.data, data[:n]...), data[n:]
 	}
 }
 
-// newPiece returns an empty piece with room for size bytes, or else for maxBlock.
-func (in *inbox) newPiece(size int) piece {
+// newBlock has room for size bytes, or else for maxBlock.
+func (in *inbox) newBlock(size int) *block {
 	b := getBlock(size)
 	if len(b.bytes) > unchargedBlock {
 		in.memory.charge(len(b.bytes))
 	}
-	return piece{data: b.bytes[:0], block: b}
+	return b
 }
 
 // copyOf returns a piece that holds data, at most maxBlock bytes.
 func (in *inbox) copyOf(data []byte) piece {
-	p := in.newPiece(len(data))
-	p.data = append(p.data, data...)
-	return p
+	b := in.newBlock(len(data))
+	return piece{data: append(b.bytes[:0], data...), block: b}
 }
 
 func (in *inbox) freeBlock(b *block) {
@@ -89,11 +92,15 @@ func (in *inbox) compact() {
 // pop removes the first piece. The caller frees what it lies in.
 func (in *inbox) pop() piece {
 	p := *in.first()
+	in.drop()
+	return p
+}
+
+func (in *inbox) drop() {
 	*in.first() = piece{}
 	if in.head++; in.empty() {
 		in.pieces, in.head = in.pieces[:0], 0
 	}
-	return p
 }
 
 // unpop puts a piece back in front.

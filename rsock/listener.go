@@ -164,8 +164,7 @@ func (l *listener) answer(endpoint ibv.Endpoint) {
 		turnDown(err, nil)
 		return
 	}
-	// Nothing below waits for the peer, so there is nothing to cancel.
-	c, err := l.stack.newConn(context.Background(), func(error) {}, endpoint, l.cfg.Config, peer.Tag)
+	c, err := l.stack.newConn(context.Background(), endpoint, l.cfg.Config, peer.Tag)
 	if err != nil {
 		abandoned()
 		turnDown(wire.RefusedResources, err)

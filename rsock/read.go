@@ -101,11 +101,12 @@ func (c *stream) copyLocked(p []byte) (n int, ok bool) {
 			first.data = first.data[copied:]
 			break
 		}
-		if done := c.inbox.pop(); done.buffer != nil {
-			buffers = append(buffers, done.buffer)
+		if first.buffer != nil {
+			buffers = append(buffers, first.buffer)
 		} else {
-			c.inbox.freeBlock(done.block)
+			c.inbox.freeBlock(first.block)
 		}
+		c.inbox.drop()
 		more = n < min(len(p), maxLockedCopy) && len(buffers) < cap(buffers) &&
 			!c.inbox.empty() && len(c.inbox.first().data) < unlockedCopy
 	}

@@ -122,7 +122,8 @@ func (c *stream) received(wc *ibv.Completion) {
 		c.inbox.add(data, c.recvWindow.Unread())
 	} else {
 		b.holder.Store(c)
-		c.inbox.push(piece{data: data, buffer: b})
+		held := c.inbox.push()
+		held.data, held.buffer = data, b
 	}
 	switch {
 	case c.device.shared == nil:
@@ -186,7 +187,7 @@ func (c *stream) takeMessage(wc *ibv.Completion, b *buffer) ([]byte, error) {
 		c.windowUsed(int(h.Length), h.Flags&wire.Blocked != 0)
 	}
 	if h.Flags != 0 {
-		c.takeFlags(h)
+		c.takeFlags(h.Flags, h.Limit)
 	}
 	if h.Type == wire.Update && c.updateAllowance < 0 {
 		return nil, errors.New("flood of control messages")
@@ -195,16 +196,16 @@ func (c *stream) takeMessage(wc *ibv.Completion, b *buffer) ([]byte, error) {
 }
 
 // takeFlags comes after the message's own data, which wire.Retracted does not bind.
-func (c *stream) takeFlags(h wire.Header) {
-	if h.Flags&wire.Retract != 0 {
-		c.sendWindow.Retract(h.Limit)
+func (c *stream) takeFlags(flags wire.Flags, limit uint64) {
+	if flags&wire.Retract != 0 {
+		c.sendWindow.Retract(limit)
 		c.flagsOwed |= wire.Retracted
 		c.updateAllowance-- // the answer earns the peer none
 	}
-	if h.Flags&wire.Retracted != 0 {
+	if flags&wire.Retracted != 0 {
 		c.retracted()
 	}
-	if h.Flags&wire.Closed != 0 {
+	if flags&wire.Closed != 0 {
 		c.peerClosed, c.finOwed = true, c.completesEarly()
 	}
 }

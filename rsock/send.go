@@ -81,37 +81,35 @@ func (c *stream) canSendData() bool {
 	return c.credits.Allows(credits.Data) && !c.slots.Low(dataReserve)
 }
 
-// A draft is the header of the next message, which piggybacks all that the peer
-// is owed. Nothing has changed until it is committed.
-type draft struct {
-	wire.Header
-	window credits.RecvWindow
-}
-
-func (c *stream) draft(kind wire.Type, length int) draft {
+// draftHeader writes the header of the next message, which piggybacks all that
+// the peer is owed, and returns the window size in it. Nothing has changed until
+// commitHeader.
+func (c *stream) draftHeader(into []byte, kind wire.Type, length int) (window int) {
 	_, owed := c.credits.Load()
-	d := draft{wire.Header{Type: kind, Flags: c.flagsOwed, Credits: uint16(owed), Length: uint32(length)}, c.recvWindow}
-	d.Limit = d.window.Advertise(c.windowSize())
+	window = c.windowSize()
+	var h wire.Header // filled in place, since a copy of narrow fields stalls the processor
+	h.Type, h.Flags, h.Credits, h.Length, h.Limit = kind, c.flagsOwed, uint16(owed), uint32(length), c.recvWindow.Limit(window)
 	if kind == wire.Data && c.sendWindow.Room() == 0 {
-		d.Flags |= wire.Blocked
+		h.Flags |= wire.Blocked
 	}
-	return d
+	h.Put(into)
+	return window
 }
 
-// commit spends a credit, which the caller knows to be there.
-func (c *stream) commit(d *draft, purpose credits.Purpose) {
-	c.credits.Spend(purpose)
-	updates := d.Credits > 0 || d.window != c.recvWindow
-	c.recvWindow = d.window
+// commitHeader spends a credit, which the caller knows to be there.
+func (c *stream) commitHeader(kind wire.Type, purpose credits.Purpose, length, window int) {
+	returned, _ := c.credits.Spend(purpose)
+	before := c.recvWindow.Promised()
+	c.recvWindow.Advertise(window)
 	c.updateAllowance++
 	c.messagesSent++
 	c.finOwed, c.flagsOwed = false, 0
-	switch d.Type {
+	switch kind {
 	case wire.Data:
 		c.dataNumber = c.messagesSent
-		c.updateAllowance += 1 + int64(d.Length/bytesPerUpdate)
-		countData(int(d.Length), &c.preambleToSend, &c.counts.BytesSent, &c.counts.SegmentsSent)
-		if updates {
+		c.updateAllowance += 1 + int64(length/bytesPerUpdate)
+		countData(length, &c.preambleToSend, &c.counts.BytesSent, &c.counts.SegmentsSent)
+		if returned > 0 || c.recvWindow.Promised() != before {
 			c.counts.UpdatesPiggybacked++
 		}
 	case wire.Update:
@@ -121,9 +119,7 @@ func (c *stream) commit(d *draft, purpose credits.Purpose) {
 
 // putHeader starts a message that is sure to be posted. Its window is already spent.
 func (c *stream) putHeader(into []byte, kind wire.Type, purpose credits.Purpose, length int) {
-	d := c.draft(kind, length)
-	d.Put(into)
-	c.commit(&d, purpose)
+	c.commitHeader(kind, purpose, length, c.draftHeader(into, kind, length))
 }
 
 // enqueue adds a request to the chain. A quarter of the queue never goes by

@@ -10,17 +10,16 @@ import (
 	"github.com/rsock-go/rnet/internal/wire"
 )
 
-// newConn builds a connection on endpoint, with its receives posted. cancel
-// interrupts the caller should the connection fail before endSetup. After an
-// error the endpoint is still the caller's.
-func (s *Stack) newConn(ctx context.Context, cancel context.CancelCauseFunc, endpoint ibv.Endpoint, cfg Config, tag []byte) (*stream, error) {
+// newConn builds a connection on endpoint, with its receives posted. The caller
+// goes on to endSetup. After an error the endpoint is still the caller's.
+func (s *Stack) newConn(ctx context.Context, endpoint ibv.Endpoint, cfg Config, tag []byte) (*stream, error) {
 	d, err := s.acquire(ctx, endpoint.Device())
 	if err != nil {
 		return nil, explainShortage(err)
 	}
 	c := &stream{
 		device: d, endpoint: endpoint, serial: s.serial.Add(1), port: endpoint.Port(), peerHost: endpoint.RemoteAddr().Addr(),
-		spinLimit: spinLimitFor(cfg.SpinTime), started: time.Now(), cancelSetup: cancel, tag: tag,
+		spinLimit: spinLimitFor(cfg.SpinTime), started: time.Now(), cancelSetup: func() {}, tag: tag,
 	}
 	c.takeAddresses()
 	c.receiver.init(&s.unread, &cfg)
@@ -116,6 +115,15 @@ func (c *stream) agree(peer wire.Hello, next phase) {
 	c.maxPayload = c.device.size.payload(peer.Segment)
 	c.maxShort = min(c.maxShort, c.maxPayload)
 	_ = c.sendWindow.Extend(uint64(peer.Window)) // within the limit, as parsed
+}
+
+// interruptOnFailure has cancel called should the connection fail before endSetup.
+func (c *stream) interruptOnFailure(cancel context.CancelFunc) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.cancelSetup = cancel; c.cause != nil && !vague(c.cause) {
+		cancel()
+	}
 }
 
 // endSetup lets the teardown run, and ends the connection if err is set. It

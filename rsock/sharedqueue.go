@@ -70,7 +70,12 @@ func (q *sharedQueue) armLimit() error {
 
 // taken accounts for n polled receives, and reports whether to refill.
 func (q *sharedQueue) taken(n int) bool {
-	return int(q.missing.Add(int32(n))) >= min(refillBatch, q.device.size.srqDepth/4) || q.ranLow.Load()
+	q.missing.Add(int32(n))
+	return q.refillDue()
+}
+
+func (q *sharedQueue) refillDue() bool {
+	return int(q.missing.Load()) >= min(refillBatch, q.device.size.srqDepth/4) || q.ranLow.Load()
 }
 
 // refill posts what is missing. Where slow readers hold the buffers for it,

@@ -101,10 +101,10 @@ func (c *stream) sendShort(data []byte) (ok bool) {
 // sendUncopied posts data straight from the caller's memory. Only the device
 // can tell whether that faults, so the header is committed afterwards.
 func (c *stream) sendUncopied(data []byte) (ok bool) {
-	window, unsignaled := c.sendWindow, c.unsignaled
+	room, unsignaled := c.sendWindow, c.unsignaled
 	c.sendWindow.Spend(len(data))
-	d, header := c.draft(wire.Data, len(data)), c.short.place(0)
-	d.Put(header)
+	header := c.short.place(0)
+	window := c.draftHeader(header, wire.Data, len(data))
 	c.lists[0].Buf, c.lists[1].Buf = header, data
 	c.enqueue(ibv.OpSend, ibv.SendInline, c.lists[:2], sendSlot{data: true})
 	posted, err := c.qp.PostSend(c.chain[:1])
@@ -112,10 +112,10 @@ func (c *stream) sendUncopied(data []byte) (ok bool) {
 	if err == syscall.EFAULT { //nolint:errorlint // the contract has it bare
 		slot, _ := c.slots.Undo()
 		c.retire(slot)
-		c.sendWindow, c.unsignaled, c.chained = window, unsignaled, 0
+		c.sendWindow, c.unsignaled, c.chained = room, unsignaled, 0
 		return false
 	}
-	c.commit(&d, credits.Data)
+	c.commitHeader(wire.Data, credits.Data, len(data), window)
 	c.endPost(posted, err)
 	return true
 }

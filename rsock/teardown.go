@@ -81,7 +81,7 @@ func (c *stream) fail(cause error) {
 	// A set-up outlasts a vague cause, to hear the reason: on iWARP a refusal
 	// flushes the receives, and that can be seen first.
 	if settingUp && !vague(cause) {
-		c.cancelSetup(cause)
+		c.cancelSetup()
 	}
 	if c.phase >= phaseEnding {
 		return

@@ -16,6 +16,8 @@ const portRest = 8192
 type portTable struct {
 	mu     sync.Mutex
 	routes map[route]*routePorts
+	// spare is the last route to fall empty, whose set of ports is large.
+	spare *routePorts
 	// resting holds the ports released in this run of portRest, and in the last.
 	resting  [2]portSet
 	released int
@@ -107,7 +109,9 @@ func (t *portTable) release(l *lease) {
 
 func (t *portTable) on(r route) *routePorts {
 	ports := t.routes[r]
-	if ports == nil {
+	if ports == nil && t.spare != nil && t.spare.route == r {
+		ports = t.spare
+	} else if ports == nil {
 		ports = &routePorts{route: r, holders: map[uint16]*lease{}}
 		ports.taken.add(r.target.Port()) // no connection is its own peer
 	}
@@ -135,5 +139,6 @@ func (t *portTable) revoke(l *lease) {
 	}
 	if len(ports.holders) == 0 {
 		delete(t.routes, ports.route)
+		t.spare = ports
 	}
 }

@@ -50,7 +50,7 @@ type Header struct {
 }
 
 // Put encodes h at the start of b.
-func (h Header) Put(b []byte) {
+func (h *Header) Put(b []byte) {
 	order.PutUint64(b, uint64(h.Type)|uint64(h.Flags)<<8|uint64(h.Credits)<<16|uint64(h.Length)<<32)
 	order.PutUint64(b[8:], h.Limit)
 }
@@ -62,14 +62,14 @@ func ParseHeader(message []byte) (Header, error) {
 		return Header{}, fmt.Errorf("message of %d bytes is shorter than a header", len(message))
 	}
 	word := order.Uint64(message)
-	h := Header{Type(word), Flags(word >> 8), uint16(word >> 16), uint32(word >> 32), order.Uint64(message[8:])}
+	kind, length := Type(word), uint32(word>>32)
 	switch payload := len(message) - HeaderSize; {
-	case h.Type < Open || h.Type > Fin:
-		return Header{}, fmt.Errorf("unknown message type %d", h.Type)
-	case uint64(h.Length) != uint64(payload):
-		return Header{}, fmt.Errorf("header gives length %d for a payload of %d bytes", h.Length, payload)
-	case (h.Type == Data) != (payload > 0):
-		return Header{}, fmt.Errorf("bad length %d for message type %d", payload, h.Type)
+	case kind < Open || kind > Fin:
+		return Header{}, fmt.Errorf("unknown message type %d", kind)
+	case uint64(length) != uint64(payload):
+		return Header{}, fmt.Errorf("header gives length %d for a payload of %d bytes", length, payload)
+	case (kind == Data) != (payload > 0):
+		return Header{}, fmt.Errorf("bad length %d for message type %d", payload, kind)
 	}
-	return h, nil
+	return Header{kind, Flags(word >> 8), uint16(word >> 16), length, order.Uint64(message[8:])}, nil
 }

@@ -101,6 +101,9 @@ func (w *RecvWindow) UpdateDue(size int) bool {
 	return gain > 0 && (gain >= size-size/2 || w.Promised() == 0 && gain >= size/4)
 }
 
+// Limit is what Advertise would return, and promises nothing.
+func (w *RecvWindow) Limit(size int) uint64 { return w.advertised + uint64(max(w.gain(size), 0)) }
+
 // Advertise moves the limit as far as size allows and returns it, for the
 // header of a message that must then be sent.
 func (w *RecvWindow) Advertise(size int) uint64 {
