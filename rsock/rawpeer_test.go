@@ -147,7 +147,8 @@ func (r *rawPeer) poll() (delivered bool) {
 		case wc.ID == rawReceives:
 			delivered = true
 		default:
-			h, err := wire.ParseHeader(r.receiveBuffer(wc.ID)[:wc.Len])
+			var h wire.Header
+			err := h.Parse(r.receiveBuffer(wc.ID)[:wc.Len])
 			require.NoError(r.w.t, err)
 			r.heard = append(r.heard, h)
 			r.postReceive(wc.ID)

@@ -152,8 +152,8 @@ func (c *stream) takeMessage(wc *ibv.Completion, b *buffer) ([]byte, error) {
 	if c.maxPayload == 0 {
 		return nil, errors.New("message before the handshake was over")
 	}
-	h, err := wire.ParseHeader(b.Buf[:wc.Len])
-	if err != nil {
+	var h wire.Header
+	if err := h.Parse(b.Buf[:wc.Len]); err != nil {
 		return nil, err
 	}
 	if h.Credits > 0 && c.closed && c.unconfirmed() {

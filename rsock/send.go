@@ -87,12 +87,11 @@ func (c *stream) canSendData() bool {
 func (c *stream) draftHeader(into []byte, kind wire.Type, length int) (window int) {
 	_, owed := c.credits.Load()
 	window = c.windowSize()
-	var h wire.Header // filled in place, since a copy of narrow fields stalls the processor
-	h.Type, h.Flags, h.Credits, h.Length, h.Limit = kind, c.flagsOwed, uint16(owed), uint32(length), c.recvWindow.Limit(window)
+	flags := c.flagsOwed
 	if kind == wire.Data && c.sendWindow.Room() == 0 {
-		h.Flags |= wire.Blocked
+		flags |= wire.Blocked
 	}
-	h.Put(into)
+	wire.PutHeader(into, kind, flags, uint16(owed), uint32(length), c.recvWindow.Limit(window))
 	return window
 }
 

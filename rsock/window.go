@@ -95,10 +95,11 @@ func (c *stream) peerWaitsForRead() bool {
 func (c *stream) windowUsed(n int, blocked bool) {
 	t := &c.window
 	t.carried, t.trickle = min(t.carried+n, t.size), min(t.trickle+n, t.size)
-	if (blocked || c.recvWindow.Promised() == 0) && t.carried >= t.size/2 {
+	full := c.recvWindow.Promised() == 0
+	if (blocked || full) && t.carried >= t.size/2 {
 		t.limiting = true
 	}
-	waits := c.peerWaitsForRead()
+	waits := full && c.peerWaitsForRead()
 	if budget := &c.device.stack.grown; waits && !c.reading {
 		// The reader may only be between calls. The next look will tell.
 		c.growWindow(budget, budget.limit/2)

@@ -50,26 +50,31 @@ type Header struct {
 }
 
 // Put encodes h at the start of b.
-func (h *Header) Put(b []byte) {
-	order.PutUint64(b, uint64(h.Type)|uint64(h.Flags)<<8|uint64(h.Credits)<<16|uint64(h.Length)<<32)
-	order.PutUint64(b[8:], h.Limit)
+func (h Header) Put(b []byte) { PutHeader(b, h.Type, h.Flags, h.Credits, h.Length, h.Limit) }
+
+// PutHeader is [Header.Put] for the hot path: a Header has too many fields to
+// stay in registers.
+func PutHeader(b []byte, kind Type, flags Flags, credits uint16, length uint32, limit uint64) {
+	order.PutUint64(b, uint64(kind)|uint64(flags)<<8|uint64(credits)<<16|uint64(length)<<32)
+	order.PutUint64(b[8:], limit)
 }
 
-// ParseHeader decodes and checks the header of a whole message. It reads each
+// Parse decodes and checks the header of a whole message. It reads each
 // byte once, since a peer may still be able to change them.
-func ParseHeader(message []byte) (Header, error) {
+func (h *Header) Parse(message []byte) error {
 	if len(message) < HeaderSize {
-		return Header{}, fmt.Errorf("message of %d bytes is shorter than a header", len(message))
+		return fmt.Errorf("message of %d bytes is shorter than a header", len(message))
 	}
 	word := order.Uint64(message)
 	kind, length := Type(word), uint32(word>>32)
 	switch payload := len(message) - HeaderSize; {
 	case kind < Open || kind > Fin:
-		return Header{}, fmt.Errorf("unknown message type %d", kind)
+		return fmt.Errorf("unknown message type %d", kind)
 	case uint64(length) != uint64(payload):
-		return Header{}, fmt.Errorf("header gives length %d for a payload of %d bytes", length, payload)
+		return fmt.Errorf("header gives length %d for a payload of %d bytes", length, payload)
 	case (kind == Data) != (payload > 0):
-		return Header{}, fmt.Errorf("bad length %d for message type %d", payload, kind)
+		return fmt.Errorf("bad length %d for message type %d", payload, kind)
 	}
-	return Header{kind, Flags(word >> 8), uint16(word >> 16), length, order.Uint64(message[8:])}, nil
+	h.Type, h.Flags, h.Credits, h.Length, h.Limit = kind, Flags(word>>8), uint16(word>>16), length, order.Uint64(message[8:])
+	return nil
 }

@@ -95,7 +95,8 @@ func TestGoldenHeaders(t *testing.T) {
 		for _, want.Flags = range []wire.Flags{0, wire.Blocked | wire.Closed, 0xff} {
 			want.Put(message)
 			assert.Equal(t, byte(want.Flags), message[1])
-			got, err := wire.ParseHeader(message)
+			var got wire.Header
+			err := got.Parse(message)
 			require.NoError(t, err)
 			assert.Equal(t, want, got)
 		}
@@ -167,7 +168,7 @@ func TestBadInputSaysWhy(t *testing.T) {
 		require.ErrorContains(t, err, why)
 	}
 	for input, why := range badMessages {
-		_, err := wire.ParseHeader(unhex(input))
+		err := new(wire.Header).Parse(unhex(input))
 		require.ErrorContains(t, err, why)
 	}
 }
@@ -213,7 +214,8 @@ func FuzzHeader(f *testing.F) {
 	seed(f, goldenHeaders)
 	seed(f, badMessages)
 	f.Fuzz(func(t *testing.T, message []byte) {
-		h, err := wire.ParseHeader(message)
+		var h wire.Header
+		err := h.Parse(message)
 		if err != nil {
 			return
 		}
