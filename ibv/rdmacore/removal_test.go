@@ -89,6 +89,9 @@ func TestDeviceLaterAddress(t *testing.T) {
 
 // TestDeviceBesideSoftIWARP adds a siw device, whose ports the kernel's TCP shows.
 func TestDeviceBesideSoftIWARP(t *testing.T) {
+	if os.Getenv("RNET_TEST_SIW") == "" {
+		t.Skip("RNET_TEST_SIW is not set, and Debian's kernels have no siw")
+	}
 	mayChangeLinks(t)
 	l, soft := newLab(t), netip.MustParseAddr("198.18.8.1")
 	avoiding := ibv.ListenOptions{Path: avoidTCP}

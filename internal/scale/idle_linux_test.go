@@ -78,7 +78,7 @@ func TestUnderMemlockLimit(t *testing.T) {
 		}
 	})
 
-	for end, named := range []string{"RLIMIT_MEMLOCK", "listener is out of registered memory"} {
+	for end, named := range []string{"RLIMIT_MEMLOCK", "listener is out of memory"} {
 		t.Run(endNames[end]+" runs out", func(t *testing.T) {
 			limits := [2]int{container, container}
 			limits[end] = small

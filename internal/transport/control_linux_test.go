@@ -90,7 +90,7 @@ func TestOptionsThatSteerOrStallStayOnTCP(t *testing.T) {
 	}
 	run := func(name string, dialer, listener control) {
 		t.Run(name, func(t *testing.T) {
-			p := newProcessInAnyRun(t, HostConfig{SHM: newSHM(t), RDMA: newAdapter(t)}).untimed()
+			p := newProcess(t, HostConfig{SHM: newSHM(t), RDMA: newAdapter(t)}).untimed()
 			var lc ListenConfig
 			cfg := DialConfig{NegotiationTimeout: 60 * patience}
 			cfg.Net.Control, lc.Net.Control = dialer, listener
@@ -138,7 +138,7 @@ func TestListenerThatControlKeepsToIPv6TakesNoOfferForIPv4(t *testing.T) {
 	if !inSandbox(t) {
 		return
 	}
-	p := newProcessInAnyRun(t, HostConfig{SHM: newSHM(t)})
+	p := newProcess(t, HostConfig{SHM: newSHM(t)})
 	var lc ListenConfig
 	lc.Net.Control = setOption(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1)
 	ours, err := Listen(p.ctx, "tcp", ":7000", lc)

@@ -86,7 +86,7 @@ func onEachFamily(t *testing.T, name string, body func(t *testing.T, h *twoHosts
 			equip := func(n *namespace, number int) (netip.Addr, process) {
 				own := netip.MustParsePrefix(fmt.Sprintf(prefix, number))
 				n.ip("addr add " + own.String() + " dev wire" + map[bool]string{true: " nodad"}[own.Addr().Is6()])
-				return own.Addr(), newProcessInAnyRun(t, HostConfig{RDMA: fabric.Host(own.Addr())})
+				return own.Addr(), newProcess(t, HostConfig{RDMA: fabric.Host(own.Addr())})
 			}
 			h.clientIP, h.client = equip(h.near, 1)
 			h.serverIP, h.server = equip(h.far, 2)

@@ -130,7 +130,7 @@ func TestListenerChecksAddressesInItsOwnNamespace(t *testing.T) {
 	if !inSandbox(t) {
 		return
 	}
-	p, there := newProcessInAnyRun(t, HostConfig{SHM: newSHM(t)}), newNamespace(t)
+	p, there := newProcess(t, HostConfig{SHM: newSHM(t)}), newNamespace(t)
 	there.ip("addr add 198.51.100.1/32 dev lo", "addr add 2001:db8::1/128 dev lo nodad")
 	ln := there.listen(p, ":7000", ListenConfig{})
 	for _, address := range []string{"198.51.100.1:7000", "[2001:db8::1]:7000"} {
@@ -148,14 +148,14 @@ func TestFailuresAreRememberedForOneNamespace(t *testing.T) {
 	if !inSandbox(t) {
 		return
 	}
-	p, there := newProcessInAnyRun(t, HostConfig{SHM: newSHM(t)}), newNamespace(t)
-	plain, _ := newProcessInAnyRun(t, HostConfig{SHM: newSHM(t)}).squat(SHM)
+	p, there := newProcess(t, HostConfig{SHM: newSHM(t)}), newNamespace(t)
+	plain, _ := newProcess(t, HostConfig{SHM: newSHM(t)}).squat(SHM)
 	cfg := DialConfig{NegotiationTimeout: brief}
 	p.dial(plain, cfg)
 	p.freezeMemory()
 	require.ErrorContains(t, FallbackOf(p.dial(plain, cfg)), "remembered")
 
-	nowhere := newProcessInAnyRun(t, HostConfig{})
+	nowhere := newProcess(t, HostConfig{})
 	ln := there.listen(nowhere, plain.Addr().String(), ListenConfig{})
 	client := there.dial(p, plain.Addr().String(), cfg)
 	assert.NotContains(t, FallbackOf(client).Error(), "remembered")
@@ -166,7 +166,7 @@ func TestWildcardLeadsWhereTheKernelTakesIt(t *testing.T) {
 	if !inSandbox(t) {
 		return
 	}
-	p := newProcessInAnyRun(t, HostConfig{SHM: newSHM(t)})
+	p := newProcess(t, HostConfig{SHM: newSHM(t)})
 	ln, err := Listen(p.ctx, "tcp", ":7000", ListenConfig{})
 	closing(t, ln, err)
 	for _, address := range []string{":7000", "0.0.0.0:7000", "[::]:7000"} {

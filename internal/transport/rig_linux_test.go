@@ -5,7 +5,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"syscall"
 	"testing"
 	"time"
@@ -47,13 +46,6 @@ type process struct {
 }
 
 func newProcess(t *testing.T, cfg HostConfig) process {
-	if os.Getenv("RNET_TEST_RDMA") != "" {
-		t.Skip("this run is for the real device")
-	}
-	return newProcessInAnyRun(t, cfg)
-}
-
-func newProcessInAnyRun(t *testing.T, cfg HostConfig) process {
 	if cfg.Stack.MemoryLimit == 0 {
 		cfg.Stack.MemoryLimit = 256 << 20
 	}
