@@ -173,8 +173,11 @@ func (c *stream) advanceClose() {
 			if c.answered() < c.finNumber {
 				return
 			}
-			if c.flagsOwed&wire.Closed != 0 && c.credits.Allows(credits.Fin) && !c.slots.Low(0) {
-				c.sendControl(wire.Update, credits.Fin, true) // nothing follows that needs a credit
+			if c.flagsOwed&wire.Closed != 0 {
+				// Nothing follows that needs a credit. If none is left, the peer owes enough to return them.
+				if c.credits.Allows(credits.Fin) {
+					c.sendControl(wire.Update, credits.Fin, true)
+				}
 				return
 			}
 			c.farewell = make(chan struct{})
