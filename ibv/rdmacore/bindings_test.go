@@ -270,6 +270,20 @@ func TestKernelWithoutTheAckTimeoutOption(t *testing.T) {
 	}
 }
 
+func TestNeighbourIsAskedAgainSoonAndForThreeSecondsInAll(t *testing.T) {
+	f := newFakeCM(t)
+	f.plug("mlx5_0", roce, nil, "10.0.0.1")
+	f.silent = true
+	_, err := new(Provider).Resolve(t.Context(), netip.MustParseAddrPort("10.0.0.2:80"), ibv.DialOptions{})
+	require.ErrorIs(t, err, syscall.EHOSTUNREACH)
+	var total time.Duration
+	for _, wait := range f.neighbourWaits {
+		total += wait
+	}
+	assert.Equal(t, 3*time.Second, total)
+	assert.Equal(t, 20*time.Millisecond, f.neighbourWaits[0])
+}
+
 func TestNothingRunsAfterClose(t *testing.T) {
 	newFakeCM(t).plug("mlx5_0", roce, nil, "10.0.0.1")
 	before := goleak.IgnoreCurrent()

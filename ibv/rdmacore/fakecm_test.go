@@ -38,6 +38,9 @@ type fakeCM struct {
 	lastPort uint16
 	// binds counts the attempts, vain ones included.
 	binds int
+	// silent makes address resolution time out, and neighbourWaits has its timeouts.
+	silent         bool
+	neighbourWaits []time.Duration
 	// optionErrno is the answer to the ack timeout option.
 	optionErrno syscall.Errno
 }
@@ -288,8 +291,12 @@ func (f *fakeCM) listen(handle, _, _, _ uintptr) uintptr {
 }
 
 // resolveAddr reaches only the host's own addresses.
-func (f *fakeCM) resolveAddr(handle, _, dst, _ uintptr) uintptr {
+func (f *fakeCM) resolveAddr(handle, _, dst, timeout uintptr) uintptr {
 	id := f.ids[handle]
+	if f.silent {
+		f.neighbourWaits = append(f.neighbourWaits, time.Duration(timeout)*time.Millisecond)
+		return uintptr(syscall.ETIMEDOUT)
+	}
 	if !f.attach(id, fromSockaddr(at[abi.Sockaddr](dst)).Addr()) {
 		return uintptr(syscall.ENODEV)
 	}

@@ -16,12 +16,11 @@ import (
 )
 
 // Only a step that times out is tried again. A silent neighbour thus takes three
-// seconds, as it does for TCP.
-const (
-	resolveAttempts    = 3
-	addrTimeoutMillis  = 1000
-	routeTimeoutMillis = 2000
-)
+// seconds, as it does for TCP. The first tries are short, since the kernel can
+// miss a neighbour that answers at once, and then looks again only at the timeout.
+var addrTimeoutsMillis = [...]uintptr{20, 180, 2800}
+
+const routeTimeoutMillis = 2000
 
 // A routeError matches ibv.ErrNoRoute and the errno that TCP would give.
 type routeError struct {
@@ -159,20 +158,20 @@ func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path
 }
 
 func resolveWithRetries(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) (*endpoint, error) {
-	for attempt := 1; ; attempt++ {
-		e, err := resolveOnce(ctx, src, dst, path)
-		if route, ok := errors.AsType[*routeError](err); !ok || !route.timedOut || attempt == resolveAttempts {
+	for attempt := 0; ; attempt++ {
+		e, err := resolveOnce(ctx, src, dst, path, addrTimeoutsMillis[attempt])
+		if route, ok := errors.AsType[*routeError](err); !ok || !route.timedOut || attempt == len(addrTimeoutsMillis)-1 {
 			return e, err
 		}
 	}
 }
 
-func resolveOnce(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) (*endpoint, error) {
+func resolveOnce(ctx context.Context, src, dst netip.AddrPort, path ibv.Path, addrTimeoutMillis uintptr) (*endpoint, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
 	// Room for a step's result, an address change and a removal.
-	r := resolver{events: make(chan cmEvent, 4)}
+	r := resolver{events: make(chan cmEvent, 4), addrTimeoutMillis: addrTimeoutMillis}
 	var err error
 	if r.id, err = newID(r.onCMEvent); err != nil {
 		return nil, err
@@ -191,8 +190,9 @@ func resolveOnce(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) (*
 
 // A resolver takes one id through address and route resolution.
 type resolver struct {
-	id     *cmID
-	events chan cmEvent
+	id                *cmID
+	events            chan cmEvent
+	addrTimeoutMillis uintptr
 }
 
 func (r *resolver) onCMEvent(event cmEvent) {
@@ -219,7 +219,7 @@ func (r *resolver) resolve(ctx context.Context, src, dst netip.AddrPort, path ib
 		}
 	}
 	if err := r.step(ctx, "address resolution", abi.RDMA_CM_EVENT_ADDR_RESOLVED, func(id uintptr) error {
-		return lib.resolveAddr.run(id, 0, uintptr(unsafe.Pointer(target)), addrTimeoutMillis)
+		return lib.resolveAddr.run(id, 0, uintptr(unsafe.Pointer(target)), r.addrTimeoutMillis)
 	}); err != nil {
 		return err
 	}
