@@ -27,13 +27,8 @@ type shortMemory struct {
 
 // open picks the memory for a QP, and returns the most data in a short message.
 func (m *shortMemory) open(d *device, qp ibv.QP, queue sendQueue) (int, error) {
-	switch inline := min(qp.MaxInline(), queue.inline); {
-	case inline <= wire.HeaderSize:
-	case d.attr.CopiesOnPost:
+	if inline := min(qp.MaxInline(), queue.inline); inline > wire.HeaderSize {
 		return inline - wire.HeaderSize, nil
-	default:
-		m.size = inline
-		return m.size - wire.HeaderSize, nil
 	}
 	var one [1]*buffer
 	if _, err := d.slabs.get(one[:0], 1, math.MaxInt); err != nil {
