@@ -100,7 +100,7 @@ func TestRequestWithForeignAddressesIsRejected(t *testing.T) {
 
 func socketPair() (a, b *socket) {
 	pair := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0))
-	return must(newSocket(pair[0])), must(newSocket(pair[1]))
+	return must(newSocket(pair[0], false)), must(newSocket(pair[1], false))
 }
 
 // meet answers a dial with a hello of the test's making, and returns how it ended.

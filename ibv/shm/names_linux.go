@@ -85,13 +85,12 @@ func bind(n name) (*binding, error) {
 	if err != nil {
 		closeAll(fd)
 	} else {
-		b.socket, err = newSocket(fd)
+		b.socket, err = newSocket(fd, signed)
 	}
 	if err != nil {
 		closeAll(b.claims...)
 		return nil, err
 	}
-	b.socket.signed = signed
 	return b, nil
 }
 
@@ -176,10 +175,7 @@ func connect(dst netip.AddrPort) (*socket, name, error) {
 	}
 	for _, n := range candidates(dst) {
 		if err = unix.Connect(fd, n.sockaddr()); err == nil {
-			s, err := newSocket(fd)
-			if err == nil {
-				s.signed = signed
-			}
+			s, err := newSocket(fd, signed)
 			return s, n, err
 		}
 		if !errors.Is(err, unix.ECONNREFUSED) {

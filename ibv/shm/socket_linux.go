@@ -26,12 +26,12 @@ func openSocket(kind int) (int, error) {
 }
 
 // newSocket takes over fd, even when it fails.
-func newSocket(fd int) (*socket, error) {
+func newSocket(fd int, signed bool) (*socket, error) {
 	file, raw, err := pollable(fd)
 	if err != nil {
 		return nil, err
 	}
-	return &socket{file: file, raw: raw}, nil
+	return &socket{file: file, raw: raw, signed: signed}, nil
 }
 
 // send never waits: no end sends more than three small messages.
@@ -159,9 +159,5 @@ func (s *socket) accept() (*socket, error) {
 	if s.signed {
 		askForSenders(conn)
 	}
-	accepted, err := newSocket(conn)
-	if err == nil {
-		accepted.signed = s.signed
-	}
-	return accepted, err
+	return newSocket(conn, s.signed)
 }
