@@ -48,7 +48,6 @@ type device struct {
 	adapter *adapter
 	refs    int
 	dead    bool
-	iWARP   bool
 
 	pds         int
 	cqs         []*cq
@@ -65,7 +64,7 @@ var _ ibv.PortTables = (*device)(nil)
 
 func (a *adapter) retain() *device {
 	if a.device == nil {
-		a.device = &device{f: a.host.f, host: a.host, adapter: a, iWARP: a.iWARP}
+		a.device = &device{f: a.host.f, host: a.host, adapter: a}
 		a.host.f.opened(census.Device)
 	}
 	a.device.refs++
@@ -106,17 +105,17 @@ func (d *device) Attr() ibv.DeviceAttr {
 		MaxReadSGE:        d.maxReadSGE(),
 		MaxResponderDepth: maxReadDepth,
 		MaxInitiatorDepth: maxReadDepth,
-		RetriesRNR:        !d.iWARP,
+		RetriesRNR:        !d.adapter.iWARP,
 		PinsMemory:        cfg.Memlock > 0,
 		PageSize:          cfg.PageSize,
 		QPOverhead:        cfg.QPOverhead,
 		OneSided:          true,
-		Atomics:           !d.iWARP && !cfg.NoAtomics,
+		Atomics:           !d.adapter.iWARP && !cfg.NoAtomics,
 	}
 }
 
 func (d *device) maxReadSGE() int {
-	if d.iWARP {
+	if d.adapter.iWARP {
 		return 1
 	}
 	return d.f.cfg.MaxSGE
@@ -141,7 +140,7 @@ func (d *device) QueryPort(num int) (ibv.PortAttr, error) {
 		return ibv.PortAttr{}, err
 	}
 	attr := ibv.PortAttr{Active: p.active(), LinkLayer: ibv.LinkInfiniBand, MTU: 4096, LID: p.lid, GIDs: 1, PKeys: 1}
-	if d.iWARP {
+	if d.adapter.iWARP {
 		attr.LinkLayer, attr.LID = ibv.LinkEthernet, 0
 	}
 	return attr, nil

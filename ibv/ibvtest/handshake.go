@@ -14,7 +14,7 @@ const (
 )
 
 func (e *endpoint) padded(data []byte, size int) []byte {
-	if e.dev.iWARP {
+	if e.dev.adapter.iWARP {
 		return bytes.Clone(data)
 	}
 	padded := make([]byte, size)
@@ -23,7 +23,7 @@ func (e *endpoint) padded(data []byte, size int) []byte {
 }
 
 func (e *endpoint) linked() bool {
-	return e.port.carries() && e.far.carries() && e.dev.iWARP == e.far.adapter.iWARP &&
+	return e.port.carries() && e.far.carries() && e.dev.adapter.iWARP == e.far.adapter.iWARP &&
 		!e.dev.dead && (e.peer == nil || !e.peer.dev.dead)
 }
 
@@ -112,7 +112,7 @@ func (e *endpoint) joinQPs() {
 	q.access = ibv.AccessRemoteWrite | ibv.AccessRemoteRead | ibv.AccessRemoteAtomic
 	q.initiatorDepth, q.responderDepth = e.params.InitiatorDepth, e.params.ResponderDepth
 	q.rnrDelay, q.retryTimeout = e.params.RNRDelay, e.f.cfg.RetryTimeout
-	if !e.dev.iWARP {
+	if !e.dev.adapter.iWARP {
 		q.rnrRetry = e.peer.params.RNRRetry
 	}
 	q.setState(ibv.StateReadyToSend)
@@ -159,7 +159,7 @@ func (e *endpoint) onDisconnect() {
 	// A dialer whose answer an outage held back reports this when that arrives.
 	e.heardHangUp = true
 	if e.state == accepted || e.state == connected {
-		if e.dev.iWARP {
+		if e.dev.adapter.iWARP {
 			// The QP ends with its TCP connection, and the event may come later.
 			e.qp.enterError()
 			e.emitLater(ibv.Event{Type: ibv.EventDisconnected})

@@ -24,7 +24,7 @@ func (p *pd) CreateQP(cfg ibv.QPConfig) (ibv.ManualQP, error) {
 	if err := p.dev.enter("CreateQP", p.closed); err != nil {
 		return nil, err
 	}
-	if p.dev.iWARP {
+	if p.dev.adapter.iWARP {
 		return nil, fmt.Errorf("ibvtest: iWARP connects only through its connection manager: %w", errors.ErrUnsupported)
 	}
 	q, err := p.newQP(cfg)

@@ -136,7 +136,7 @@ func (q *qp) checkOneSided(req *ibv.OneSidedRequest) error {
 	switch {
 	case req.Op < ibv.OpWrite || req.Op > ibv.OpFetchAdd:
 		return q.f.violation("operation %d is not one-sided", req.Op)
-	case q.dev.iWARP && (atomic || req.Op == ibv.OpWriteImmediate):
+	case q.dev.adapter.iWARP && (atomic || req.Op == ibv.OpWriteImmediate):
 		return q.f.violation("iWARP has no atomics and no immediate data")
 	case atomic && q.f.cfg.NoAtomics:
 		return q.f.violation("the device has no atomics")

@@ -169,7 +169,7 @@ func (q *qp) PostRecv(requests []ibv.RecvRequest) (int, error) {
 
 // refusesPosts is what cxgb4, siw and MANA do instead of flushing a late request.
 func (q *qp) refusesPosts() error {
-	if q.failed && (q.dev.iWARP || q.f.cfg.RefusesLatePosts) {
+	if q.failed && (q.dev.adapter.iWARP || q.f.cfg.RefusesLatePosts) {
 		return &ibv.StatusError{Status: ibv.StatusFlushed}
 	}
 	return nil
@@ -215,7 +215,7 @@ func (q *qp) enterError() {
 func (q *qp) leaveConnection() {
 	if !q.draining {
 		q.dropSocket()
-		if q.dev.iWARP {
+		if q.dev.adapter.iWARP {
 			// The QP is the TCP connection, and takes it along.
 			q.endpoint.hangUp()
 		}
@@ -232,7 +232,7 @@ func (q *qp) flush() {
 	for q.completed < q.executed {
 		// On iWARP a refusal comes with the end of the connection.
 		status := (*q.sq.at(int(q.completed - q.retired))).status
-		if status == ibv.StatusSuccess || !q.dev.iWARP {
+		if status == ibv.StatusSuccess || !q.dev.adapter.iWARP {
 			status = ibv.StatusFlushed
 		}
 		q.complete(status)

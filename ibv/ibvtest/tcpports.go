@@ -69,7 +69,7 @@ func (l *listener) attach() error {
 
 // useTCPPort accounts for a request that is about to leave.
 func (e *endpoint) useTCPPort() {
-	if !e.dev.iWARP {
+	if !e.dev.adapter.iWARP {
 		return
 	}
 	e.dev.host.counters.TCPDials++

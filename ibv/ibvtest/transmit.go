@@ -59,7 +59,7 @@ func (q *qp) step() bool {
 		return false
 	}
 	canDrain := q.socket.len > 0 && q.blocked == noObstacle
-	if r != nil && q.dev.iWARP && r.op <= ibv.OpProbe && (!canDrain || !q.f.chance(4)) {
+	if r != nil && q.dev.adapter.iWARP && r.op <= ibv.OpProbe && (!canDrain || !q.f.chance(4)) {
 		q.bufferLocally(r)
 		return true
 	}
