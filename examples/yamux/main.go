@@ -65,6 +65,10 @@ func serve(ln net.Listener) {
 	if err != nil {
 		return
 	}
+	echoStreams(session)
+}
+
+func echoStreams(session *yamux.Session) {
 	for {
 		stream, err := session.Accept()
 		if err != nil {

@@ -53,16 +53,3 @@ func TestHundredStreams(t *testing.T) {
 		testbed.Await(t, server.CloseChan())
 	})
 }
-
-func echoStreams(session *yamux.Session) {
-	for {
-		stream, err := session.Accept()
-		if err != nil {
-			return
-		}
-		go func() {
-			defer stream.Close()
-			_, _ = io.Copy(stream, stream)
-		}()
-	}
-}
