@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
 // A Dialer holds options for connecting. The zero value works, and its methods
@@ -94,7 +94,7 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 // DialContext connects to address on the named network. The context covers the
 // dial and not the connection. Errors are *net.OpError.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	return transport.Dial(ctx, network, address, transport.DialConfig{
+	return negotiate.Dial(ctx, network, address, negotiate.DialConfig{
 		Options: sharedFields{
 			d.KeepAlive, d.KeepAliveConfig, d.Transports, d.Device, d.Port, d.TrafficClass,
 			d.ReadBuffer, d.WriteBuffer, d.SpinTime, d.AckTimeout, d.FabricAddr,

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet"
-	"github.com/rsock-go/rnet/internal/testbed"
+	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
 func onEachLender(t *testing.T, test func(t *testing.T, client, server *rnet.LendingConn)) {

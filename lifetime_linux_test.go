@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet"
-	"github.com/rsock-go/rnet/internal/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
 )
 
 func TestDroppedListenersAndConnectionsGiveEverythingBack(t *testing.T) {

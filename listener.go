@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
 // Listener is what every listener of the networks tcp, rdma and shm implements.
@@ -78,7 +78,7 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 		lc.ReadBuffer, lc.WriteBuffer, lc.SpinTime, lc.AckTimeout, lc.FabricAddr,
 	}.options()
 	options.Stream.HandshakeTimeout = lc.HandshakeTimeout
-	return transport.Listen(ctx, network, address, transport.ListenConfig{
+	return negotiate.Listen(ctx, network, address, negotiate.ListenConfig{
 		Options: options,
 		Net:     net.ListenConfig{Control: lc.Control, KeepAlive: lc.KeepAlive, KeepAliveConfig: lc.KeepAliveConfig},
 		Backlog: lc.Backlog,

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/internal/negotiate"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -26,12 +26,12 @@ type sharedFields struct {
 	fabricAddr      func(netip.Addr) netip.Addr
 }
 
-func (f sharedFields) options() transport.Options {
-	kinds := make([]transport.Kind, len(f.transports))
+func (f sharedFields) options() negotiate.Options {
+	kinds := make([]negotiate.Kind, len(f.transports))
 	for i, t := range f.transports {
-		kinds[i] = transport.Kind(t)
+		kinds[i] = negotiate.Kind(t)
 	}
-	return transport.Options{
+	return negotiate.Options{
 		Transports: kinds,
 		FabricAddr: f.fabricAddr,
 		Stream: rsock.Config{

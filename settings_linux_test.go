@@ -18,7 +18,7 @@ import (
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
-	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/internal/negotiate"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -131,8 +131,8 @@ func (p *pathRecorder) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv
 
 // onAdapter returns a context in which network rdma is the simulated provider.
 func onAdapter(t *testing.T, provider ibv.Provider) context.Context {
-	host := transport.NewHost(transport.HostConfig{RDMA: provider, Stack: rsock.StackConfig{MemoryLimit: 8 << 20}})
-	return transport.WithHost(t.Context(), closing(t, host, nil))
+	host := negotiate.NewHost(negotiate.HostConfig{RDMA: provider, Stack: rsock.StackConfig{MemoryLimit: 8 << 20}})
+	return negotiate.WithHost(t.Context(), closing(t, host, nil))
 }
 
 var simulatedServer = netip.MustParseAddrPort("192.0.2.1:7000")

@@ -4,8 +4,8 @@ import (
 	"log/slog"
 	"net"
 
-	"github.com/rsock-go/rnet/internal/logging"
-	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
+	"github.com/rsock-go/rnet/internal/negotiate"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -31,14 +31,14 @@ type Stats struct {
 // ReadStats returns the process's statistics. It briefly locks each connection.
 func ReadStats() Stats {
 	stats := Stats{Devices: []DeviceStats{}, Fallbacks: map[string]uint64{}}
-	host := transport.Default()
+	host := negotiate.Default()
 	for reason, n := range host.Fallbacks() {
 		stats.Fallbacks[reason.String()] = n
 	}
 	for _, stack := range openStacks() {
 		stats.Devices = append(stats.Devices, stack.Stats()...)
 	}
-	if stack := host.OpenStacks()[transport.RDMA]; stack != nil {
+	if stack := host.OpenStacks()[negotiate.RDMA]; stack != nil {
 		stats.PinnedBytes, stats.PinnedLimit = stack.PinnedMemory()
 	}
 	return stats
@@ -60,8 +60,8 @@ func LiveConns(limit int) []ConnStats {
 }
 
 func openStacks() (stacks []*rsock.Stack) {
-	open := transport.Default().OpenStacks()
-	for _, kind := range []transport.Kind{transport.SHM, transport.RDMA} {
+	open := negotiate.Default().OpenStacks()
+	for _, kind := range []negotiate.Kind{negotiate.SHM, negotiate.RDMA} {
 		if open[kind] != nil {
 			stacks = append(stacks, open[kind])
 		}
@@ -72,7 +72,7 @@ func openStacks() (stacks []*rsock.Stack) {
 // StatsOf describes conn, looking through wrappers as [TransportOf] does. It
 // returns false for a connection on kernel TCP.
 func StatsOf(conn net.Conn) (ConnStats, bool) {
-	if stream := transport.StreamOf(conn); stream != nil {
+	if stream := negotiate.StreamOf(conn); stream != nil {
 		return stream.Stats(), true
 	}
 	return ConnStats{}, false

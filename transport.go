@@ -3,7 +3,7 @@ package rnet
 import (
 	"net"
 
-	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
 // A Transport is what carries a connection's bytes.
@@ -12,27 +12,27 @@ type Transport uint8
 // The transports.
 const (
 	// TCP is the kernel's TCP.
-	TCP = Transport(transport.TCP)
+	TCP = Transport(negotiate.TCP)
 	// SHM is memory shared by two processes of one host.
-	SHM = Transport(transport.SHM)
+	SHM = Transport(negotiate.SHM)
 	// RDMA is an InfiniBand, RoCE or iWARP adapter.
-	RDMA = Transport(transport.RDMA)
+	RDMA = Transport(negotiate.RDMA)
 )
 
 // String returns "tcp", "shm" or "rdma".
-func (t Transport) String() string { return transport.Kind(t).String() }
+func (t Transport) String() string { return negotiate.Kind(t).String() }
 
 // TransportOf returns the transport of conn. It looks through *tls.Conn and any
 // other wrapper with a method NetConn() net.Conn. For a connection that it does
 // not know, it returns TCP.
-func TransportOf(conn net.Conn) Transport { return Transport(transport.KindOf(conn)) }
+func TransportOf(conn net.Conn) Transport { return Transport(negotiate.KindOf(conn)) }
 
 // FallbackReason says why a connection of network "tcp" is on kernel TCP, with
 // one wrapped cause for each faster transport that was considered. It looks
 // through wrappers as [TransportOf] does. It returns nil for a connection on
 // SHM or RDMA, and for one that this package did not make.
 func FallbackReason(conn net.Conn) error {
-	if why := transport.FallbackOf(conn); why != nil {
+	if why := negotiate.FallbackOf(conn); why != nil {
 		return why
 	}
 	return nil

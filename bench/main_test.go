@@ -15,7 +15,7 @@ import (
 	"github.com/rsock-go/rnet/bench/internal/stats"
 	"github.com/rsock-go/rnet/bench/internal/trial"
 	"github.com/rsock-go/rnet/bench/internal/work"
-	"github.com/rsock-go/rnet/internal/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
 )
 
 func TestMain(m *testing.M) {

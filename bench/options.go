@@ -12,7 +12,7 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/work"
-	"github.com/rsock-go/rnet/internal/settings"
+	"github.com/rsock-go/rnet/internal/leaf/settings"
 )
 
 type options struct {

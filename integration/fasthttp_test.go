@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/valyala/fasthttp"
 
-	"github.com/rsock-go/rnet/internal/testbed"
+	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
 func TestFastHTTP(t *testing.T) {

@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rsock-go/rnet/internal/testbed"
+	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
 func serveHTTP(t *testing.T, ln net.Listener, handler http.Handler) *http.Server {

@@ -9,8 +9,8 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/rsock-go/rnet/internal/leakcheck"
-	"github.com/rsock-go/rnet/internal/testbed"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
 func TestMain(m *testing.M) {

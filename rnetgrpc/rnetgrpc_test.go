@@ -30,8 +30,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/rsock-go/rnet"
-	"github.com/rsock-go/rnet/internal/leakcheck"
-	"github.com/rsock-go/rnet/internal/testbed"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/testbed"
 	"github.com/rsock-go/rnet/rnetgrpc"
 )
 

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet"
-	"github.com/rsock-go/rnet/internal/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
 )
 
 func TestMain(m *testing.M) { leakcheck.Main(m) }

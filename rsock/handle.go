@@ -4,7 +4,7 @@ import (
 	"runtime"
 	"weak"
 
-	"github.com/rsock-go/rnet/internal/bubble"
+	"github.com/rsock-go/rnet/internal/leaf/bubble"
 )
 
 // handOver makes the Conn that the program holds. Its methods keep it reachable

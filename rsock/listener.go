@@ -15,10 +15,10 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/bubble"
-	"github.com/rsock-go/rnet/internal/logging"
-	"github.com/rsock-go/rnet/internal/turnstile"
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/leaf/bubble"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
+	"github.com/rsock-go/rnet/internal/leaf/turnstile"
 )
 
 // A Listener accepts streams on every device that its address covers. It

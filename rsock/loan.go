@@ -5,7 +5,7 @@ import (
 	"net"
 	"runtime"
 
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
 // loanShare keeps loans to a quarter of the buffers that a direction can spare.

@@ -7,7 +7,7 @@ import (
 	"runtime"
 	"syscall"
 
-	"github.com/rsock-go/rnet/internal/guarded"
+	"github.com/rsock-go/rnet/internal/leaf/guarded"
 )
 
 // The dispatch of a whole completion queue can wait for a stream's lock. So a

@@ -6,7 +6,7 @@ import (
 	"math"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 	"github.com/rsock-go/rnet/rsock/ring"
 )

@@ -4,7 +4,7 @@ import (
 	"cmp"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 	"github.com/rsock-go/rnet/rsock/ring"
 )

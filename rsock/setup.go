@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
 // newConn builds a connection on endpoint, with its receives posted. The caller

@@ -5,8 +5,8 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/guarded"
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/leaf/guarded"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/logging"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
 )
 
 // onEvent hears the connection manager and the QP.

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rsock-go/rnet/internal/yield"
+	"github.com/rsock-go/rnet/internal/leaf/yield"
 )
 
 const (

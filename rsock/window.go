@@ -3,7 +3,7 @@ package rsock
 import (
 	"time"
 
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 

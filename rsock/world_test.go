@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv/ibvtest"
-	"github.com/rsock-go/rnet/internal/leakcheck"
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
 	"github.com/rsock-go/rnet/rsock"
 )
 

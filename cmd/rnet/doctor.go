@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/rsock-go/rnet/cmd/rnet/internal/doctor"
-	"github.com/rsock-go/rnet/internal/settings"
+	"github.com/rsock-go/rnet/internal/leaf/settings"
 )
 
 var doctorCommand = command{

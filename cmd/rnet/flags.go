@@ -11,7 +11,7 @@ import (
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
-	"github.com/rsock-go/rnet/internal/settings"
+	"github.com/rsock-go/rnet/internal/leaf/settings"
 )
 
 // parseInterspersed takes flags before and after arguments, up to "--".

@@ -16,7 +16,7 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/perf"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
-	"github.com/rsock-go/rnet/internal/settings"
+	"github.com/rsock-go/rnet/internal/leaf/settings"
 )
 
 const maxPerfConns = 4096

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rsock-go/rnet/internal/leakcheck"
-	"github.com/rsock-go/rnet/internal/testbed"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
 // asProgram makes a copy of the test binary, and its children, run main.

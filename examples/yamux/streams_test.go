@@ -11,8 +11,8 @@ import (
 	"github.com/hashicorp/yamux"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rsock-go/rnet/internal/leakcheck"
-	"github.com/rsock-go/rnet/internal/testbed"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
 func TestMain(m *testing.M) { leakcheck.Main(m) }

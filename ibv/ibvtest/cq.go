@@ -8,7 +8,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 var errDeadCQ = fmt.Errorf("ibvtest: the CQ is dead: %w", syscall.EIO)

@@ -8,7 +8,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 // An adapter is the hardware, which outlives each opening of it.

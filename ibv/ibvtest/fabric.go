@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 // maxRegion keeps an absurd size from overflowing the accounts.

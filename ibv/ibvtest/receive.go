@@ -7,7 +7,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 // A recvQueue is a QP's own receive queue, or the inside of an SRQ.

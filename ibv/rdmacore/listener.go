@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 const (

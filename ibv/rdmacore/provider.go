@@ -12,7 +12,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
-	"github.com/rsock-go/rnet/internal/bubble"
+	"github.com/rsock-go/rnet/internal/leaf/bubble"
 )
 
 // A Provider reaches the host's RDMA adapters. All providers of a process share

@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/leakcheck"
 )
 
 func at(ip string, port uint16) netip.AddrPort {

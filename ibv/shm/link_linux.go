@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 // A link is one end of the memory shared by a dialing provider and a listener.

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 const noCutoff = math.MaxUint64

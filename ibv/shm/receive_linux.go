@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/census"
-	"github.com/rsock-go/rnet/internal/guarded"
+	"github.com/rsock-go/rnet/internal/leaf/census"
+	"github.com/rsock-go/rnet/internal/leaf/guarded"
 )
 
 // The wait for a peer that is in the middle of a copy is counted in naps, so

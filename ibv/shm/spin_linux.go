@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rsock-go/rnet/internal/yield"
+	"github.com/rsock-go/rnet/internal/leaf/yield"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/rsock-go/rnet/internal/guarded"
+	"github.com/rsock-go/rnet/internal/leaf/guarded"
 	"github.com/rsock-go/rnet/rsock"
 )
 

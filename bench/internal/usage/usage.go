@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/rsock-go/rnet/internal/census"
+	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 // Spent is what a process has used up since it started.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
-	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
 // A Dial is what connecting to an address gave.
@@ -24,13 +24,13 @@ type Dial struct {
 
 const onServer = "rnet doctor  # on the server, which must listen with rnet"
 
-var fallbackFixes = map[transport.Reason][]string{
-	transport.ReasonRestricted:  {"unset RNET_TRANSPORTS  # and leave out -transports"},
-	transport.ReasonUnavailable: {"# see the problems above"},
-	transport.ReasonNoRoute:     {"rnet doctor FABRIC_ADDRESS:PORT  # the server's address on an RDMA interface"},
-	transport.ReasonUnanswered:  {"rnet selftest -listen :7471  # on the server; then here: rnet selftest SERVER:7471", "# RoCE needs UDP port 4791 open, and one MTU along the path"},
-	transport.ReasonIPsec:       {"# none, if the bytes must stay encrypted; otherwise dial an address that IPsec does not cover"},
-	transport.ReasonUnproven:    {"rnet doctor SERVER:PORT  # the server's own address, with no NAT or proxy between"},
+var fallbackFixes = map[negotiate.Reason][]string{
+	negotiate.ReasonRestricted:  {"unset RNET_TRANSPORTS  # and leave out -transports"},
+	negotiate.ReasonUnavailable: {"# see the problems above"},
+	negotiate.ReasonNoRoute:     {"rnet doctor FABRIC_ADDRESS:PORT  # the server's address on an RDMA interface"},
+	negotiate.ReasonUnanswered:  {"rnet selftest -listen :7471  # on the server; then here: rnet selftest SERVER:7471", "# RoCE needs UDP port 4791 open, and one MTU along the path"},
+	negotiate.ReasonIPsec:       {"# none, if the bytes must stay encrypted; otherwise dial an address that IPsec does not cover"},
+	negotiate.ReasonUnproven:    {"rnet doctor SERVER:PORT  # the server's own address, with no NAT or proxy between"},
 }
 
 // CheckDial connects to an address, sends nothing, and records the transport. It
@@ -52,7 +52,7 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 	defer endpoint.Reset(conn)
 	d.Transport = rnet.TransportOf(conn).String()
 	detail := fmt.Sprintf("%v gets %s", to, d.Transport)
-	if why := transport.FallbackOf(conn); why != nil {
+	if why := negotiate.FallbackOf(conn); why != nil {
 		d.Reason, d.Why = why.Reason().String(), why.Error()
 		fix, known := fallbackFixes[why.Reason()]
 		if !known {
@@ -62,7 +62,7 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 		return
 	}
 	if rnet.TransportOf(conn) == rnet.RDMA {
-		d.Device = transport.StreamOf(conn).Stats().Device
+		d.Device = negotiate.StreamOf(conn).Stats().Device
 		detail += " through " + d.Device
 		if to.Negotiates() {
 			d.Why = "shm needs a server on this host, in this network namespace, that allows it"

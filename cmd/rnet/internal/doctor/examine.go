@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
-	"github.com/rsock-go/rnet/internal/settings"
+	"github.com/rsock-go/rnet/internal/leaf/settings"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/wire"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
 // lacksLockedMemory tells RLIMIT_MEMLOCK from the other limits, which match the

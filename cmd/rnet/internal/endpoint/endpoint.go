@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet"
-	"github.com/rsock-go/rnet/internal/settings"
+	"github.com/rsock-go/rnet/internal/leaf/settings"
 )
 
 var networks = []string{"tcp", "tcp4", "tcp6", "rdma", "rdma4", "rdma6", "shm"}

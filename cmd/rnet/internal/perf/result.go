@@ -8,7 +8,7 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
-	"github.com/rsock-go/rnet/internal/transport"
+	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
 // A Result is what a trial measured.
@@ -73,10 +73,10 @@ func (t Trial) sum(flows []*flow, start time.Time) Figures {
 		sum.Bytes += f.bytes.Load()
 		sum.Seconds = max(sum.Seconds, max(f.ended.Sub(start), 1).Seconds())
 		transports = append(transports, rnet.TransportOf(f.conn).String())
-		if why := transport.FallbackOf(f.conn); why != nil && why.Reason() != transport.ReasonRestricted {
+		if why := negotiate.FallbackOf(f.conn); why != nil && why.Reason() != negotiate.ReasonRestricted {
 			sum.Fallback = why.Error()
 		}
-		if stream := transport.StreamOf(f.conn); stream != nil {
+		if stream := negotiate.StreamOf(f.conn); stream != nil {
 			stats := stream.Stats()
 			devices = append(devices, stats.Device)
 			sum.CreditStalls += stats.CreditStalls

@@ -1,0 +1,86 @@
+package negotiate
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"syscall"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/rsock"
+)
+
+// direct connects on the one transport that the network names.
+func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (attempt, error) {
+	if err := d.checkLocal(); err != nil {
+		return nil, err
+	}
+	stack, err := d.host.Stack(d.network.kind)
+	if err != nil {
+		return nil, err
+	}
+	source := addrPortOf(d.local)
+	if isWildcard(d.local) {
+		source = netip.AddrPortFrom(netip.Addr{}, source.Port())
+	}
+	dst := d.addrOn(d.network.kind, d.target(addr))
+	stream, err := stack.Dial(ctx, dst, rsock.DialConfig{Config: d.Stream, Source: source})
+	if err != nil {
+		return nil, cmp.Or(contextError(ctx), asKernelError(d.network.kind, source, err))
+	}
+	return directAttempt{stream}, nil
+}
+
+type directAttempt struct{ stream *rsock.Conn }
+
+func (a directAttempt) finish(context.Context) (net.Conn, error) { return a.stream, nil }
+
+func (a directAttempt) abandon() { reset(a.stream) }
+
+// listenDirect listens on the one transport that the network names.
+func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg ListenConfig) (timedListener, error) {
+	addrs, err := resolve(ctx, nil, nw, address)
+	if err != nil {
+		return nil, listenError(nw, nil, err)
+	}
+	addr := addrs[max(slices.IndexFunc(addrs, isIPv4), 0)]
+	bind := addrPortOf(addr)
+	if isWildcard(addr) {
+		bind = netip.AddrPortFrom(netip.IPv6Unspecified(), bind.Port())
+		if nw.family == "4" {
+			bind = netip.AddrPortFrom(netip.IPv4Unspecified(), bind.Port())
+		}
+	}
+	ln, err := h.bind(nw.kind, bind, nw.family == "6", &cfg, func(req rsock.Request) (func(), error) {
+		switch {
+		case !cfg.admits(req.Remote):
+			return nil, wire.RefusedFilter
+		case len(req.Tag) > 0: // an offer to whoever holds the TCP port
+			return nil, wire.RefusedOffer
+		}
+		return nil, nil
+	})
+	if err != nil {
+		return nil, listenError(nw, addr, asKernelError(nw.kind, bind, err))
+	}
+	return ln, nil
+}
+
+// asKernelError gives an ordinary failure the form that it has on TCP, which
+// callers unwrap by hand. One that has more to say stays as it is.
+func asKernelError(kind Kind, local netip.AddrPort, err error) error {
+	switch _, rejected := err.(*ibv.RejectError); { //nolint:errorlint // a wrapped one gives a reason
+	case rejected:
+		return os.NewSyscallError("connect", syscall.ECONNREFUSED)
+	case errors.Is(err, syscall.EADDRINUSE) && kind == RDMA: // that of shm has this form, or names a limit
+		return os.NewSyscallError("bind", syscall.EADDRINUSE)
+	case errors.Is(err, syscall.EADDRNOTAVAIL) && local.IsValid() && !local.Addr().IsUnspecified() && !isLocal(local):
+		return os.NewSyscallError("bind", syscall.EADDRNOTAVAIL)
+	}
+	return err
+}

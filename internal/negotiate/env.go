@@ -1,0 +1,60 @@
+package negotiate
+
+import (
+	"cmp"
+	"runtime"
+	"sync"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/rdmacore"
+	"github.com/rsock-go/rnet/ibv/shm"
+	"github.com/rsock-go/rnet/internal/leaf/settings"
+	"github.com/rsock-go/rnet/rsock"
+)
+
+func transportsFromEnv() ([]Kind, error) {
+	names, err := settings.Transports.Read()
+	kinds := make([]Kind, len(names))
+	for i, name := range names {
+		kinds[i], _ = parseKind(name) // Read has checked it
+	}
+	return kinds, err
+}
+
+// An environment is the variables that are read once.
+type environment struct {
+	shmUsers                 []int
+	memoryLimit, unreadLimit int64
+	// malformed holds, for each transport, the error of a variable that it needs.
+	malformed [kindCount]error
+}
+
+func readEnvironment() *environment {
+	env := new(environment)
+	var errUsers, errMemory, errUnread error
+	env.shmUsers, errUsers = settings.SHMUsers.Read()
+	env.memoryLimit, errMemory = settings.MemoryLimit.Read()
+	env.unreadLimit, errUnread = settings.UnreadLimit.Read()
+	if runtime.GOOS == "linux" { // elsewhere neither transport exists
+		env.malformed[SHM], env.malformed[RDMA] = cmp.Or(errUsers, errUnread), cmp.Or(errMemory, errUnread)
+	}
+	return env
+}
+
+func (env *environment) newHost() *Host {
+	h := newHost(
+		func() (ibv.Provider, error) { return shm.New(shm.Config{Users: env.shmUsers}) },
+		func() (ibv.Provider, error) { return rdmacore.New() },
+		rsock.StackConfig{UnreadLimit: env.unreadLimit},
+	)
+	h.stacks[RDMA].cfg.MemoryLimit = env.memoryLimit
+	return h
+}
+
+var (
+	processEnvironment = sync.OnceValue(readEnvironment)
+	processHost        = sync.OnceValue(func() *Host { return processEnvironment().newHost() })
+)
+
+// Default returns the process's host.
+func Default() *Host { return processHost() }

@@ -1,0 +1,29 @@
+package negotiate
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/rsock-go/rnet/internal/leaf/settings"
+)
+
+func TestLimitsReachTheirStacks(t *testing.T) {
+	t.Setenv(settings.MemoryLimit.Name, "512M")
+	t.Setenv(settings.UnreadLimit.Name, "1.5g")
+	h := readEnvironment().newHost()
+	assert.EqualValues(t, 512<<20, h.stacks[RDMA].cfg.MemoryLimit)
+	assert.Zero(t, h.stacks[SHM].cfg.MemoryLimit)
+	for _, kind := range fastKinds {
+		assert.EqualValues(t, 3<<29, h.stacks[kind].cfg.UnreadLimit)
+	}
+}
+
+func TestEveryKindCanBeNamed(t *testing.T) {
+	for kind := range kindCount {
+		t.Setenv(settings.Transports.Name, kind.String())
+		kinds, err := transportsFromEnv()
+		assert.NoError(t, err)
+		assert.Equal(t, []Kind{kind}, kinds)
+	}
+}

@@ -1,0 +1,198 @@
+package negotiate
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"runtime"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+	"weak"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
+)
+
+// A Reason is the class of a fallback. Where the transports failed for
+// different reasons, the greatest stands for all: it got the furthest.
+type Reason uint8
+
+// The reasons.
+const (
+	// ReasonRestricted: an option or the environment forbids the transport.
+	ReasonRestricted Reason = iota
+	// ReasonRemote: shm cannot reach another host.
+	ReasonRemote
+	// ReasonUnavailable: this host lacks the library or the device.
+	ReasonUnavailable
+	// ReasonNoRoute: no adapter leads to the destination.
+	ReasonNoRoute
+	// ReasonUnannounced: the client of a listener offered nothing but TCP.
+	ReasonUnannounced
+	// ReasonRefused: nobody took the announcement.
+	ReasonRefused
+	// ReasonIPsec: IPsec protects the TCP connection, and would not protect RDMA.
+	ReasonIPsec
+	// ReasonDenied: the shm peer runs under a user id that one end does not allow.
+	ReasonDenied
+	// ReasonFailed: any failure that has no class of its own.
+	ReasonFailed
+	// ReasonUnanswered: the announcement got no answer in time.
+	ReasonUnanswered
+	// ReasonNoMemory: there was no registered memory for another connection.
+	ReasonNoMemory
+	// ReasonUnproven: the announcement was taken, but not tied to the TCP connection.
+	ReasonUnproven
+	reasonCount
+)
+
+var reasonNames = [reasonCount]string{
+	"restricted", "remote", "unavailable", "no_route", "unannounced",
+	"refused", "ipsec", "denied", "failed", "unanswered", "no_memory", "unproven",
+}
+
+func (r Reason) String() string {
+	if r >= reasonCount {
+		return fmt.Sprintf("Reason(%d)", uint8(r))
+	}
+	return reasonNames[r]
+}
+
+// A cause is why one transport was not used.
+type cause struct {
+	kind   Kind
+	reason Reason
+	err    error
+	// waited is how long the peer kept the dial waiting. Zero is a prompt failure.
+	waited time.Duration
+	// remembered marks the echo of an earlier dial's failure.
+	remembered bool
+}
+
+var errIPsec = errors.New("IPsec protects the TCP connection, and would not protect RDMA")
+
+// onlyTCP also excludes the other transports, unless why is nil.
+func (e exclusions) onlyTCP(why error) exclusions {
+	for _, kind := range fastKinds {
+		e[kind] = cmp.Or(e[kind], why)
+	}
+	return e
+}
+
+// A restriction is a harmless reason not to try a transport.
+type restriction string
+
+func (r restriction) Error() string { return string(r) }
+
+// causeOf classifies an error from a stack, or one that kept a call from it.
+func causeOf(kind Kind, err error) cause {
+	reason := ReasonFailed
+	switch {
+	case errors.As(err, new(restriction)), errors.Is(err, ibv.ErrTCPPorts):
+		reason = ReasonRestricted
+	case kind == SHM && errors.Is(err, syscall.EACCES):
+		reason = ReasonDenied
+	case errors.Is(err, ibv.ErrUnavailable):
+		reason = ReasonUnavailable
+	case errors.Is(err, ibv.ErrNoRoute), kind == RDMA && errors.Is(err, syscall.EADDRNOTAVAIL):
+		reason = ReasonNoRoute
+	case errors.Is(err, syscall.ENOMEM), errors.Is(err, syscall.ENOBUFS):
+		reason = ReasonNoMemory
+	case errors.Is(err, syscall.ECONNREFUSED):
+		reason = ReasonRefused
+	case isTimeout(err):
+		reason = ReasonUnanswered
+	}
+	return cause{kind: kind, reason: reason, err: err}
+}
+
+// causeOfUnproven classifies the failure of an offer that was taken.
+func causeOfUnproven(kind Kind, what string, err error) cause {
+	if errors.Is(err, errIPsec) {
+		return cause{kind: kind, reason: ReasonIPsec, err: errIPsec}
+	}
+	return cause{kind: kind, reason: ReasonUnproven, err: fmt.Errorf("%s: %w", what, err)}
+}
+
+// A Fallback says why a connection is on kernel TCP. It does not change once it
+// is shared.
+type Fallback struct{ causes []cause }
+
+func (f *Fallback) add(c cause) { f.causes = append(f.causes, c) }
+
+// Reason returns the class of the fallback.
+func (f *Fallback) Reason() Reason {
+	var reason Reason
+	for _, c := range f.causes {
+		reason = max(reason, c.reason)
+	}
+	return reason
+}
+
+func (f *Fallback) Error() string {
+	parts := make([]string, len(f.causes))
+	for i, c := range f.causes {
+		parts[i] = fmt.Sprintf("%v: %v", c.kind, c.err)
+		if c.remembered {
+			parts[i] += " (remembered from an earlier dial)"
+		}
+	}
+	return strings.Join(parts, "; ")
+}
+
+// Unwrap returns the error of each transport.
+func (f *Fallback) Unwrap() []error {
+	errs := make([]error, len(f.causes))
+	for i, c := range f.causes {
+		errs[i] = c.err
+	}
+	return errs
+}
+
+// forbidden is the error of a call that may not fall back.
+func (f *Fallback) forbidden(exclusion error) error {
+	return fmt.Errorf("%w; tcp: %w", f, exclusion)
+}
+
+// Fallbacks counts the connections of network tcp, dialed or accepted, that
+// stayed on kernel TCP. Every reason has an entry.
+func (h *Host) Fallbacks() map[Reason]uint64 {
+	counts := make(map[Reason]uint64, reasonCount)
+	for reason := range reasonCount {
+		counts[reason] = h.fallbacks[reason].Load()
+	}
+	return counts
+}
+
+// fallbackByConn maps weak.Pointer[net.TCPConn] to *Fallback, so that callers
+// get the bare connection and an entry lasts only as long as it does.
+var fallbackByConn sync.Map
+
+func (h *Host) recordFallback(conn *net.TCPConn, why *Fallback) {
+	key := weak.Make(conn)
+	fallbackByConn.Store(key, why)
+	runtime.AddCleanup(conn, func(key weak.Pointer[net.TCPConn]) { fallbackByConn.Delete(key) }, key)
+	h.fallbacks[why.Reason()].Add(1)
+	if log := logging.Logger(); log.Enabled(context.Background(), slog.LevelInfo) {
+		log.Info("connection stays on kernel TCP",
+			"local", conn.LocalAddr().String(), "remote", conn.RemoteAddr().String(),
+			"reason", why.Reason().String(), "error", why.Error())
+	}
+}
+
+func logFailedBind(addr net.Addr, c cause) {
+	if c.reason == ReasonRestricted {
+		return
+	}
+	level := slog.LevelWarn
+	if c.reason == ReasonUnavailable || c.reason == ReasonNoRoute {
+		level = slog.LevelInfo // a host or an address without an adapter is not at fault
+	}
+	logging.Logger().Log(context.Background(), level, "listener does not serve a transport",
+		"addr", addr.String(), "transport", c.kind.String(), "error", c.err.Error())
+}

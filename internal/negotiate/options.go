@@ -1,0 +1,127 @@
+package negotiate
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/leaf/settings"
+	"github.com/rsock-go/rnet/rsock"
+)
+
+const (
+	defaultNegotiationTimeout = 2 * time.Second
+	maxBacklog                = 1 << 20
+)
+
+// Options are what dialing and listening share. Errors name the fields as
+// package rnet spells them.
+type Options struct {
+	// Transports lists those allowed. Empty allows all.
+	Transports []Kind
+	// Stream tunes connections over shm and RDMA.
+	Stream rsock.Config
+	// FabricAddr maps a host's address to its address on the fabric.
+	FabricAddr func(netip.Addr) netip.Addr
+}
+
+// DialConfig tunes [Dial]. The zero value works.
+type DialConfig struct {
+	Options
+	// Net makes the kernel's connections, and gives every transport its time
+	// limits, local address and resolver.
+	Net                net.Dialer
+	PreferSubnet       netip.Prefix
+	NegotiationTimeout time.Duration
+}
+
+// ListenConfig tunes [Listen]. The zero value works.
+type ListenConfig struct {
+	Options
+	// Net makes the kernel's listener.
+	Net     net.ListenConfig
+	Backlog int
+	Admit   func(peer netip.AddrPort) bool
+}
+
+// exclusions says, for each transport, what forbids it. Nil allows it.
+type exclusions [kindCount]error
+
+var (
+	errExcludedByField = errors.New("excluded by the Transports option")
+	errExcludedByEnv   = errors.New("excluded by " + settings.Transports.Name)
+)
+
+// check validates the options for a network, and applies the environment. A
+// malformed variable fails only the calls that may use its transport.
+func (o *Options) check(nw network) (excluded exclusions, err error) {
+	for _, kind := range o.Transports {
+		if kind >= kindCount {
+			return excluded, fmt.Errorf("invalid Transports: %v is not TCP, SHM or RDMA", kind)
+		}
+	}
+	if err := o.Stream.Validate(); err != nil {
+		return excluded, err
+	}
+	fromEnv, err := transportsFromEnv()
+	if err != nil && !o.onlyTCP() {
+		return excluded, err
+	}
+	for kind := range kindCount {
+		if len(o.Transports) > 0 && !slices.Contains(o.Transports, kind) {
+			excluded[kind] = errExcludedByField
+		} else if len(fromEnv) > 0 && !slices.Contains(fromEnv, kind) {
+			excluded[kind] = errExcludedByEnv
+		}
+	}
+	if nw.kind != TCP && excluded[nw.kind] != nil {
+		return excluded, fmt.Errorf("%v is %w", nw.kind, excluded[nw.kind])
+	}
+	if !slices.Contains(excluded[:], nil) {
+		return excluded, fmt.Errorf("the Transports option and %s have no transport in common", settings.Transports.Name)
+	}
+	for _, kind := range fastKinds {
+		mayUse := excluded[kind] == nil && (nw.kind == TCP || nw.kind == kind)
+		if mayUse && processEnvironment().malformed[kind] != nil {
+			return excluded, processEnvironment().malformed[kind]
+		}
+	}
+	return excluded, nil
+}
+
+// onlyTCP reports whether the program has switched the other transports off.
+func (o *Options) onlyTCP() bool {
+	return len(o.Transports) > 0 && !slices.ContainsFunc(o.Transports, func(kind Kind) bool { return kind != TCP })
+}
+
+func (c *DialConfig) check(nw network) (exclusions, error) {
+	if c.PreferSubnet != (netip.Prefix{}) && !c.PreferSubnet.IsValid() {
+		return exclusions{}, errors.New("invalid PreferSubnet: the prefix length does not fit the address")
+	}
+	if c.NegotiationTimeout < 0 {
+		return exclusions{}, fmt.Errorf("invalid NegotiationTimeout: %v is negative", c.NegotiationTimeout)
+	}
+	return c.Options.check(nw)
+}
+
+func (c *ListenConfig) check(nw network) (exclusions, error) {
+	if c.Backlog < 0 || c.Backlog > maxBacklog {
+		return exclusions{}, fmt.Errorf("invalid Backlog: %d is not between 0 and %d", c.Backlog, maxBacklog)
+	}
+	return c.Options.check(nw)
+}
+
+func (c *ListenConfig) admits(peer netip.AddrPort) bool { return c.Admit == nil || c.Admit(peer) }
+
+// addrOn returns the address by which a transport reaches the host at addr.
+func (o *Options) addrOn(kind Kind, addr netip.AddrPort) netip.AddrPort {
+	if kind == RDMA && o.FabricAddr != nil && !addr.Addr().IsUnspecified() {
+		if mapped := o.FabricAddr(addr.Addr()); mapped.IsValid() {
+			return netip.AddrPortFrom(mapped.Unmap(), addr.Port())
+		}
+	}
+	return addr
+}

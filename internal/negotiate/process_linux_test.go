@@ -1,0 +1,269 @@
+package negotiate
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+const envRole = "RNET_TEST_ROLE"
+
+// TestChild plays a role for another test, until its input ends.
+func TestChild(t *testing.T) {
+	role, address, _ := strings.Cut(os.Getenv(envRole), " ")
+	if role == "" {
+		t.Skip("only other tests run this")
+	}
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		os.Exit(1)
+	}()
+	p := newProcess(t, HostConfig{SHM: newSHM(t)})
+	switch role {
+	case "server", "hasty-server": // prints its address, then what each client says
+		if role == "hasty-server" {
+			p.noticeLifetime, p.streamGrace = 4*brief, brief
+		}
+		ln, err := Listen(p.ctx, "tcp", address, ListenConfig{})
+		require.NoError(t, err)
+		fmt.Println(ln.Addr())
+		for {
+			conn, err := ln.Accept()
+			require.NoError(t, err)
+			go func() {
+				said, _ := io.ReadAll(conn)
+				fmt.Printf("%s\n", said)
+				_ = conn.Close()
+			}()
+		}
+	case "client": // dials for ever, and prints a line once it has begun
+		begun := sync.OnceFunc(func() { fmt.Println() })
+		for range 4 {
+			go func() {
+				for {
+					if conn, err := Dial(p.ctx, "tcp", address, patient); err == nil {
+						reset(conn.(lingerer))
+						begun()
+					}
+				}
+			}()
+		}
+		select {}
+	}
+}
+
+type child struct {
+	t     *testing.T
+	cmd   *exec.Cmd
+	lines chan string
+}
+
+func startChild(t *testing.T, role, address string) child {
+	c := child{t, exec.Command(os.Args[0], "-test.run=^TestChild$"), make(chan string, 1<<16)}
+	c.cmd.Env, c.cmd.Stderr = append(os.Environ(), envRole+"="+role+" "+address), os.Stderr
+	_, err := c.cmd.StdinPipe()
+	require.NoError(t, err)
+	out, err := c.cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, c.cmd.Start())
+	t.Cleanup(c.kill)
+	go func() {
+		for scanner := bufio.NewScanner(out); scanner.Scan(); {
+			c.lines <- scanner.Text()
+		}
+	}()
+	return c
+}
+
+func (c child) kill() {
+	_ = c.cmd.Process.Kill()
+	_ = c.cmd.Wait()
+}
+
+func (c child) line() string {
+	c.t.Helper()
+	select {
+	case line := <-c.lines:
+		return line
+	case <-time.After(patience):
+		require.FailNow(c.t, "the child has said no more")
+		return ""
+	}
+}
+
+// pause stops the child for meanwhile, and for longer than its listener's periods.
+func (c child) pause(meanwhile func()) {
+	require.NoError(c.t, c.cmd.Process.Signal(syscall.SIGSTOP))
+	require.NoError(c.t, unix.Waitid(unix.P_PID, c.cmd.Process.Pid, new(unix.Siginfo), unix.WSTOPPED, nil))
+	meanwhile()
+	time.Sleep(6 * brief)
+	require.NoError(c.t, c.cmd.Process.Signal(syscall.SIGCONT))
+}
+
+// remoteListener stands for a child's listener where only its address is needed.
+type remoteListener struct {
+	net.Listener
+	addr net.Addr
+}
+
+func (l remoteListener) Addr() net.Addr { return l.addr }
+
+func (c child) listener() net.Listener {
+	addr, err := net.ResolveTCPAddr("tcp", c.line())
+	require.NoError(c.t, err)
+	return remoteListener{addr: addr}
+}
+
+// proven plays a dialer up to its choice. It starts again if it was too slow for
+// a listener with short periods.
+func proven(t *testing.T, p process, ln net.Listener) (stream, tcp net.Conn, nonce []byte) {
+	for deadline := time.Now().Add(patience); ; require.True(t, time.Now().Before(deadline)) {
+		from := newSource(t, ln)
+		stream, err := p.announce(SHM, addrPortOf(ln.Addr()), from.announcement)
+		if err != nil {
+			continue
+		}
+		tcp, proof := from.dial(), make([]byte, proofSize)
+		if expect(stream, msgMatched) != nil || send(stream, msgProve) != nil {
+			continue
+		}
+		require.NoError(t, tcp.SetReadDeadline(time.Now().Add(time.Second)))
+		if _, err := io.ReadFull(tcp, proof); err == nil {
+			return stream, tcp, proof[proofSize-nonceSize:]
+		}
+	}
+}
+
+func TestChoiceMadeWhileTheServerIsStoppedStands(t *testing.T) {
+	p, server := newProcess(t, HostConfig{SHM: newSHM(t)}), startChild(t, "hasty-server", anyLoopbackPort)
+	ln := server.listener()
+	switched, replaced, nonce := proven(t, p, ln)
+	declined, kept, _ := proven(t, p, ln)
+	server.pause(func() {
+		require.NoError(t, send(switched, append(nonce, "on shm"...)...))
+		reset(replaced.(lingerer))
+		require.NoError(t, switched.Close())
+
+		reset(declined.(lingerer))
+		require.NoError(t, send(kept, []byte("on TCP")...))
+		require.NoError(t, kept.Close())
+	})
+	assert.ElementsMatch(t, []string{"on shm", "on TCP"}, []string{server.line(), server.line()})
+}
+
+func TestDialerThatPausesAfterTheProofStillChooses(t *testing.T) {
+	p := newProcess(t, HostConfig{SHM: newSHM(t)})
+	p.noticeLifetime, p.streamGrace = 4*brief, brief
+	var cfg ListenConfig
+	cfg.Stream.KeepAlive = -1
+	ln := p.listen(cfg)
+	stream, _, nonce := proven(t, p, ln)
+	time.Sleep(6 * brief)
+	require.NoError(t, send(stream, nonce...))
+	for {
+		if server := accept(t, ln); KindOf(server) == SHM {
+			requireExactStreams(t, stream, server)
+			return
+		}
+	}
+}
+
+func TestEveryMessageOutlastsAStoppedServer(t *testing.T) {
+	p, server := newProcess(t, HostConfig{SHM: newSHM(t)}), startChild(t, "hasty-server", anyLoopbackPort)
+	address := server.listener().Addr().String()
+	var (
+		clients sync.WaitGroup
+		mu      sync.Mutex
+		missing = map[string]bool{}
+	)
+	for client := range 16 {
+		clients.Go(func() {
+			for i := range 40 {
+				message := fmt.Sprint(client, "/", i)
+				conn, err := Dial(p.ctx, "tcp", address, DialConfig{NegotiationTimeout: brief})
+				if !assert.NoError(t, err) {
+					return
+				}
+				assert.NoError(t, send(conn, []byte(message)...))
+				assert.NoError(t, conn.Close())
+				mu.Lock()
+				missing[message] = true
+				mu.Unlock()
+			}
+		})
+	}
+	first := server.line()
+	server.pause(clients.Wait)
+	for delete(missing, first); len(missing) > 0; {
+		delete(missing, server.line())
+	}
+}
+
+func TestNextDialAfterImpatientOnesSwitches(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+		p, ln := spawn(), spawn().untimed().listen(ListenConfig{})
+		for limit := 10 * time.Microsecond; limit < 5*time.Millisecond; limit += limit / 4 {
+			for _, cfg := range []DialConfig{{NegotiationTimeout: limit}, {Net: net.Dialer{Timeout: limit}}} {
+				if conn, err := Dial(p.ctx, "tcp", ln.Addr().String(), cfg); err == nil {
+					reset(conn.(lingerer))
+				}
+				p.freezeMemory()
+				requireKind(t, kind, p.dial(ln, patient))
+			}
+		}
+		requireEmptyBoard(t, negotiator(ln))
+	})
+}
+
+func TestKilledClientsLeaveNothingOnTheBoard(t *testing.T) {
+	p := newProcess(t, HostConfig{SHM: newSHM(t)}).untimed()
+	ln := p.listen(ListenConfig{})
+	go func() {
+		for conn, err := ln.Accept(); err == nil; conn, err = ln.Accept() {
+			go func() {
+				_, _ = io.Copy(io.Discard, conn)
+				_ = conn.Close()
+			}()
+		}
+	}()
+	for range 30 {
+		client := startChild(t, "client", ln.Addr().String())
+		client.line()
+		client.kill()
+	}
+	requireEmptyBoard(t, negotiator(ln))
+	requireKind(t, SHM, p.dial(ln, patient))
+}
+
+func TestNextDialAfterARestartAmidADialSwitches(t *testing.T) {
+	p, old := newProcess(t, HostConfig{SHM: newSHM(t)}), startChild(t, "server", anyLoopbackPort)
+	ln := old.listener()
+	// The old server takes the offer, and the new one the TCP connection.
+	d := &dialer{DialConfig: patient, placement: placement{host: p.Host}, network: network{name: "tcp"}}
+	o := &offer{dialer: d, addr: ln.Addr().(*net.TCPAddr), dst: addrPortOf(ln.Addr())}
+	var err error
+	o.tcp, err = d.dialKernel(p.ctx, o.addr, nil, func(ctx context.Context, _, _ string, raw syscall.RawConn) error {
+		err := o.prepare(ctx, raw, nil, nil)
+		old.kill()
+		startChild(t, "server", ln.Addr().String()).line()
+		return err
+	})
+	require.NoError(t, err)
+	conn, err := o.finish(p.ctx)
+	requireReason(t, closing(t, conn, err), ReasonUnproven)
+	p.freezeMemory()
+	requireKind(t, SHM, p.dial(ln, patient))
+}

@@ -1,0 +1,53 @@
+package negotiate
+
+import (
+	"bytes"
+	"net"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// outlastLimit is about as long as the kernel would keep a closed socket
+	// whose peer does not read.
+	outlastLimit = 2 * time.Minute
+	outlastLook  = 20 * time.Millisecond
+)
+
+// outlastProof readies tcp for Close. A proof that a closed socket holds or
+// receives draws a reset. So it drops one that has arrived, or else keeps the
+// socket open in the background while a reset could still cost bytes.
+func outlastProof(tcp *net.TCPConn, marker [markerSize]byte) {
+	control(tcp, func(fd int) {
+		linger, err := unix.GetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER)
+		if safeToClose(fd, marker) || err != nil || linger.Onoff != 0 && linger.Linger == 0 {
+			return
+		}
+		kept, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+		if err != nil {
+			return
+		}
+		_ = unix.Shutdown(kept, unix.SHUT_WR)
+		go func() {
+			for looks := outlastLimit / outlastLook; looks > 0 && !safeToClose(kept, marker); looks-- {
+				time.Sleep(outlastLook)
+			}
+			_ = unix.Close(kept)
+		}()
+	})
+}
+
+// safeToClose reports that the proof has been dropped, will not come, or can do no harm.
+func safeToClose(fd int, marker [markerSize]byte) bool {
+	var front [proofSize]byte
+	n, _, err := unix.Recvfrom(fd, front[:], unix.MSG_PEEK|unix.MSG_DONTWAIT)
+	if n == proofSize && bytes.HasPrefix(front[:], marker[:]) {
+		_, _, _ = unix.Recvfrom(fd, front[:], unix.MSG_DONTWAIT)
+	}
+	if err != unix.EAGAIN { //nolint:errorlint // a bare errno
+		return true
+	}
+	unacknowledged, err := unix.IoctlGetInt(fd, unix.SIOCOUTQ)
+	return err != nil || unacknowledged == 0
+}

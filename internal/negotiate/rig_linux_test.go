@@ -1,0 +1,305 @@
+package negotiate
+
+import (
+	"context"
+	"io"
+	"net"
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/ibv/shm"
+	"github.com/rsock-go/rnet/rsock"
+)
+
+const (
+	// patience detects a hang, and says nothing about speed.
+	patience = time.Minute
+	// brief is for waits that are meant to run out.
+	brief = 30 * time.Millisecond
+
+	// serverHost is this package's own loopback address. An offer goes to the
+	// shm name of a TCP port, which on 127.0.0.1 another package's test may hold.
+	serverHost      = "127.82.78.3"
+	anyLoopbackPort = serverHost + ":0"
+)
+
+var (
+	serverFabricAddr   = netip.MustParseAddr("192.0.2.1")
+	clientFabricAddr   = netip.MustParseAddr("192.0.2.2")
+	strangerFabricAddr = netip.MustParseAddr("192.0.2.3")
+
+	patient = DialConfig{NegotiationTimeout: patience}
+)
+
+// A process is a Host that lasts as long as its test.
+type process struct {
+	*Host
+	t   *testing.T
+	ctx context.Context
+}
+
+func newProcess(t *testing.T, cfg HostConfig) process {
+	if cfg.Stack.MemoryLimit == 0 {
+		cfg.Stack.MemoryLimit = 256 << 20
+	}
+	h := NewHost(cfg)
+	t.Cleanup(func() { assert.NoError(t, h.Close()) })
+	return process{h, t, WithHost(t.Context(), h)}
+}
+
+func newSHM(t *testing.T) ibv.Provider {
+	provider, err := shm.New(shm.Config{})
+	require.NoError(t, err)
+	return provider
+}
+
+// newFabric never lets a send to a peer that has left time out ahead of the disconnect.
+func newFabric(t *testing.T) *ibvtest.Fabric {
+	return ibvtest.NewFabric(t, ibvtest.Config{RetryTimeout: 2 * patience})
+}
+
+// newAdapter returns a simulated machine. Its loopback addresses lead to
+// itself, as do the kernel's, so processes that share it can negotiate.
+func newAdapter(t *testing.T) *ibvtest.Host {
+	return newFabric(t).Host(serverFabricAddr)
+}
+
+// onEachTransport runs body with a source of processes that have one fast transport.
+func onEachTransport(t *testing.T, body func(t *testing.T, kind Kind, spawn func() process)) {
+	t.Run("shm", func(t *testing.T) {
+		body(t, SHM, func() process { return newProcess(t, HostConfig{SHM: newSHM(t)}) })
+	})
+	t.Run("rdma", func(t *testing.T) {
+		adapter := newAdapter(t)
+		body(t, RDMA, func() process { return newProcess(t, HostConfig{RDMA: adapter}) })
+	})
+}
+
+func closing[C io.Closer](t *testing.T, c C, err error) C {
+	t.Helper()
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = c.Close() })
+	return c
+}
+
+func (p process) listen(cfg ListenConfig) net.Listener {
+	p.t.Helper()
+	ln, err := Listen(p.ctx, "tcp", anyLoopbackPort, cfg)
+	return closing(p.t, ln, err)
+}
+
+// negotiator returns the state of a listener that serves more than TCP.
+func negotiator(ln net.Listener) *listener { return ln.(*listenerHandle).listener }
+
+// requirePosted puts an offer on the board with no stream behind it.
+func requirePosted(t *testing.T, l *listener, from source) {
+	_, err := l.post(RDMA, rsock.Request{Remote: from.flow.source, Tag: from.encode()})
+	require.NoError(t, err)
+}
+
+func requireEmptyBoard(t *testing.T, l *listener) {
+	t.Helper()
+	require.Eventually(t, func() bool {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		return l.negotiating+len(l.board)+len(l.arriving) == 0
+	}, patience, time.Millisecond)
+}
+
+// untimed leaves no timer at p's listeners that could pass a test for them.
+func (p process) untimed() process {
+	p.noticeLifetime, p.streamGrace = time.Hour, time.Hour
+	return p
+}
+
+// freezeMemory keeps what p has remembered, however slowly a test runs.
+func (p process) freezeMemory() {
+	p.failures.mu.Lock()
+	defer p.failures.mu.Unlock()
+	for dst, f := range p.failures.table {
+		if f.cause.slow() {
+			f.until = f.until.Add(time.Hour)
+			p.failures.table[dst] = f
+		}
+	}
+}
+
+func setOption(level, option, value int) func(string, string, syscall.RawConn) error {
+	return onSocket(func(fd int) error { return syscall.SetsockoptInt(fd, level, option, value) })
+}
+
+func onSocket(set func(fd int) error) func(string, string, syscall.RawConn) error {
+	return func(_, _ string, raw syscall.RawConn) (err error) {
+		_ = raw.Control(func(fd uintptr) { err = set(int(fd)) })
+		return err
+	}
+}
+
+func (p process) dial(ln net.Listener, cfg DialConfig) net.Conn {
+	p.t.Helper()
+	conn, err := Dial(p.ctx, "tcp", ln.Addr().String(), cfg)
+	return closing(p.t, conn, err)
+}
+
+func (p process) stack(kind Kind) *rsock.Stack {
+	stack, err := p.Stack(kind)
+	require.NoError(p.t, err)
+	return stack
+}
+
+// announce plays a dialer's first step by hand.
+func (p process) announce(kind Kind, dst netip.AddrPort, a announcement) (*rsock.Conn, error) {
+	cfg := rsock.DialConfig{Tag: a.encode()}
+	if kind == RDMA && dst.Addr().IsLoopback() {
+		cfg.Source = netip.AddrPortFrom(a.flow.source.Addr(), 0)
+	}
+	stream, err := p.stack(kind).Dial(p.ctx, dst, cfg)
+	if err == nil {
+		p.t.Cleanup(func() { reset(stream) })
+		err = stream.SetDeadline(time.Now().Add(patience))
+	}
+	return stream, err
+}
+
+// squat returns a plain TCP listener whose port p holds on a fast transport.
+func (p process) squat(kind Kind) (net.Listener, *rsock.Listener) {
+	var err error
+	for range 20 { // another test's process may hold the same shm name
+		plain := listenPlain(p.t)
+		var fast *rsock.Listener
+		if fast, err = p.stack(kind).Listen(addrPortOf(plain.Addr()), rsock.ListenConfig{}); err == nil {
+			return plain, closing(p.t, fast, nil)
+		}
+	}
+	require.NoError(p.t, err)
+	return nil, nil
+}
+
+func listenPlain(t *testing.T) net.Listener {
+	ln, err := net.Listen("tcp", anyLoopbackPort)
+	return closing(t, ln, err)
+}
+
+func dialPlain(t *testing.T, ln net.Listener) net.Conn {
+	conn, err := net.Dial("tcp", ln.Addr().String())
+	return closing(t, conn, err)
+}
+
+// A source is a TCP address that a test announces first and dials from later.
+type source struct {
+	announcement
+	t  *testing.T
+	to net.Listener
+}
+
+func newSource(t *testing.T, to net.Listener) source {
+	port, err := reservePort(true)
+	require.NoError(t, err)
+	t.Cleanup(port.release)
+	from := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), port.number)
+	return source{announcement{flowOf(from, addrPortOf(to.Addr())), sampleAnnouncement.marker}, t, to}
+}
+
+func (s source) dial() net.Conn {
+	d := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(s.flow.source), Control: func(_, _ string, raw syscall.RawConn) error {
+		return sharePort(raw)
+	}}
+	conn, err := d.Dial("tcp", s.to.Addr().String())
+	closing(s.t, conn, err)
+	require.NoError(s.t, conn.SetDeadline(time.Now().Add(patience)))
+	return conn
+}
+
+func setDeadline(t *testing.T, ln net.Listener, wait time.Duration) {
+	timed, ok := ln.(interface{ SetDeadline(t time.Time) error })
+	require.True(t, ok)
+	require.NoError(t, timed.SetDeadline(time.Now().Add(wait)))
+}
+
+func accept(t *testing.T, ln net.Listener) net.Conn {
+	t.Helper()
+	setDeadline(t, ln, patience)
+	conn, err := ln.Accept()
+	return closing(t, conn, err)
+}
+
+// requireNothingQueued requires that the next connection accepted is a new one.
+func requireNothingQueued(t *testing.T, ln net.Listener) {
+	t.Helper()
+	sentinel := dialPlain(t, ln)
+	require.Equal(t, sentinel.LocalAddr().String(), accept(t, ln).RemoteAddr().String())
+}
+
+func sayAndCloseWrite(t *testing.T, conn net.Conn, text string) {
+	t.Helper()
+	_, err := io.WriteString(conn, text)
+	require.NoError(t, err)
+	require.NoError(t, conn.(tcpMethods).CloseWrite())
+}
+
+func requireStream(t *testing.T, conn net.Conn, want string) {
+	t.Helper()
+	require.NoError(t, conn.SetReadDeadline(time.Now().Add(patience)))
+	got, err := io.ReadAll(conn)
+	require.NoError(t, err)
+	require.Equal(t, want, string(got))
+}
+
+// requireExactStreams requires that neither end sees a byte more or less.
+func requireExactStreams(t *testing.T, client, server net.Conn) {
+	t.Helper()
+	sayAndCloseWrite(t, server, "from the server")
+	sayAndCloseWrite(t, client, "from the client")
+	requireStream(t, client, "from the server")
+	requireStream(t, server, "from the client")
+}
+
+func requireReset(t *testing.T, conn net.Conn) {
+	t.Helper()
+	require.NoError(t, conn.SetReadDeadline(time.Now().Add(patience)))
+	_, err := conn.Read(make([]byte, 1))
+	require.ErrorIs(t, err, syscall.ECONNRESET)
+}
+
+func requireReason(t *testing.T, conn net.Conn, oneOf ...Reason) {
+	t.Helper()
+	require.Equal(t, TCP, KindOf(conn))
+	why := FallbackOf(conn)
+	require.NotNil(t, why)
+	require.Contains(t, oneOf, why.Reason(), why.Error())
+}
+
+func requireKind(t *testing.T, want Kind, conns ...net.Conn) {
+	t.Helper()
+	for _, conn := range conns {
+		require.Equal(t, want, KindOf(conn), "fallback: %v", FallbackOf(conn))
+	}
+}
+
+// background runs call, and returns a function that waits for its results.
+func background[T any](t *testing.T, call func() (T, error)) func() (T, error) {
+	var (
+		value T
+		err   error
+	)
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		value, err = call()
+	}()
+	return func() (T, error) {
+		select {
+		case <-done:
+		case <-time.After(patience):
+			require.FailNow(t, "still blocked")
+		}
+		return value, err
+	}
+}

@@ -1,0 +1,160 @@
+package negotiate
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"net/netip"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+var native = binary.NativeEndian
+
+// A routeTable answers for the network namespace in which it was opened, on
+// whichever thread it is asked.
+type routeTable struct {
+	mu sync.Mutex
+	fd int // negative where netlink is not allowed, and once closed
+}
+
+func openRouteTable() *routeTable {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_ROUTE)
+	if err != nil {
+		fd = -1
+	}
+	return &routeTable{fd: fd}
+}
+
+func (t *routeTable) close() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.fd >= 0 {
+		_ = unix.Close(t.fd)
+		t.fd = -1
+	}
+}
+
+// ask returns the body of the one reply, which the kernel has queued by the
+// time that the request is written.
+func (t *routeTable) ask(kind uint16, body []byte) ([]byte, error) {
+	request := append(make([]byte, unix.SizeofNlMsghdr), body...)
+	native.PutUint32(request, uint32(len(request)))
+	native.PutUint16(request[4:], kind)
+	native.PutUint16(request[6:], unix.NLM_F_REQUEST)
+	reply := make([]byte, 8<<10)
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if _, err := unix.Write(t.fd, request); err != nil {
+		return nil, errors.ErrUnsupported
+	}
+	n, err := unix.Read(t.fd, reply)
+	switch {
+	case err != nil || n < unix.SizeofNlMsghdr+unix.SizeofIfInfomsg:
+		return nil, errors.ErrUnsupported
+	case native.Uint16(reply[4:]) == unix.NLMSG_ERROR:
+		return nil, syscall.Errno(-int32(native.Uint32(reply[unix.SizeofNlMsghdr:])))
+	}
+	return reply[unix.SizeofNlMsghdr:n], nil
+}
+
+func appendAttribute(b []byte, kind uint16, value []byte) []byte {
+	b = native.AppendUint16(native.AppendUint16(b, uint16(unix.SizeofRtAttr+len(value))), kind)
+	return append(append(b, value...), make([]byte, -len(value)&3)...)
+}
+
+// attribute follows a path of nested attributes. It returns nil for a missing one.
+func attribute(b []byte, path ...uint16) []byte {
+	if len(path) == 0 {
+		return b
+	}
+	for len(b) >= unix.SizeofRtAttr {
+		size := int(native.Uint16(b))
+		if size < unix.SizeofRtAttr || size > len(b) {
+			break
+		}
+		if native.Uint16(b[2:])&^unix.NLA_F_NESTED == path[0] {
+			return attribute(b[unix.SizeofRtAttr:size], path[1:]...)
+		}
+		b = b[min((size+3)&^3, len(b)):]
+	}
+	return nil
+}
+
+// word returns the 32-bit number at an index, or zero past the end.
+func word(b []byte, index int) int {
+	if len(b) < 4*(index+1) {
+		return 0
+	}
+	return int(native.Uint32(b[4*index:]))
+}
+
+func routeRequest(to netip.Addr) []byte {
+	request := make([]byte, unix.SizeofRtMsg)
+	request[0], request[1] = unix.AF_INET6, byte(to.BitLen())
+	if to.Is4() {
+		request[0] = unix.AF_INET
+	}
+	return appendAttribute(request, unix.RTA_DST, to.AsSlice())
+}
+
+// isLocal reports whether the table's namespace has the address.
+func (t *routeTable) isLocal(addr netip.AddrPort) bool {
+	ip := canonical(addr).Addr()
+	if ip.IsLoopback() {
+		return true
+	}
+	const routeType = 7 // its place in struct rtmsg
+	reply, err := t.ask(unix.RTM_GETROUTE, routeRequest(ip))
+	if errors.Is(err, errors.ErrUnsupported) {
+		return isLocal(addr)
+	}
+	return err == nil && reply[routeType] == unix.RTN_LOCAL
+}
+
+// A route is the way of a connection's packets as it would be without IPsec.
+// It is zero where the kernel does not say.
+type route struct {
+	mtu, linkMTU int
+	linkKind     string
+}
+
+// lookup takes the link or VRF that the connection is tied to, or zero.
+func (t *routeTable) lookup(from, to netip.AddrPort, tiedTo uint32) route {
+	request := appendAttribute(routeRequest(to.Addr()), unix.RTA_SRC, from.Addr().AsSlice())
+	request[2] = byte(from.Addr().BitLen())
+	request = appendAttribute(request, unix.RTA_OIF, native.AppendUint32(nil, tiedTo))
+	request = appendAttribute(request, unix.RTA_IP_PROTO, []byte{unix.IPPROTO_TCP})
+	request = appendAttribute(request, unix.RTA_SPORT, binary.BigEndian.AppendUint16(nil, from.Port()))
+	request = appendAttribute(request, unix.RTA_DPORT, binary.BigEndian.AppendUint16(nil, to.Port()))
+	found, err := t.ask(unix.RTM_GETROUTE, request)
+	if err != nil {
+		return route{}
+	}
+	found = found[unix.SizeofRtMsg:]
+
+	const skipStatistics, ipv6MTU = 1 << 3, 2 // RTEXT_FILTER_SKIP_STATS and DEVCONF_MTU6
+	request = make([]byte, unix.SizeofIfInfomsg)
+	copy(request[4:8], attribute(found, unix.RTA_OIF))
+	link, err := t.ask(unix.RTM_GETLINK, appendAttribute(request, unix.IFLA_EXT_MASK, native.AppendUint32(nil, skipStatistics)))
+	if err != nil {
+		return route{}
+	}
+	link = link[unix.SizeofIfInfomsg:]
+
+	r := route{
+		mtu:      word(attribute(found, unix.RTA_METRICS, unix.RTAX_MTU), 0),
+		linkMTU:  word(attribute(link, unix.IFLA_MTU), 0),
+		linkKind: string(bytes.TrimRight(attribute(link, unix.IFLA_LINKINFO, unix.IFLA_INFO_KIND), "\x00")),
+	}
+	if mtu := word(attribute(link, unix.IFLA_AF_SPEC, unix.AF_INET6, unix.IFLA_INET6_CONF), ipv6MTU); mtu > 0 && to.Addr().Is6() {
+		r.linkMTU = mtu
+	}
+	if r.mtu == 0 {
+		r.mtu = r.linkMTU
+	}
+	return r
+}
