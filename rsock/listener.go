@@ -8,7 +8,6 @@ import (
 	"maps"
 	"net"
 	"net/netip"
-	"os"
 	"runtime"
 	"slices"
 	"sync"
@@ -16,9 +15,9 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/leaf/acceptqueue"
 	"github.com/rsock-go/rnet/internal/leaf/bubble"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
-	"github.com/rsock-go/rnet/internal/leaf/turnstile"
 )
 
 // A Listener accepts streams on every device that its address covers. It
@@ -36,16 +35,14 @@ type listener struct {
 	requests ibv.Listener
 	addr     *net.TCPAddr
 	stopped  chan struct{}
-	accepts  *turnstile.Turnstile
+	queue    *acceptqueue.Queue[*stream]
 
-	mu     sync.Mutex
-	closed bool
-	// backlog counts requests from their arrival until Accept returns them.
-	backlog int
+	mu sync.Mutex
+	// handshakes counts requests from their arrival until they are in the queue.
+	handshakes int
 	// opening wait for their dialer's first message, each with what to call if
-	// it never comes. ready wait for Accept.
+	// it never comes.
 	opening map[*stream]func()
-	ready   []*stream
 }
 
 var _ net.Listener = (*Listener)(nil)
@@ -68,8 +65,9 @@ func (s *Stack) Listen(addr netip.AddrPort, cfg ListenConfig) (*Listener, error)
 	}
 	l := &listener{
 		stack: s, cfg: cfg, requests: requests, addr: net.TCPAddrFromAddrPort(requests.Addr()),
-		stopped: make(chan struct{}), accepts: turnstile.New(), opening: map[*stream]func(){},
+		stopped: make(chan struct{}), opening: map[*stream]func(){},
 	}
+	l.queue = acceptqueue.New[*stream](s.cfg.Network, l.addr)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -80,9 +78,7 @@ func (s *Stack) Listen(addr netip.AddrPort, cfg ListenConfig) (*Listener, error)
 	s.listeners[l] = struct{}{}
 	go l.serve()
 	handle := &Listener{state: l}
-	if !bubble.Inside() { // a cleanup runs outside the bubble
-		handle.cleanup = runtime.AddCleanup(handle, func(l *listener) { go func() { _ = l.close() }() }, l)
-	}
+	handle.cleanup = bubble.CloseWhenDropped(handle, l.close)
 	return handle, nil
 }
 
@@ -114,10 +110,10 @@ func refuse(endpoint ibv.Endpoint, why, detail error) {
 func (l *listener) enterBacklog() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.backlog >= l.cfg.Backlog {
+	if l.handshakes+l.queue.Len() >= l.cfg.Backlog {
 		return false
 	}
-	l.backlog++
+	l.handshakes++
 	return true
 }
 
@@ -125,7 +121,7 @@ func (l *listener) enterBacklog() bool {
 func (l *listener) leaveBacklog(c *stream) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.backlog--
+	l.handshakes--
 	if abandoned := l.opening[c]; abandoned != nil {
 		abandoned()
 	}
@@ -187,8 +183,8 @@ func (l *listener) adopt(c *stream, peer wire.Hello, abandoned func()) bool {
 	defer c.mu.Unlock()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if c.agree(peer, phaseAccepting); l.closed || c.phase != phaseAccepting {
-		l.backlog--
+	if c.agree(peer, phaseAccepting); l.queue.Closed() || c.phase != phaseAccepting {
+		l.handshakes--
 		return false
 	}
 	l.opening[c] = abandoned
@@ -202,10 +198,9 @@ func (l *listener) adopt(c *stream, peer wire.Hello, abandoned func()) bool {
 func (l *listener) opened(c *stream) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.closed {
+	if l.queue.Push(c) {
 		delete(l.opening, c)
-		l.ready = append(l.ready, c)
-		l.accepts.Wake()
+		l.handshakes--
 	}
 }
 
@@ -222,30 +217,11 @@ func (l *Listener) Accept() (net.Conn, error) {
 // closed or its deadline passes.
 func (l *Listener) AcceptConn() (*Conn, error) {
 	defer runtime.KeepAlive(l)
-	c, err := l.state.next()
+	c, err := l.state.queue.Accept()
 	if err != nil {
 		return nil, err
 	}
 	return c.handOver(), nil
-}
-
-func (l *listener) next() (c *stream, err error) {
-	l.accepts.Await(func(expired bool) bool {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		switch {
-		case l.closed:
-			err = l.opError("accept", net.ErrClosed)
-		case expired:
-			err = l.opError("accept", os.ErrDeadlineExceeded)
-		case len(l.ready) > 0:
-			c = l.ready[0]
-			l.ready[0], l.ready = nil, l.ready[1:]
-			l.backlog--
-		}
-		return c != nil || err != nil
-	})
-	return c, err
 }
 
 // Addr returns a *net.TCPAddr, which callers must not change.
@@ -254,13 +230,7 @@ func (l *Listener) Addr() net.Addr { return l.state.addr }
 // SetDeadline sets the deadline for Accept, calls already blocked too.
 func (l *Listener) SetDeadline(t time.Time) error {
 	defer runtime.KeepAlive(l)
-	l.state.mu.Lock()
-	defer l.state.mu.Unlock()
-	if l.state.closed {
-		return l.state.opError("set", net.ErrClosed)
-	}
-	l.state.accepts.SetDeadline(t)
-	return nil
+	return l.state.queue.SetDeadline(t)
 }
 
 // Close frees the port and resets the connections that Accept has not returned.
@@ -272,15 +242,12 @@ func (l *Listener) Close() error {
 }
 
 func (l *listener) close() error {
-	l.mu.Lock()
-	if l.closed {
-		l.mu.Unlock()
-		return l.opError("close", net.ErrClosed)
+	unaccepted, err := l.queue.Close()
+	if err != nil {
+		return err
 	}
-	l.closed = true
-	unaccepted := slices.AppendSeq(l.ready, maps.Keys(l.opening))
-	l.ready = nil
-	l.accepts.Wake()
+	l.mu.Lock()
+	unaccepted = slices.AppendSeq(unaccepted, maps.Keys(l.opening))
 	l.mu.Unlock()
 
 	_ = l.requests.Close() // the port is free even if a removed device objects
@@ -292,8 +259,4 @@ func (l *listener) close() error {
 	defer l.stack.mu.Unlock()
 	delete(l.stack.listeners, l)
 	return nil
-}
-
-func (l *listener) opError(op string, err error) error {
-	return &net.OpError{Op: op, Net: l.stack.cfg.Network, Addr: l.addr, Err: err}
 }

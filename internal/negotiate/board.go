@@ -64,9 +64,9 @@ func (l *listener) post(kind Kind, req rsock.Request) (abandoned func(), refusal
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch {
-	case l.closed:
+	case l.queue.Closed():
 		return nil, net.ErrClosed
-	case len(l.ready)+l.negotiating >= l.backlog:
+	case l.queue.Len()+l.negotiating >= l.backlog:
 		return nil, wire.RefusedBacklog
 	case l.arriving[key] != nil:
 		return nil, fmt.Errorf("announcement made twice: %w", wire.RefusedHandshake)
@@ -78,7 +78,7 @@ func (l *listener) post(kind Kind, req rsock.Request) (abandoned func(), refusal
 	n := &notice{key, make(chan *rsock.Conn, 1), make(chan *net.TCPConn, 1), dismiss}
 	l.board[a.flow], l.arriving[key] = n, n
 	l.negotiating++
-	l.wanted.Signal()
+	l.queue.RecheckDemand()
 	l.workers.Go(func() {
 		defer dismiss(nil)
 		defer afterRunning(l.host.noticeLifetime, func() { dismiss(errExpired) })()
@@ -181,8 +181,7 @@ func (l *listener) retire(n *notice, won *rsock.Conn) {
 	}
 	l.negotiating--
 	if won != nil {
-		l.ready = append(l.ready, won)
-		l.accepts.Wake()
+		l.enqueue(won)
 	}
 }
 

@@ -4,13 +4,12 @@ import (
 	"cmp"
 	"context"
 	"net"
-	"os"
 	"runtime"
 	"sync"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/leaf/acceptqueue"
 	"github.com/rsock-go/rnet/internal/leaf/bubble"
-	"github.com/rsock-go/rnet/internal/leaf/turnstile"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -32,15 +31,9 @@ type listener struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
-	accepts *turnstile.Turnstile
+	queue *acceptqueue.Queue[queuedConn]
 
 	mu sync.Mutex
-	// wanted wakes acceptTCP.
-	wanted    sync.Cond
-	closed    bool
-	ready     []queuedConn
-	acceptErr error // the kernel's, for the next Accept
-	waiting   int   // calls of Accept
 	// board holds the announcements whose TCP connection has not come, and
 	// arriving those whose stream has not. negotiating counts all that are open.
 	board       map[flow]*notice
@@ -91,9 +84,8 @@ func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, ke
 		board:       map[flow]*notice{},
 		arriving:    map[arrival]*notice{},
 		routes:      openRouteTable(),
-		accepts:     turnstile.New(),
+		queue:       acceptqueue.New[queuedConn](nw.name, tcp.Addr()),
 	}
-	l.wanted.L = &l.mu
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	return l
 }
@@ -104,21 +96,18 @@ func (l *listener) start() *listenerHandle {
 		l.workers.Go(func() { l.acceptStreams(kind, ln) })
 	}
 	h := &listenerHandle{listener: l}
-	if !bubble.Inside() { // a cleanup runs outside the bubble
-		h.cleanup = runtime.AddCleanup(h, func(l *listener) { go func() { _ = l.Close() }() }, l)
-	}
+	h.cleanup = bubble.CloseWhenDropped(h, l.Close)
 	return h
 }
 
+// acceptTCP leaves connections in the kernel's queue, where they cost no
+// descriptor, until Accept or an announcement waits for one.
 func (l *listener) acceptTCP() {
-	for l.awaitDemand() {
+	for l.queue.AwaitDemand(l.expectsTCP) {
 		tcp, err := l.tcp.AcceptTCP()
 		switch {
 		case err != nil:
-			l.mu.Lock()
-			l.acceptErr = err
-			l.accepts.Wake()
-			l.mu.Unlock()
+			l.queue.Fail(err)
 		case l.match(tcp):
 		case l.cfg.admits(addrPortOf(tcp.RemoteAddr())):
 			l.keep(tcp, l.unannounced)
@@ -128,19 +117,10 @@ func (l *listener) acceptTCP() {
 	}
 }
 
-// awaitDemand leaves connections in the kernel's queue, where they cost no
-// descriptor, until Accept or an announcement waits for one.
-func (l *listener) awaitDemand() (open bool) {
+func (l *listener) expectsTCP() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for !l.closed {
-		announced := len(l.board) > 0 && len(l.ready) < l.backlog
-		if l.acceptErr == nil && (l.waiting > len(l.ready) || announced) {
-			return true
-		}
-		l.wanted.Wait()
-	}
-	return false
+	return len(l.board) > 0 && l.queue.Len() < l.backlog
 }
 
 // keep queues a connection that stays on TCP, if that is allowed.
@@ -153,63 +133,25 @@ func (l *listener) keep(tcp *net.TCPConn, why *Fallback) {
 	l.enqueue(tcp)
 }
 
-// enqueue is for workers, whom Close waits for before it empties the queue.
 func (l *listener) enqueue(conn queuedConn) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.ready = append(l.ready, conn)
-	l.accepts.Wake()
-}
-
-func (l *listener) Accept() (conn net.Conn, err error) {
-	l.mu.Lock()
-	l.waiting++
-	l.mu.Unlock()
-	l.accepts.Await(func(expired bool) bool {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		defer l.wanted.Signal()
-		switch {
-		case l.closed:
-			err = l.opError("accept", net.ErrClosed)
-		case expired:
-			err = l.opError("accept", os.ErrDeadlineExceeded)
-		case len(l.ready) > 0:
-			conn = l.ready[0]
-			l.ready[0], l.ready = nil, l.ready[1:]
-		case l.acceptErr != nil:
-			err, l.acceptErr = l.acceptErr, nil
-		default:
-			return false
-		}
-		l.waiting--
-		return true
-	})
-	return conn, err
-}
-
-func (l *listener) SetDeadline(t time.Time) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed {
-		return l.opError("set", net.ErrClosed)
+	if !l.queue.Push(conn) {
+		reset(conn)
 	}
-	l.accepts.SetDeadline(t)
-	return nil
 }
+
+func (l *listener) Accept() (net.Conn, error) { return l.queue.Accept() }
+
+func (l *listener) SetDeadline(t time.Time) error { return l.queue.SetDeadline(t) }
 
 func (l *listener) Addr() net.Addr { return l.tcp.Addr() }
 
 // Close frees the ports and resets the connections that Accept has not returned.
 func (l *listener) Close() error {
-	l.mu.Lock()
-	wasClosed := l.closed
-	l.closed = true
-	l.accepts.Wake()
-	l.wanted.Signal()
+	l.mu.Lock() // whoever found the queue open has started its worker
+	unaccepted, err := l.queue.Close()
 	l.mu.Unlock()
-	if wasClosed {
-		return l.opError("close", net.ErrClosed)
+	if err != nil {
+		return err
 	}
 
 	l.cancel()
@@ -217,16 +159,11 @@ func (l *listener) Close() error {
 	for _, ln := range l.streams {
 		_ = ln.Close()
 	}
-	err := l.tcp.Close()
+	err = l.tcp.Close()
 	l.workers.Wait()
 	l.routes.close()
-	for _, conn := range l.ready {
+	for _, conn := range unaccepted {
 		reset(conn)
 	}
-	l.ready = nil
 	return err
-}
-
-func (l *listener) opError(op string, err error) error {
-	return &net.OpError{Op: op, Net: l.network.name, Addr: l.Addr(), Err: err}
 }

@@ -108,7 +108,7 @@ func TestBacklogBoundsPlainClients(t *testing.T) {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		length, _ := kernelQueue(t, l)
-		return len(l.ready) == backlog && length == backlog
+		return l.queue.Len() == backlog && length == backlog
 	}, patience, time.Millisecond)
 
 	var want, got []string

@@ -1,0 +1,181 @@
+// Package acceptqueue holds a listener's connections until Accept takes them,
+// with the blocking, the deadline and the errors of a net.TCPListener.
+//
+// A queue makes its channels once and shares no timer. So one that was made
+// outside a testing/synctest bubble can be used inside one, where a sync.Cond
+// or a new channel would be fatal to wake from outside.
+package acceptqueue
+
+import (
+	"net"
+	"os"
+	"sync"
+	"time"
+)
+
+// A Queue hands out connections of type C in the order of their arrival. It
+// calls nothing under its lock, so its callers may hold locks of their own.
+type Queue[C any] struct {
+	network string
+	addr    net.Addr
+	// turn lets calls of Accept wait one at a time, as a socket does.
+	turn                     chan struct{}
+	wakeAccept, wakeProducer signal
+
+	mu       sync.Mutex
+	closed   bool
+	deadline time.Time
+	ready    []C
+	failure  error // for the next Accept that finds no connection
+	waiting  int   // calls of Accept
+}
+
+// A signal wakes one goroutine, now or when it next waits.
+type signal chan struct{}
+
+func (s signal) send() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// New returns an empty queue, whose errors name network and addr.
+func New[C any](network string, addr net.Addr) *Queue[C] {
+	return &Queue[C]{
+		network: network, addr: addr,
+		turn: make(chan struct{}, 1), wakeAccept: make(signal, 1), wakeProducer: make(signal, 1),
+	}
+}
+
+// Push adds conn. If the queue is closed it reports false, and the caller keeps conn.
+func (q *Queue[C]) Push(conn C) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.closed {
+		return false
+	}
+	q.ready = append(q.ready, conn)
+	q.wakeAccept.send()
+	return true
+}
+
+// Fail makes one Accept return err, once no connection is queued.
+func (q *Queue[C]) Fail(err error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.failure = err
+	q.wakeAccept.send()
+}
+
+// Len returns the number of connections that wait for Accept.
+func (q *Queue[C]) Len() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return len(q.ready)
+}
+
+// Closed reports whether Close has been called.
+func (q *Queue[C]) Closed() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.closed
+}
+
+// Accept waits for the next connection. Close and the deadline come first.
+func (q *Queue[C]) Accept() (conn C, err error) {
+	q.mu.Lock()
+	q.waiting++
+	q.mu.Unlock()
+	q.turn <- struct{}{}
+	defer func() { <-q.turn }()
+
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for {
+		q.wakeProducer.send()
+		switch {
+		case q.closed:
+			err = q.opError("accept", net.ErrClosed)
+		case !q.deadline.IsZero() && !time.Now().Before(q.deadline):
+			err = q.opError("accept", os.ErrDeadlineExceeded)
+		case len(q.ready) > 0:
+			conn, q.ready[0] = q.ready[0], conn
+			q.ready = q.ready[1:]
+		case q.failure != nil:
+			err, q.failure = q.failure, nil
+		default:
+			q.sleepUnlocked()
+			continue
+		}
+		q.waiting--
+		return conn, err
+	}
+}
+
+// sleepUnlocked releases the lock until something changes or the deadline passes.
+func (q *Queue[C]) sleepUnlocked() {
+	var timeout <-chan time.Time
+	if !q.deadline.IsZero() {
+		timeout = time.After(time.Until(q.deadline))
+	}
+	q.mu.Unlock()
+	defer q.mu.Lock()
+	select {
+	case <-q.wakeAccept:
+	case <-timeout:
+	}
+}
+
+// AwaitDemand is for one goroutine that fetches connections only when they are
+// wanted. It waits until a call of Accept lacks one, or until wanted reports
+// true, but in either case until Accept has taken the error of [Queue.Fail].
+// It reports false once the queue is closed.
+func (q *Queue[C]) AwaitDemand(wanted func() bool) bool {
+	for {
+		q.mu.Lock()
+		closed, failed, lacking := q.closed, q.failure != nil, q.waiting > len(q.ready)
+		q.mu.Unlock()
+		if closed || !failed && (lacking || wanted()) {
+			return !closed
+		}
+		<-q.wakeProducer
+	}
+}
+
+// RecheckDemand has [Queue.AwaitDemand] call wanted again, as every Accept does.
+func (q *Queue[C]) RecheckDemand() { q.wakeProducer.send() }
+
+// SetDeadline reaches calls of Accept that already wait. The zero time means none.
+func (q *Queue[C]) SetDeadline(deadline time.Time) error {
+	if !deadline.IsZero() {
+		// With a monotonic reading, setting the clock does not move it.
+		deadline = time.Now().Add(time.Until(deadline))
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.closed {
+		return q.opError("set", net.ErrClosed)
+	}
+	q.deadline = deadline
+	q.wakeAccept.send()
+	return nil
+}
+
+// Close ends every wait, and returns the connections that Accept has not taken.
+// A second call fails.
+func (q *Queue[C]) Close() (unaccepted []C, err error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.closed {
+		return nil, q.opError("close", net.ErrClosed)
+	}
+	q.closed, q.ready, unaccepted = true, nil, q.ready
+	q.wakeAccept.send()
+	q.wakeProducer.send()
+	return unaccepted, nil
+}
+
+func (q *Queue[C]) opError(op string, err error) error {
+	return &net.OpError{Op: op, Net: q.network, Addr: q.addr, Err: err}
+}
