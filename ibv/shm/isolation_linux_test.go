@@ -87,7 +87,7 @@ func otherNetwork(t *testing.T, addrs ...string) (run func(func())) {
 
 // setUpLoopback takes at most one IPv4 address.
 func setUpLoopback(addrs ...string) {
-	fd := must(openUDP(ipv4Loopback))
+	fd := must(unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0))
 	defer closeAll(fd)
 	up := must(unix.NewIfreq("lo"))
 	up.SetUint16(unix.IFF_UP)
@@ -100,7 +100,7 @@ func setUpLoopback(addrs ...string) {
 			must(0, unix.IoctlIfreq(fd, unix.SIOCSIFADDR, alias))
 			continue
 		}
-		fd6 := must(openUDP(addr))
+		fd6 := must(unix.Socket(unix.AF_INET6, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0))
 		request := struct {
 			addr          [16]byte
 			prefix, index uint32

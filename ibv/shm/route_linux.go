@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
 var (
@@ -75,25 +76,12 @@ func checkBindable(addr netip.Addr, zone uint32) error {
 	return err
 }
 
-// sourceFor has the kernel choose the source for a local target. Connecting a
-// UDP socket sends nothing.
+// sourceFor has the kernel choose the source for a local target.
 func sourceFor(target netip.AddrPort, zone uint32) (netip.Addr, error) {
 	addr := target.Addr()
-	if addr == ipv4Loopback || addr == netip.IPv6Loopback() {
-		return addr, nil
-	}
-	fd, err := openUDP(addr)
-	if outOfDescriptors(err) {
-		return addr, err
-	}
-	defer closeAll(fd)
-	if unix.Connect(fd, inetSockaddr(target, zone)) == nil {
-		switch chosen, _ := unix.Getsockname(fd); chosen := chosen.(type) {
-		case *unix.SockaddrInet4:
-			return netip.AddrFrom4(chosen.Addr), nil
-		case *unix.SockaddrInet6:
-			return netip.AddrFrom16(chosen.Addr), nil
-		}
+	source, err := routes.Source(netip.AddrPortFrom(routes.OnLink(addr, zone), target.Port()))
+	if err == nil || outOfDescriptors(err) {
+		return source.WithZone(""), socketShortage(err)
 	}
 	// IP is forbidden to this process, or the loopback interface is down.
 	if addr.IsLoopback() {
@@ -143,23 +131,4 @@ func (s *socket) withZone(addr netip.Addr, zone uint32) netip.Addr {
 		}
 	})
 	return addr.WithZone(text)
-}
-
-func family(addr netip.Addr) int {
-	if addr.Is4() {
-		return unix.AF_INET
-	}
-	return unix.AF_INET6
-}
-
-func openUDP(addr netip.Addr) (int, error) {
-	fd, err := unix.Socket(family(addr), unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	return fd, systemError("socket", err)
-}
-
-func inetSockaddr(addr netip.AddrPort, zone uint32) unix.Sockaddr {
-	if addr.Addr().Is4() {
-		return &unix.SockaddrInet4{Port: int(addr.Port()), Addr: addr.Addr().As4()}
-	}
-	return &unix.SockaddrInet6{Port: int(addr.Port()), Addr: addr.Addr().As16(), ZoneId: zone}
 }

@@ -9,6 +9,8 @@ import (
 	"os"
 	"slices"
 	"syscall"
+
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
 // addrPortOf returns a TCP address with IPv4 unmapped, or zero for any other.
@@ -70,46 +72,10 @@ func (d *dialer) checkLocal() error {
 	return nil
 }
 
-// routeSource returns the address from which the kernel would reach dst.
-// Connecting a UDP socket sends nothing.
-func routeSource(dst netip.AddrPort) (netip.Addr, error) {
-	if dst.Addr().IsLoopback() {
-		if dst.Addr().Is4() {
-			return netip.AddrFrom4([4]byte{127, 0, 0, 1}), nil
-		}
-		return dst.Addr(), nil
-	}
-	probe, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(dst))
-	if err != nil {
-		return netip.Addr{}, bare(err)
-	}
-	defer func() { _ = probe.Close() }()
-	local, _ := probe.LocalAddr().(*net.UDPAddr)
-	return local.AddrPort().Addr().Unmap(), nil
-}
-
-// isLocal reports whether this host has the address. Listing the interfaces is
-// slow, so it comes last. A trial bind alone is fooled by ip_nonlocal_bind.
+// isLocal reports whether the calling thread's network namespace has the address.
 func isLocal(addr netip.AddrPort) bool {
-	ip := canonical(addr).Addr()
-	if ip.IsLoopback() {
-		return true
-	}
-	if !ip.IsLinkLocalUnicast() {
-		probe, err := net.ListenUDP("udp", &net.UDPAddr{IP: ip.AsSlice()})
-		if err != nil {
-			return false
-		}
-		_ = probe.Close()
-		if source, _ := routeSource(addr); source == ip {
-			return true
-		}
-	}
-	own, _ := net.InterfaceAddrs()
-	return slices.ContainsFunc(own, func(a net.Addr) bool {
-		subnet, ok := a.(*net.IPNet)
-		return ok && subnet.IP.Equal(ip.AsSlice())
-	})
+	local, _ := routes.IsLocal(canonical(addr).Addr(), 0)
+	return local
 }
 
 // resolve returns the addresses that package net would find, at least one.

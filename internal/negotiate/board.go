@@ -92,7 +92,8 @@ func (l *listener) post(kind Kind, req rsock.Request) (abandoned func(), refusal
 func (l *listener) speaksFor(kind Kind, peer, source netip.AddrPort) bool {
 	if kind == SHM {
 		// An shm peer names its own address, but is known to be on this host.
-		return l.routes.isLocal(source)
+		local, known := l.routes.IsLocal(source.Addr(), 0)
+		return local || !known && isLocal(source)
 	}
 	return sameHost(peer, source) || sameHost(peer, l.cfg.addrOn(kind, source))
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -26,7 +27,7 @@ type Host struct {
 
 	// Tests may change these before the host is used.
 	noticeLifetime, streamGrace, firstAnswerWait time.Duration
-	underIPsec                                   func(*routeTable, *net.TCPConn) bool
+	underIPsec                                   func(*routes.Table, *net.TCPConn) bool
 }
 
 // HostConfig gives [NewHost] its providers. A nil one is unavailable.
@@ -53,7 +54,7 @@ func NewHost(cfg HostConfig) *Host {
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
 		noticeLifetime: noticeLifetime, streamGrace: streamGrace, firstAnswerWait: firstAnswerWait,
-		underIPsec: (*routeTable).underIPsec,
+		underIPsec: underIPsec,
 	}
 	h.stacks[SHM].open, h.stacks[RDMA].open = openSHM, openRDMA
 	for _, kind := range fastKinds {

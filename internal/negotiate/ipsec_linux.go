@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
 // packetSizes are what a connection's TCP_INFO shows of its way out.
@@ -27,17 +29,17 @@ const (
 
 var ipsecLinkKinds = []string{"xfrm", "vti", "vti6"}
 
-func (s packetSizes) showIPsec(r route) bool {
+func (s packetSizes) showIPsec(r routes.Route) bool {
 	// A tunnel's header can hide under a route with a lowered MTU, and the MSS
 	// gives it away unless that is clamped too. Doubt counts as protection.
 	clamped := s.advertised+timestampSize < min(s.mtu, maxIPv4Packet)
-	return s.mtu < min(r.mtu, maxIPv4Packet) || s.mtu < s.advertised ||
-		clamped && r.mtu < r.linkMTU || slices.Contains(ipsecLinkKinds, r.linkKind)
+	return s.mtu < min(r.MTU, maxIPv4Packet) || s.mtu < s.advertised ||
+		clamped && r.MTU < r.LinkMTU || slices.Contains(ipsecLinkKinds, r.LinkKind)
 }
 
 // underIPsec reports whether IPsec protects what tcp sends. What it receives is
 // for the peer to check.
-func (t *routeTable) underIPsec(tcp *net.TCPConn) bool {
+func underIPsec(table *routes.Table, tcp *net.TCPConn) bool {
 	from, to := canonical(addrPortOf(tcp.LocalAddr())), canonical(addrPortOf(tcp.RemoteAddr()))
 	headers := 60
 	if to.Addr().Is4() {
@@ -58,5 +60,5 @@ func (t *routeTable) underIPsec(tcp *net.TCPConn) bool {
 		}
 	})
 	// A sandbox that reports no MTU has no IPsec of its own.
-	return sizes.mtu > 0 && sizes.showIPsec(t.lookup(from, to, uint32(link)))
+	return sizes.mtu > 0 && sizes.showIPsec(table.Lookup(from, to, uint32(link)))
 }

@@ -1,6 +1,7 @@
 package negotiate
 
 import (
+	"encoding/binary"
 	"fmt"
 	"net"
 	"net/netip"
@@ -13,28 +14,30 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
 func TestSignsOfIPsec(t *testing.T) {
-	ethernet, lowered := route{1500, 1500, ""}, route{1400, 1500, ""}
+	ethernet, lowered := routes.Route{MTU: 1500, LinkMTU: 1500}, routes.Route{MTU: 1400, LinkMTU: 1500}
 	for name, c := range map[string]struct {
 		sizes packetSizes
-		route route
+		route routes.Route
 		want  bool
 	}{
 		"plain":                         {packetSizes{1500, 1488}, ethernet, false},
 		"plain without timestamps":      {packetSizes{1500, 1500}, ethernet, false},
 		"plain with a clamped MSS":      {packetSizes{1500, 1200}, ethernet, false},
 		"plain on a lowered route":      {packetSizes{1400, 1388}, lowered, false},
-		"plain without netlink":         {packetSizes{1500, 1488}, route{}, false},
-		"loopback":                      {packetSizes{65535, 65523}, route{65536, 65536, ""}, false},
+		"plain without netlink":         {packetSizes{1500, 1488}, routes.Route{}, false},
+		"loopback":                      {packetSizes{65535, 65523}, routes.Route{MTU: 65536, LinkMTU: 65536}, false},
 		"ESP":                           {packetSizes{1466, 1488}, ethernet, true},
 		"ESP with a clamped MSS":        {packetSizes{1466, 1200}, ethernet, true},
-		"ESP without netlink":           {packetSizes{1466, 1488}, route{}, true},
+		"ESP without netlink":           {packetSizes{1466, 1488}, routes.Route{}, true},
 		"tunnel under a lowered route":  {packetSizes{1400, 1488}, lowered, true},
 		"the same with a clamped MSS":   {packetSizes{1400, 1200}, lowered, true},
 		"tunnel over a link with jumbo": {packetSizes{1500, 8988}, ethernet, true},
-		"xfrm interface":                {packetSizes{1500, 1488}, route{1500, 1500, "xfrm"}, true},
+		"xfrm interface":                {packetSizes{1500, 1488}, routes.Route{MTU: 1500, LinkMTU: 1500, LinkKind: "xfrm"}, true},
 	} {
 		assert.Equal(t, c.want, c.sizes.showIPsec(c.route), name)
 	}
@@ -46,7 +49,7 @@ func TestEitherEndDeclinesRDMAUnderIPsec(t *testing.T) {
 			adapter := newAdapter(t)
 			spawn := func(name string) process {
 				p := newProcess(t, HostConfig{SHM: newSHM(t), RDMA: adapter}).untimed()
-				p.underIPsec = func(*routeTable, *net.TCPConn) bool { return strings.Contains(protected, name) }
+				p.underIPsec = func(*routes.Table, *net.TCPConn) bool { return strings.Contains(protected, name) }
 				return p
 			}
 			p, ln, cfg := spawn("client"), spawn("server").listen(ListenConfig{}), patient
@@ -179,10 +182,10 @@ func TestRouteIsThatOfTheSocketsLink(t *testing.T) {
 		h.dial.Net.Control = onSocket(func(fd int) error { return unix.BindToDevice(fd, "wire") })
 		conn := h.near.dial(h.client, netip.AddrPortFrom(h.serverIP, 7000).String(), h.dial)
 		require.NoError(t, h.near.do(func() error {
-			routes := openRouteTable()
-			defer routes.close()
-			assert.False(t, routes.underIPsec(conn.(*net.TCPConn)))
-			return nil
+			table, err := routes.Open()
+			defer table.Close()
+			assert.False(t, underIPsec(table, conn.(*net.TCPConn)))
+			return err
 		}))
 	})
 }
@@ -213,10 +216,10 @@ func socketPolicy(ipv6 bool) func(string, string, syscall.RawConn) error {
 	if ipv6 {
 		level, option, af = unix.IPPROTO_IPV6, unix.IPV6_XFRM_POLICY, unix.AF_INET6
 	}
-	native.PutUint16(policy[family:], af)
+	binary.NativeEndian.PutUint16(policy[family:], af)
 	copy(policy[limits:], strings.Repeat("\xff", 32))
 	policy[direction], policy[info+templateProto] = 1, unix.IPPROTO_ESP
-	native.PutUint16(policy[info+templateFamily:], af)
+	binary.NativeEndian.PutUint16(policy[info+templateFamily:], af)
 	copy(policy[info+algorithms:], strings.Repeat("\xff", 12))
 	return onSocket(func(fd int) error { return unix.SetsockoptString(fd, level, option, string(policy)) })
 }

@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -127,7 +128,7 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 			}
 		}
 		if len(l.streams) == 0 {
-			l.routes.close()
+			l.routes.Close()
 			return &kernelListener{h, l.cfg, tcp, l.unannounced}, nil
 		}
 		return l.start(), nil
@@ -147,6 +148,9 @@ func (l *listener) bindStreams(excluded exclusions) {
 }
 
 func (l *listener) bindStream(kind Kind) error {
+	if _, err := l.host.Stack(kind); err == nil && l.routes == nil {
+		l.routes, _ = routes.Open()
+	}
 	ln, err := l.host.bind(kind, addrPortOf(l.tcp.Addr()), servesIPv6Only(l.tcp), &l.cfg, func(req rsock.Request) (func(), error) {
 		return l.post(kind, req)
 	})

@@ -10,6 +10,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/leaf/acceptqueue"
 	"github.com/rsock-go/rnet/internal/leaf/bubble"
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -23,7 +24,8 @@ type listener struct {
 	tcp      *net.TCPListener
 	streams  map[Kind]*rsock.Listener
 	// routes is in the namespace of tcp, which a worker's thread may not be.
-	routes *routeTable
+	// It is opened before the first stream listener.
+	routes *routes.Table
 	// unannounced is why a connection that nobody announced is on TCP.
 	unannounced *Fallback
 
@@ -83,7 +85,6 @@ func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, ke
 		unannounced: new(Fallback),
 		board:       map[flow]*notice{},
 		arriving:    map[arrival]*notice{},
-		routes:      openRouteTable(),
 		queue:       acceptqueue.New[queuedConn](nw.name, tcp.Addr()),
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
@@ -161,7 +162,7 @@ func (l *listener) Close() error {
 	}
 	err = l.tcp.Close()
 	l.workers.Wait()
-	l.routes.close()
+	l.routes.Close()
 	for _, conn := range unaccepted {
 		reset(conn)
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -67,9 +68,9 @@ func (d *dialer) offer(ctx context.Context, addr *net.TCPAddr) (attempt, error) 
 		return nil, err
 	}
 	if o.stream != nil && o.kind == RDMA {
-		routes := openRouteTable()
-		defer routes.close()
-		o.protected = d.host.underIPsec(routes, o.tcp)
+		table, _ := routes.Open()
+		defer table.Close()
+		o.protected = d.host.underIPsec(table, o.tcp)
 	}
 	return o, nil
 }
@@ -206,7 +207,7 @@ func (o *offer) claimSource(kind Kind) (netip.AddrPort, error) {
 	if kind == SHM && !isLocal(o.dst) {
 		return netip.AddrPort{}, errRemote
 	}
-	ip, err := routeSource(o.dst)
+	ip, err := routes.Source(o.dst)
 	chosen := addrPortOf(o.local)
 	if !isWildcard(o.local) {
 		ip = chosen.Addr()

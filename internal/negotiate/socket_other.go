@@ -5,8 +5,9 @@ package negotiate
 import (
 	"errors"
 	"net"
-	"net/netip"
 	"syscall"
+
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
 // Only Linux has a transport to switch to, so nothing is ever announced here.
@@ -37,12 +38,4 @@ func watchControl(_ syscall.RawConn, run func() error) (pinned, err error) { ret
 
 func outlastProof(*net.TCPConn, [markerSize]byte) {}
 
-type routeTable struct{}
-
-func openRouteTable() *routeTable { return nil }
-
-func (*routeTable) close() {}
-
-func (*routeTable) isLocal(addr netip.AddrPort) bool { return isLocal(addr) }
-
-func (*routeTable) underIPsec(*net.TCPConn) bool { return false }
+func underIPsec(*routes.Table, *net.TCPConn) bool { return false }

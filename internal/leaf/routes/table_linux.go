@@ -1,10 +1,11 @@
-package negotiate
+package routes
 
 import (
 	"bytes"
 	"encoding/binary"
 	"errors"
 	"net/netip"
+	"os"
 	"sync"
 	"syscall"
 
@@ -13,22 +14,28 @@ import (
 
 var native = binary.NativeEndian
 
-// A routeTable answers for the network namespace in which it was opened, on
+// A Table answers for the network namespace in which it was opened, on
 // whichever thread it is asked.
-type routeTable struct {
+type Table struct {
 	mu sync.Mutex
 	fd int // negative where netlink is not allowed, and once closed
 }
 
-func openRouteTable() *routeTable {
+// Open always returns a table, which knows nothing if the process may not use
+// netlink. Only the lack of a descriptor is reported too.
+func Open() (*Table, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_ROUTE)
 	if err != nil {
 		fd = -1
 	}
-	return &routeTable{fd: fd}
+	return &Table{fd: fd}, onlyShortage(os.NewSyscallError("socket", err))
 }
 
-func (t *routeTable) close() {
+// Close may be called twice, and on nil.
+func (t *Table) Close() {
+	if t == nil {
+		return
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.fd >= 0 {
@@ -39,7 +46,7 @@ func (t *routeTable) close() {
 
 // ask returns the body of the one reply, which the kernel has queued by the
 // time that the request is written.
-func (t *routeTable) ask(kind uint16, body []byte) ([]byte, error) {
+func (t *Table) ask(kind uint16, body []byte) ([]byte, error) {
 	request := append(make([]byte, unix.SizeofNlMsghdr), body...)
 	native.PutUint32(request, uint32(len(request)))
 	native.PutUint16(request[4:], kind)
@@ -101,29 +108,30 @@ func routeRequest(to netip.Addr) []byte {
 	return appendAttribute(request, unix.RTA_DST, to.AsSlice())
 }
 
-// isLocal reports whether the table's namespace has the address.
-func (t *routeTable) isLocal(addr netip.AddrPort) bool {
-	ip := canonical(addr).Addr()
-	if ip.IsLoopback() {
-		return true
+// IsLocal reports whether the table's namespace has ip, if the kernel will say.
+// link is that of a link-local address.
+func (t *Table) IsLocal(ip netip.Addr, link uint32) (local, known bool) {
+	if local, obvious := obviouslyLocal(ip); obvious {
+		return local, true
+	}
+	request := routeRequest(ip)
+	if ip.Is6() && ip.IsLinkLocalUnicast() {
+		request = appendAttribute(request, unix.RTA_OIF, native.AppendUint32(nil, link))
 	}
 	const routeType = 7 // its place in struct rtmsg
-	reply, err := t.ask(unix.RTM_GETROUTE, routeRequest(ip))
-	if errors.Is(err, errors.ErrUnsupported) {
-		return isLocal(addr)
-	}
-	return err == nil && reply[routeType] == unix.RTN_LOCAL
+	reply, err := t.ask(unix.RTM_GETROUTE, request)
+	return err == nil && reply[routeType] == unix.RTN_LOCAL, !errors.Is(err, errors.ErrUnsupported)
 }
 
-// A route is the way of a connection's packets as it would be without IPsec.
+// A Route is the way of a connection's packets as it would be without IPsec.
 // It is zero where the kernel does not say.
-type route struct {
-	mtu, linkMTU int
-	linkKind     string
+type Route struct {
+	MTU, LinkMTU int
+	LinkKind     string
 }
 
-// lookup takes the link or VRF that the connection is tied to, or zero.
-func (t *routeTable) lookup(from, to netip.AddrPort, tiedTo uint32) route {
+// Lookup takes the link or VRF that the connection is tied to, or zero.
+func (t *Table) Lookup(from, to netip.AddrPort, tiedTo uint32) Route {
 	request := appendAttribute(routeRequest(to.Addr()), unix.RTA_SRC, from.Addr().AsSlice())
 	request[2] = byte(from.Addr().BitLen())
 	request = appendAttribute(request, unix.RTA_OIF, native.AppendUint32(nil, tiedTo))
@@ -132,7 +140,7 @@ func (t *routeTable) lookup(from, to netip.AddrPort, tiedTo uint32) route {
 	request = appendAttribute(request, unix.RTA_DPORT, binary.BigEndian.AppendUint16(nil, to.Port()))
 	found, err := t.ask(unix.RTM_GETROUTE, request)
 	if err != nil {
-		return route{}
+		return Route{}
 	}
 	found = found[unix.SizeofRtMsg:]
 
@@ -141,20 +149,20 @@ func (t *routeTable) lookup(from, to netip.AddrPort, tiedTo uint32) route {
 	copy(request[4:8], attribute(found, unix.RTA_OIF))
 	link, err := t.ask(unix.RTM_GETLINK, appendAttribute(request, unix.IFLA_EXT_MASK, native.AppendUint32(nil, skipStatistics)))
 	if err != nil {
-		return route{}
+		return Route{}
 	}
 	link = link[unix.SizeofIfInfomsg:]
 
-	r := route{
-		mtu:      word(attribute(found, unix.RTA_METRICS, unix.RTAX_MTU), 0),
-		linkMTU:  word(attribute(link, unix.IFLA_MTU), 0),
-		linkKind: string(bytes.TrimRight(attribute(link, unix.IFLA_LINKINFO, unix.IFLA_INFO_KIND), "\x00")),
+	r := Route{
+		MTU:      word(attribute(found, unix.RTA_METRICS, unix.RTAX_MTU), 0),
+		LinkMTU:  word(attribute(link, unix.IFLA_MTU), 0),
+		LinkKind: string(bytes.TrimRight(attribute(link, unix.IFLA_LINKINFO, unix.IFLA_INFO_KIND), "\x00")),
 	}
 	if mtu := word(attribute(link, unix.IFLA_AF_SPEC, unix.AF_INET6, unix.IFLA_INET6_CONF), ipv6MTU); mtu > 0 && to.Addr().Is6() {
-		r.linkMTU = mtu
+		r.LinkMTU = mtu
 	}
-	if r.mtu == 0 {
-		r.mtu = r.linkMTU
+	if r.MTU == 0 {
+		r.MTU = r.LinkMTU
 	}
 	return r
 }
