@@ -94,7 +94,11 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 // DialContext connects to address on the named network. The context covers the
 // dial and not the connection. Errors are *net.OpError.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	return negotiate.Dial(ctx, network, address, negotiate.DialConfig{
+	return negotiate.Dial(ctx, network, address, d.config())
+}
+
+func (d *Dialer) config() negotiate.DialConfig {
+	return negotiate.DialConfig{
 		Options: sharedFields{
 			d.KeepAlive, d.KeepAliveConfig, d.Transports, d.Device, d.Port, d.TrafficClass,
 			d.ReadBuffer, d.WriteBuffer, d.SpinTime, d.AckTimeout, d.FabricAddr,
@@ -112,5 +116,5 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 		},
 		PreferSubnet:       d.PreferSubnet,
 		NegotiationTimeout: d.NegotiationTimeout,
-	})
+	}
 }

@@ -73,15 +73,19 @@ func Listen(network, address string) (net.Listener, error) {
 // Listen listens at address on the named network. The context covers name
 // resolution and not the listener. Errors are *net.OpError.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
+	return negotiate.Listen(ctx, network, address, lc.config())
+}
+
+func (lc *ListenConfig) config() negotiate.ListenConfig {
 	options := sharedFields{
 		lc.KeepAlive, lc.KeepAliveConfig, lc.Transports, lc.Device, lc.Port, lc.TrafficClass,
 		lc.ReadBuffer, lc.WriteBuffer, lc.SpinTime, lc.AckTimeout, lc.FabricAddr,
 	}.options()
 	options.Stream.HandshakeTimeout = lc.HandshakeTimeout
-	return negotiate.Listen(ctx, network, address, negotiate.ListenConfig{
+	return negotiate.ListenConfig{
 		Options: options,
 		Net:     net.ListenConfig{Control: lc.Control, KeepAlive: lc.KeepAlive, KeepAliveConfig: lc.KeepAliveConfig},
 		Backlog: lc.Backlog,
 		Admit:   lc.Admit,
-	})
+	}
 }

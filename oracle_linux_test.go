@@ -21,7 +21,7 @@ import (
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/ibv/shm"
-	"github.com/rsock-go/rnet/internal/negotiate"
+	"github.com/rsock-go/rnet/internal/test/testhost"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -32,13 +32,9 @@ func onEachNetwork(t *testing.T, body func(t *testing.T, ctx context.Context, ne
 		t.Run(network, func(t *testing.T) {
 			provider, err := shm.New(shm.Config{})
 			require.NoError(t, err)
-			host := negotiate.NewHost(negotiate.HostConfig{
-				SHM:   provider,
-				RDMA:  ibvtest.NewFabric(t, ibvtest.Config{}).Host(netip.MustParseAddr("192.0.2.1")),
-				Stack: rsock.StackConfig{MemoryLimit: 256 << 20},
-			})
-			closing(t, host, nil)
-			body(t, negotiate.WithHost(t.Context(), host), network)
+			adapter := ibvtest.NewFabric(t, ibvtest.Config{}).Host(netip.MustParseAddr("192.0.2.1"))
+			t.Cleanup(testhost.Use(provider, adapter, rsock.StackConfig{MemoryLimit: 256 << 20}))
+			body(t, t.Context(), network)
 		})
 	}
 }

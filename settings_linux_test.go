@@ -129,20 +129,20 @@ func (p *pathRecorder) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv
 	return p.Provider.Resolve(ctx, dst, opts)
 }
 
-// onAdapter returns a context in which network rdma is the simulated provider.
-func onAdapter(t *testing.T, provider ibv.Provider) context.Context {
+// onAdapter returns a host on which network rdma is the simulated provider.
+func onAdapter(t *testing.T, provider ibv.Provider) *negotiate.Host {
 	host := negotiate.NewHost(negotiate.HostConfig{RDMA: provider, Stack: rsock.StackConfig{MemoryLimit: 8 << 20}})
-	return negotiate.WithHost(t.Context(), closing(t, host, nil))
+	return closing(t, host, nil)
 }
 
 var simulatedServer = netip.MustParseAddrPort("192.0.2.1:7000")
 
 func TestAckTimeoutReachesTheAdapter(t *testing.T) {
 	adapter := &pathRecorder{Provider: ibvtest.NewFabric(t, ibvtest.Config{RetryTimeout: patience}).Host(simulatedServer.Addr())}
-	ctx := onAdapter(t, adapter)
-	ln, err := (&rnet.ListenConfig{AckTimeout: 70 * time.Millisecond}).Listen(ctx, "rdma", simulatedServer.String())
+	host := onAdapter(t, adapter)
+	ln, err := rnet.ListenOn(host, rnet.ListenConfig{AckTimeout: 70 * time.Millisecond}, "rdma", simulatedServer.String())
 	closing(t, ln, err)
-	conn, err := (&rnet.Dialer{AckTimeout: 30 * time.Millisecond}).DialContext(ctx, "rdma", simulatedServer.String())
+	conn, err := rnet.DialOn(host, rnet.Dialer{AckTimeout: 30 * time.Millisecond}, "rdma", simulatedServer.String())
 	closing(t, conn, err)
 	assert.Equal(t, 70*time.Millisecond, adapter.listened.AckTimeout)
 	assert.Equal(t, 30*time.Millisecond, adapter.dialed.AckTimeout)
@@ -154,10 +154,10 @@ func TestHandshakeTimeoutFreesTheBacklog(t *testing.T) {
 		stalled := fabric.Host(simulatedServer.Addr().Next())
 		server := onAdapter(t, fabric.Host(simulatedServer.Addr()))
 		lc := rnet.ListenConfig{Backlog: 1, HandshakeTimeout: 3 * time.Second, SpinTime: -1}
-		ln, err := lc.Listen(server, "rdma", simulatedServer.String())
+		ln, err := rnet.ListenOn(server, lc, "rdma", simulatedServer.String())
 		closing(t, ln, err)
-		dial := func(ctx context.Context) error {
-			conn, err := (&rnet.Dialer{SpinTime: -1}).DialContext(ctx, "rdma", simulatedServer.String())
+		dial := func(host *negotiate.Host) error {
+			conn, err := rnet.DialOn(host, rnet.Dialer{SpinTime: -1}, "rdma", simulatedServer.String())
 			if err == nil {
 				_ = conn.Close()
 			}
@@ -165,8 +165,8 @@ func TestHandshakeTimeoutFreesTheBacklog(t *testing.T) {
 		}
 
 		stalled.Pause()
-		ctx, ended := onAdapter(t, stalled), make(chan struct{})
-		go func() { _ = dial(ctx); close(ended) }()
+		client, ended := onAdapter(t, stalled), make(chan struct{})
+		go func() { _ = dial(client); close(ended) }()
 		time.Sleep(2 * time.Second)
 		assert.ErrorIs(t, dial(server), syscall.ECONNREFUSED)
 		time.Sleep(2 * time.Second)

@@ -2,13 +2,11 @@ package negotiate
 
 import (
 	"cmp"
-	"context"
 	"net"
 	"sync"
 	"sync/atomic"
 
 	"github.com/rsock-go/rnet/internal/leaf/bubble"
-	"github.com/rsock-go/rnet/rsock"
 )
 
 // The process's host cannot serve a testing/synctest bubble: its goroutines
@@ -30,11 +28,11 @@ type placement struct {
 	lease *lease
 }
 
-// place picks the host for a call, and fits stream to it.
-func place(ctx context.Context, nw network, excluded exclusions, stream *rsock.Config) (placement, error) {
-	stream.Path.AvoidTCPPorts = nw.kind == TCP
-	if h, ok := ctx.Value(hostKey{}).(*Host); ok {
-		return placement{host: h, excluded: excluded}, nil
+// place picks the host for a call, and fits o.Stream to it.
+func (o *Options) place(nw network, excluded exclusions) (placement, error) {
+	o.Stream.Path.AvoidTCPPorts = nw.kind == TCP
+	if o.Host != nil {
+		return placement{host: o.Host, excluded: excluded}, nil
 	}
 	p := placement{host: Default(), excluded: excluded}
 	switch {
@@ -47,7 +45,7 @@ func place(ctx context.Context, nw network, excluded exclusions, stream *rsock.C
 		return p, errBubbleRDMA
 	}
 	p.excluded[RDMA] = errBubbleRDMA
-	stream.SpinTime, stream.ReadBuffer = -1, cmp.Or(stream.ReadBuffer, bubbleWindow)
+	o.Stream.SpinTime, o.Stream.ReadBuffer = -1, cmp.Or(o.Stream.ReadBuffer, bubbleWindow)
 	p.host = processEnvironment().newHost()
 	p.lease = &lease{host: p.host}
 	return p, nil

@@ -17,7 +17,7 @@ import (
 func TestControlThatRefusesKeepsEveryTransportFromTheServer(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
 		var contacts atomic.Int32
-		ln, err := Listen(spawn().ctx, "tcp", anyLoopbackPort, ListenConfig{Admit: func(netip.AddrPort) bool {
+		ln, err := spawn().Listen("tcp", anyLoopbackPort, ListenConfig{Admit: func(netip.AddrPort) bool {
 			contacts.Add(1)
 			return true
 		}})
@@ -32,13 +32,13 @@ func TestControlThatRefusesKeepsEveryTransportFromTheServer(t *testing.T) {
 			return plain.Net.Control(network, address, raw)
 		}
 		for _, cfg := range []DialConfig{plain, withContext} {
-			_, err = Dial(p.ctx, "tcp", ln.Addr().String(), cfg)
+			_, err = p.Dial("tcp", ln.Addr().String(), cfg)
 			require.EqualError(t, err, fmt.Sprintf("dial tcp %v: %v", ln.Addr(), verdict))
 		}
 		require.Zero(t, contacts.Load())
 
 		verdict, seen = nil, nil
-		conn, err := Dial(p.ctx, "tcp", ln.Addr().String(), plain)
+		conn, err := p.Dial("tcp", ln.Addr().String(), plain)
 		requireKind(t, kind, closing(t, conn, err))
 		requireExactStreams(t, conn, accept(t, ln))
 		assert.Equal(t, []string{"tcp4 " + ln.Addr().String()}, seen)
@@ -58,11 +58,11 @@ func TestControlSeesTheAddressesThatNetShowsIt(t *testing.T) {
 		want := seen
 		require.NotEmpty(t, want)
 		seen = nil
-		_, _ = Dial(p.ctx, "tcp", address, DialConfig{Net: d})
+		_, _ = p.Dial("tcp", address, DialConfig{Net: d})
 		assert.Equal(t, want, seen)
 
 		seen = nil
-		_, _ = Dial(p.ctx, "shm", address, DialConfig{Net: d})
+		_, _ = p.Dial("shm", address, DialConfig{Net: d})
 		assert.Empty(t, seen, "there is no socket")
 	}
 }
@@ -98,7 +98,7 @@ func TestOptionsThatSteerOrStallStayOnTCP(t *testing.T) {
 				lc.Net.SetMultipathTCP(false) // which cannot be signed
 			}
 			ln := p.listen(lc)
-			client, err := background(t, func() (net.Conn, error) { return Dial(p.ctx, "tcp", ln.Addr().String(), cfg) })()
+			client, err := background(t, func() (net.Conn, error) { return p.Dial("tcp", ln.Addr().String(), cfg) })()
 			requireKind(t, TCP, closing(t, client, err))
 			sayAndCloseWrite(t, client, "request")
 			server := accept(t, ln)
@@ -141,7 +141,7 @@ func TestListenerThatControlKeepsToIPv6TakesNoOfferForIPv4(t *testing.T) {
 	p := newProcess(t, HostConfig{SHM: newSHM(t)})
 	var lc ListenConfig
 	lc.Net.Control = setOption(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1)
-	ours, err := Listen(p.ctx, "tcp", ":7000", lc)
+	ours, err := p.Listen("tcp", ":7000", lc)
 	closing(t, ours, err)
 	plain, err := net.Listen("tcp4", "127.0.0.1:7000")
 	closing(t, plain, err)

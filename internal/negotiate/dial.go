@@ -80,7 +80,7 @@ func (d *dialer) plan(ctx context.Context, address string) ([]*net.TCPAddr, erro
 	if err != nil {
 		return nil, err
 	}
-	if d.placement, err = place(ctx, d.network, excluded, &d.Stream); err != nil {
+	if d.placement, err = d.place(d.network, excluded); err != nil {
 		return nil, err
 	}
 	return d.candidates(ctx, address)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/rdmacore"
@@ -53,8 +54,17 @@ func (env *environment) newHost() *Host {
 
 var (
 	processEnvironment = sync.OnceValue(readEnvironment)
-	processHost        = sync.OnceValue(func() *Host { return processEnvironment().newHost() })
+	processHost        atomic.Pointer[Host]
 )
 
 // Default returns the process's host.
-func Default() *Host { return processHost() }
+func Default() *Host {
+	if processHost.Load() == nil {
+		processHost.CompareAndSwap(nil, processEnvironment().newHost())
+	}
+	return processHost.Load()
+}
+
+// SetDefault replaces the process's host, for the tests of programs that reach
+// this package only through rnet.
+func SetDefault(h *Host) { processHost.Store(h) }

@@ -1,7 +1,6 @@
 package negotiate
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -37,8 +36,7 @@ type HostConfig struct {
 	Stack rsock.StackConfig
 }
 
-// NewHost returns a host on the given providers, for tests to put in a context
-// with [WithHost].
+// NewHost returns a host on the given providers.
 func NewHost(cfg HostConfig) *Host {
 	given := func(p ibv.Provider) opener {
 		return func() (ibv.Provider, error) {
@@ -62,14 +60,6 @@ func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 		h.stacks[kind].cfg.Network = kind.String()
 	}
 	return h
-}
-
-type hostKey struct{}
-
-// WithHost makes the dials and listens that are given the returned context,
-// package rnet's included, use h in place of the process's host.
-func WithHost(ctx context.Context, h *Host) context.Context {
-	return context.WithValue(ctx, hostKey{}, h)
 }
 
 // Stack returns the stack of SHM or RDMA, and makes it on first use.

@@ -329,7 +329,7 @@ func TestOffersAndDirectDialsDoNotMix(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
 		client, server := spawn(), spawn()
 		negotiating := server.listen(ListenConfig{})
-		_, err := Dial(client.ctx, kind.String(), negotiating.Addr().String(), patient)
+		_, err := client.Dial(kind.String(), negotiating.Addr().String(), patient)
 		require.ErrorIs(t, err, syscall.ECONNREFUSED, "it would get past the packet filter")
 		require.ErrorIs(t, err, wire.RefusedNoOffer)
 
@@ -338,7 +338,7 @@ func TestOffersAndDirectDialsDoNotMix(t *testing.T) {
 		_, err = client.stack(kind).Dial(client.ctx, addrPortOf(negotiating.Addr()), rsock.DialConfig{Tag: future[:20]})
 		require.ErrorIs(t, err, wire.RefusedOfferVersion)
 
-		direct, err := Listen(server.ctx, kind.String(), anyLoopbackPort, ListenConfig{})
+		direct, err := server.Listen(kind.String(), anyLoopbackPort, ListenConfig{})
 		closing(t, direct, err)
 		_, err = client.announce(kind, addrPortOf(direct.Addr()), newSource(t, direct).announcement)
 		require.ErrorIs(t, err, wire.RefusedOffer)

@@ -64,7 +64,7 @@ func TestEitherEndDeclinesRDMAUnderIPsec(t *testing.T) {
 			requireExactStreams(t, client, server)
 
 			cfg.Transports = []Kind{RDMA}
-			_, err := Dial(p.ctx, "tcp", ln.Addr().String(), cfg)
+			_, err := p.Dial("tcp", ln.Addr().String(), cfg)
 			require.ErrorIs(t, err, errIPsec)
 		})
 	}

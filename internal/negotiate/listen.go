@@ -39,7 +39,7 @@ func Listen(ctx context.Context, networkName, address string, cfg ListenConfig) 
 	if err != nil {
 		return nil, listenError(nw, nil, err)
 	}
-	at, err := place(ctx, nw, excluded, &cfg.Stream)
+	at, err := cfg.place(nw, excluded)
 	if err != nil {
 		return nil, listenError(nw, nil, err)
 	}

@@ -40,7 +40,7 @@ func TestConcurrentDialsAreEachAcceptedOnce(t *testing.T) {
 		p, ln := spawn(), spawn().listen(ListenConfig{})
 		var dials []func() (net.Conn, error)
 		for range 32 {
-			dials = append(dials, background(t, func() (net.Conn, error) { return Dial(p.ctx, "tcp", ln.Addr().String(), patient) }))
+			dials = append(dials, background(t, func() (net.Conn, error) { return p.Dial("tcp", ln.Addr().String(), patient) }))
 		}
 		servers := map[string]net.Conn{}
 		for range dials {
@@ -158,7 +158,7 @@ func TestOfferWhoseDialerLeavesAmidTheHandshakeLeavesTheBoard(t *testing.T) {
 			<-left
 			return true
 		}}))
-		_, err := Dial(ctx, "tcp", l.Addr().String(), patient)
+		_, err := Dial(ctx, "tcp", l.Addr().String(), DialConfig{Options: Options{Host: client.Host}, NegotiationTimeout: patience})
 		close(left)
 		require.ErrorIs(t, err, context.Canceled)
 		// The backlog's one place is free again once an offer is taken.
@@ -279,11 +279,11 @@ func TestAdmit(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
 		client, server := spawn(), spawn()
 		for _, name := range []string{"tcp", kind.String()} {
-			ln, err := Listen(server.ctx, name, anyLoopbackPort, cfg)
+			ln, err := server.Listen(name, anyLoopbackPort, cfg)
 			closing(t, ln, err)
 			accepted := background(t, ln.Accept)
 
-			conn, err := Dial(client.ctx, name, ln.Addr().String(), patient)
+			conn, err := client.Dial(name, ln.Addr().String(), patient)
 			if name != "tcp" {
 				require.ErrorIs(t, err, syscall.ECONNREFUSED)
 				require.ErrorContains(t, err, "does not admit")
@@ -292,7 +292,7 @@ func TestAdmit(t *testing.T) {
 				requireReset(t, conn)
 			}
 
-			conn, err = Dial(client.ctx, name, ln.Addr().String(), fromAllowed)
+			conn, err = client.Dial(name, ln.Addr().String(), fromAllowed)
 			requireKind(t, kind, closing(t, conn, err))
 			peer, err := accepted()
 			requireExactStreams(t, conn, closing(t, peer, err))
@@ -305,7 +305,7 @@ func TestForbiddingTCP(t *testing.T) {
 		only := patient
 		only.Transports = []Kind{kind}
 		p, plain := spawn(), listenPlain(t)
-		_, err := Dial(p.ctx, "tcp", plain.Addr().String(), only)
+		_, err := p.Dial("tcp", plain.Addr().String(), only)
 		require.ErrorIs(t, err, syscall.ECONNREFUSED)
 		require.ErrorContains(t, err, "tcp: excluded by the Transports option")
 		requireNothingQueued(t, plain)

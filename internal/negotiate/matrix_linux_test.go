@@ -144,10 +144,10 @@ func TestFabricAddr(t *testing.T) {
 		requireReason(t, c.client.dial(ln, cfg), ReasonUnanswered)
 	})
 	t.Run("network rdma", func(t *testing.T) {
-		ln, err := Listen(c.server.ctx, "rdma", anyLoopbackPort, c.listen)
+		ln, err := c.server.Listen("rdma", anyLoopbackPort, c.listen)
 		closing(t, ln, err)
 		address := fmt.Sprint(serverHost+":", addrPortOf(ln.Addr()).Port())
-		conn, err := Dial(c.client.ctx, "rdma", address, DialConfig{Options: c.dial.Options})
+		conn, err := c.client.Dial("rdma", address, DialConfig{Options: c.dial.Options})
 		requireExactStreams(t, closing(t, conn, err), accept(t, ln))
 	})
 }
@@ -238,13 +238,13 @@ func TestFailedBindsAndFallbacksAreLogged(t *testing.T) {
 	assert.Equal(t, 2, strings.Count(log.String(), `level=WARN msg="listener does not serve a transport"`))
 	assert.Equal(t, 1, strings.Count(log.String(), `msg="connection stays on kernel TCP"`))
 
-	_, err := Listen(p.ctx, "tcp", anyLoopbackPort, ListenConfig{Options: Options{Transports: []Kind{RDMA}}})
+	_, err := p.Listen("tcp", anyLoopbackPort, ListenConfig{Options: Options{Transports: []Kind{RDMA}}})
 	assert.ErrorIs(t, err, syscall.EADDRINUSE, "with no transport left")
 }
 
 func TestFallbackReasonGoesWithItsConnection(t *testing.T) {
 	p, ln := newProcess(t, HostConfig{}), listenPlain(t)
-	conn, err := Dial(p.ctx, "tcp", ln.Addr().String(), patient)
+	conn, err := p.Dial("tcp", ln.Addr().String(), patient)
 	require.NoError(t, err)
 	require.NoError(t, conn.Close())
 	requireReason(t, conn, ReasonUnavailable)

@@ -110,7 +110,7 @@ func TestNameWithSeveralAddresses(t *testing.T) {
 				}
 				return refuse(ctx)
 			}
-			conn, err := Dial(p.ctx, "tcp", fmt.Sprint("node.test.:", addrPortOf(ln.Addr()).Port()), cfg)
+			conn, err := p.Dial("tcp", fmt.Sprint("node.test.:", addrPortOf(ln.Addr()).Port()), cfg)
 			requireKind(t, RDMA, closing(t, conn, err))
 			requireExactStreams(t, conn, accept(t, ln))
 			requireNothingQueued(t, ln)

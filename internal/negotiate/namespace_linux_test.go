@@ -111,7 +111,7 @@ func (n *namespace) join(other *namespace, link string) {
 func (n *namespace) listen(p process, address string, cfg ListenConfig) (ln net.Listener) {
 	n.t.Helper()
 	err := n.do(func() (err error) {
-		ln, err = Listen(p.ctx, "tcp", address, cfg)
+		ln, err = p.Listen("tcp", address, cfg)
 		return err
 	})
 	return closing(n.t, ln, err)
@@ -120,7 +120,7 @@ func (n *namespace) listen(p process, address string, cfg ListenConfig) (ln net.
 func (n *namespace) dial(p process, address string, cfg DialConfig) (conn net.Conn) {
 	n.t.Helper()
 	err := n.do(func() (err error) {
-		conn, err = Dial(p.ctx, "tcp", address, cfg)
+		conn, err = p.Dial("tcp", address, cfg)
 		return err
 	})
 	return closing(n.t, conn, err)
@@ -167,13 +167,13 @@ func TestWildcardLeadsWhereTheKernelTakesIt(t *testing.T) {
 		return
 	}
 	p := newProcess(t, HostConfig{SHM: newSHM(t)})
-	ln, err := Listen(p.ctx, "tcp", ":7000", ListenConfig{})
+	ln, err := p.Listen("tcp", ":7000", ListenConfig{})
 	closing(t, ln, err)
 	for _, address := range []string{":7000", "0.0.0.0:7000", "[::]:7000"} {
 		for _, local := range []string{"", "0.0.0.0", "::", "127.0.0.5", "::1"} {
 			cfg := patient
 			cfg.Net.LocalAddr = &net.TCPAddr{IP: net.ParseIP(local)}
-			conn, err := Dial(p.ctx, "tcp", address, cfg)
+			conn, err := p.Dial("tcp", address, cfg)
 			closing(t, conn, err)
 			assert.Equal(t, SHM, KindOf(conn), "to %s from %s: %v", address, local, FallbackOf(conn))
 		}

@@ -20,6 +20,9 @@ const (
 // Options are what dialing and listening share. Errors name the fields as
 // package rnet spells them.
 type Options struct {
+	// Host has the transports. Nil means [Default], or in a synctest bubble what
+	// can stand in for it.
+	Host *Host
 	// Transports lists those allowed. Empty allows all.
 	Transports []Kind
 	// Stream tunes connections over shm and RDMA.

@@ -37,7 +37,7 @@ func TestChild(t *testing.T) {
 		if role == "hasty-server" {
 			p.noticeLifetime, p.streamGrace = 4*brief, brief
 		}
-		ln, err := Listen(p.ctx, "tcp", address, ListenConfig{})
+		ln, err := p.Listen("tcp", address, ListenConfig{})
 		require.NoError(t, err)
 		fmt.Println(ln.Addr())
 		for {
@@ -54,7 +54,7 @@ func TestChild(t *testing.T) {
 		for range 4 {
 			go func() {
 				for {
-					if conn, err := Dial(p.ctx, "tcp", address, patient); err == nil {
+					if conn, err := p.Dial("tcp", address, patient); err == nil {
 						reset(conn.(lingerer))
 						begun()
 					}
@@ -193,7 +193,7 @@ func TestEveryMessageOutlastsAStoppedServer(t *testing.T) {
 		clients.Go(func() {
 			for i := range 40 {
 				message := fmt.Sprint(client, "/", i)
-				conn, err := Dial(p.ctx, "tcp", address, DialConfig{NegotiationTimeout: brief})
+				conn, err := p.Dial("tcp", address, DialConfig{NegotiationTimeout: brief})
 				if !assert.NoError(t, err) {
 					return
 				}
@@ -217,7 +217,7 @@ func TestNextDialAfterImpatientOnesSwitches(t *testing.T) {
 		p, ln := spawn(), spawn().untimed().listen(ListenConfig{})
 		for limit := 10 * time.Microsecond; limit < 5*time.Millisecond; limit += limit / 4 {
 			for _, cfg := range []DialConfig{{NegotiationTimeout: limit}, {Net: net.Dialer{Timeout: limit}}} {
-				if conn, err := Dial(p.ctx, "tcp", ln.Addr().String(), cfg); err == nil {
+				if conn, err := p.Dial("tcp", ln.Addr().String(), cfg); err == nil {
 					reset(conn.(lingerer))
 				}
 				p.freezeMemory()

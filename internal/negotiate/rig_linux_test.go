@@ -51,7 +51,17 @@ func newProcess(t *testing.T, cfg HostConfig) process {
 	}
 	h := NewHost(cfg)
 	t.Cleanup(func() { assert.NoError(t, h.Close()) })
-	return process{h, t, WithHost(t.Context(), h)}
+	return process{h, t, t.Context()}
+}
+
+func (p process) Dial(network, address string, cfg DialConfig) (net.Conn, error) {
+	cfg.Host = p.Host
+	return Dial(p.ctx, network, address, cfg)
+}
+
+func (p process) Listen(network, address string, cfg ListenConfig) (net.Listener, error) {
+	cfg.Host = p.Host
+	return Listen(p.ctx, network, address, cfg)
 }
 
 func newSHM(t *testing.T) ibv.Provider {
@@ -91,7 +101,7 @@ func closing[C io.Closer](t *testing.T, c C, err error) C {
 
 func (p process) listen(cfg ListenConfig) net.Listener {
 	p.t.Helper()
-	ln, err := Listen(p.ctx, "tcp", anyLoopbackPort, cfg)
+	ln, err := p.Listen("tcp", anyLoopbackPort, cfg)
 	return closing(p.t, ln, err)
 }
 
@@ -144,7 +154,7 @@ func onSocket(set func(fd int) error) func(string, string, syscall.RawConn) erro
 
 func (p process) dial(ln net.Listener, cfg DialConfig) net.Conn {
 	p.t.Helper()
-	conn, err := Dial(p.ctx, "tcp", ln.Addr().String(), cfg)
+	conn, err := p.Dial("tcp", ln.Addr().String(), cfg)
 	return closing(p.t, conn, err)
 }
 

@@ -79,7 +79,7 @@ func TestSilentHostIsAskedOnceForAllItsPorts(t *testing.T) {
 			closed, err := reservePort(true)
 			require.NoError(t, err)
 			defer closed.release()
-			_, err = Dial(c.client.ctx, "tcp", netip.AddrPortFrom(netip.MustParseAddr(serverHost), closed.number).String(), c.dial)
+			_, err = c.client.Dial("tcp", netip.AddrPortFrom(netip.MustParseAddr(serverHost), closed.number).String(), c.dial)
 			require.ErrorIs(t, err, syscall.ECONNREFUSED)
 
 			client = c.client.dial(second, c.dial)
@@ -97,7 +97,7 @@ func TestDialsToASilentHostShareOneWaitAndLeaveOneRequest(t *testing.T) {
 	c.serverAdapter.Pause()
 	var dials []func() (net.Conn, error)
 	for range 8 {
-		dials = append(dials, background(t, func() (net.Conn, error) { return Dial(c.client.ctx, "tcp", ln.Addr().String(), c.dial) }))
+		dials = append(dials, background(t, func() (net.Conn, error) { return c.client.Dial("tcp", ln.Addr().String(), c.dial) }))
 	}
 	for _, dialed := range dials {
 		conn, err := dialed()
@@ -195,8 +195,8 @@ func TestNetworkTCPKeepsOffIWARP(t *testing.T) {
 	assert.Zero(t, adapter.Counters().TCPDials)
 	assert.Zero(t, adapter.Counters().TCPListens)
 
-	ln, err := Listen(p.ctx, "rdma", anyLoopbackPort, ListenConfig{})
+	ln, err := p.Listen("rdma", anyLoopbackPort, ListenConfig{})
 	closing(t, ln, err)
-	conn, err := Dial(p.ctx, "rdma", ln.Addr().String(), patient)
+	conn, err := p.Dial("rdma", ln.Addr().String(), patient)
 	requireKind(t, RDMA, closing(t, conn, err))
 }

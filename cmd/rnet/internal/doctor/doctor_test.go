@@ -19,8 +19,8 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
-	"github.com/rsock-go/rnet/internal/negotiate"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/testhost"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -74,9 +74,8 @@ func examineRig(t *testing.T, change func(*rig)) *Report {
 	if r.verbsErr == nil {
 		r.verbs = adapter
 	}
-	stacks := negotiate.NewHost(negotiate.HostConfig{RDMA: adapter, SHM: ibvtest.NewFabric(t, ibvtest.Config{RetryTimeout: time.Minute}).Host(ip)})
-	defer stacks.Close()
-	return r.examine(negotiate.WithHost(t.Context(), stacks))
+	defer testhost.Use(ibvtest.NewFabric(t, ibvtest.Config{RetryTimeout: time.Minute}).Host(ip), adapter, rsock.StackConfig{})()
+	return r.examine(t.Context())
 }
 
 func TestHealthyAdapter(t *testing.T) {
@@ -149,9 +148,8 @@ func TestDialEndsInAResetOnAnAdapter(t *testing.T) {
 	ip := netip.MustParseAddr("192.0.2.1")
 	for _, iwarp := range []bool{false, true} {
 		adapter := ibvtest.NewFabric(t, ibvtest.Config{IWARP: iwarp, RetryTimeout: time.Minute}).Host(ip)
-		stacks := negotiate.NewHost(negotiate.HostConfig{RDMA: adapter, Stack: rsock.StackConfig{MemoryLimit: 8 << 20}})
-		defer stacks.Close()
-		ctx, at := negotiate.WithHost(t.Context(), stacks), endpoint.Address{Network: "rdma", HostPort: "192.0.2.1:7000"}
+		defer testhost.Use(nil, adapter, rsock.StackConfig{MemoryLimit: 8 << 20})()
+		ctx, at := t.Context(), endpoint.Address{Network: "rdma", HostPort: "192.0.2.1:7000"}
 		ln, err := endpoint.Options{}.Listen(ctx, at)
 		require.NoError(t, err)
 		defer ln.Close()

@@ -12,8 +12,8 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/doctor"
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
-	"github.com/rsock-go/rnet/internal/negotiate"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
+	"github.com/rsock-go/rnet/internal/test/testhost"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -25,15 +25,14 @@ const memory = 8 << 20
 func runOn(t *testing.T, fabric ibvtest.Config) (*Report, map[string]Check) {
 	fabric.RetryTimeout = time.Minute // on a busy machine the default beats a peer's disconnect
 	adapter := ibvtest.NewFabric(t, fabric).Host(netip.MustParseAddr("192.0.2.1"))
-	host := negotiate.NewHost(negotiate.HostConfig{RDMA: adapter, Stack: rsock.StackConfig{MemoryLimit: memory}})
-	defer host.Close()
+	defer testhost.Use(nil, adapter, rsock.StackConfig{MemoryLimit: memory})()
 	noSRQ, err := rsock.NewStack(adapter, rsock.StackConfig{NoSRQ: true, MemoryLimit: memory})
 	require.NoError(t, err)
 	defer noSRQ.Close()
 
 	cfg := Config{Transport: rnet.RDMA, Host: new(doctor.Report), NoSRQ: noSRQ, Bytes: 1 << 20, Conns: 4, Duration: time.Millisecond}
 	byName := map[string]Check{}
-	return cfg.Alone(negotiate.WithHost(t.Context(), host), func(c Check) { byName[c.Name] = c }), byName
+	return cfg.Alone(t.Context(), func(c Check) { byName[c.Name] = c }), byName
 }
 
 func TestSoundAdapterPasses(t *testing.T) {
