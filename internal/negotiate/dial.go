@@ -24,14 +24,11 @@ type dialer struct {
 	local   *net.TCPAddr // Net.LocalAddr, or nil
 }
 
-// An attempt has reached one address, and may yet lose to another.
-type attempt interface {
-	// finish returns the connection, or releases everything and fails.
-	finish(ctx context.Context) (net.Conn, error)
-	abandon()
-}
-
 // Dial is net.Dialer.DialContext over every transport.
+//
+// Package net connects each address, but cannot be left to walk the list. It
+// takes no order for PreferSubnet, needs an IP socket where rdma and shm have
+// none, and runs both families off the caller's thread, so outside its namespace.
 func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net.Conn, error) {
 	if ctx == nil {
 		panic("nil context") // as package net does
@@ -40,15 +37,19 @@ func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net
 	if !ours {
 		return cfg.Net.DialContext(ctx, networkName, address)
 	}
-	if deadline := earliest(cfg.Net.Deadline, cfg.Net.Timeout); !deadline.IsZero() {
+	if !cfg.Net.Deadline.IsZero() {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline)
+		ctx, cancel = context.WithDeadline(ctx, cfg.Net.Deadline)
 		defer cancel()
 	}
-	cfg.Net.Deadline, cfg.Net.Timeout = time.Time{}, 0
+	if cfg.Net.Timeout != 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, cfg.Net.Timeout)
+		defer cancel()
+	}
 
 	d := &dialer{DialConfig: cfg, network: nw}
-	ctx, d.trace = takeConnectTrace(ctx)
+	ctx, d.trace = takeConnectTrace(ctx, nw.name)
 	addrs, err := d.plan(ctx, address)
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: nw.name, Err: err}
@@ -56,22 +57,11 @@ func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net
 	if d.lease != nil {
 		defer d.lease.hold()()
 	}
-	winner, err := d.race(ctx, addrs)
-	if err != nil {
-		return nil, err
-	}
-	conn, err := winner.finish(ctx)
+	conn, err := d.dial(ctx, addrs)
 	if err == nil && d.lease != nil {
 		conn = d.lease.conn(conn)
 	}
 	return conn, err
-}
-
-func earliest(deadline time.Time, timeout time.Duration) time.Time {
-	if end := time.Now().Add(timeout); timeout != 0 && (deadline.IsZero() || end.Before(deadline)) {
-		return end
-	}
-	return deadline
 }
 
 // plan checks the options, and returns the addresses to dial.
@@ -86,23 +76,35 @@ func (d *dialer) plan(ctx context.Context, address string) ([]*net.TCPAddr, erro
 	return d.candidates(ctx, address)
 }
 
+func (d *dialer) dial(ctx context.Context, addrs []*net.TCPAddr) (net.Conn, error) {
+	if d.network.kind != TCP {
+		// The winner of a race would often be known only after the server had accepted both.
+		return inTurn(ctx, d, addrs, d.direct)
+	}
+	winner, err := d.race(ctx, addrs)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := winner.finish(ctx)
+	d.trace.done(winner.addr, err)
+	return conn, err
+}
+
 func (d *dialer) opError(addr *net.TCPAddr, err error) error {
 	return &net.OpError{Op: "dial", Net: d.network.name, Source: d.Net.LocalAddr, Addr: addr, Err: err}
 }
 
 // race tries the first address's family, and after a head start the other one
 // beside it (RFC 6555). The first family's error is the one reported.
-func (d *dialer) race(ctx context.Context, addrs []*net.TCPAddr) (attempt, error) {
+func (d *dialer) race(ctx context.Context, addrs []*net.TCPAddr) (*offer, error) {
 	first, second := partition(addrs, func(addr *net.TCPAddr) bool { return isIPv4(addr) == isIPv4(addrs[0]) })
-	// On rdma and shm the winner would often be decided after the server has
-	// accepted both.
-	if len(second) == 0 || d.Net.FallbackDelay < 0 || d.network.kind != TCP {
-		return d.inTurn(ctx, addrs)
+	if len(second) == 0 || d.Net.FallbackDelay < 0 {
+		return inTurn(ctx, d, addrs, d.offer)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	var rival attempt
+	var rival *offer
 	firstFailed, rivalDone := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(rivalDone)
@@ -112,11 +114,11 @@ func (d *dialer) race(ctx context.Context, addrs []*net.TCPAddr) (attempt, error
 		case <-firstFailed:
 		case <-time.After(cmp.Or(d.Net.FallbackDelay, defaultFallbackDelay)):
 		}
-		if rival, _ = d.inTurn(ctx, second); rival != nil {
+		if rival, _ = inTurn(ctx, d, second, d.offer); rival != nil {
 			cancel()
 		}
 	}()
-	winner, err := d.inTurn(ctx, first)
+	winner, err := inTurn(ctx, d, first, d.offer)
 	if err == nil {
 		cancel()
 	} else {
@@ -130,41 +132,33 @@ func (d *dialer) race(ctx context.Context, addrs []*net.TCPAddr) (attempt, error
 		return rival, nil
 	}
 	rival.abandon()
+	d.trace.done(rival.addr, nil)
 	return winner, nil
 }
 
-// inTurn tries each address with its share of the time, and reports the first error.
-func (d *dialer) inTurn(ctx context.Context, addrs []*net.TCPAddr) (attempt, error) {
-	var firstErr error
+// inTurn tries each address with its share of the time, and reports the first
+// error. It leaves the trace of the address that it reaches open.
+func inTurn[T any](ctx context.Context, d *dialer, addrs []*net.TCPAddr, reach func(context.Context, *net.TCPAddr) (T, error)) (none T, firstErr error) {
 	for i, addr := range addrs {
 		if err := contextError(ctx); err != nil {
-			return nil, d.opError(addr, err)
+			return none, d.opError(addr, err)
 		}
-		reached, err := d.trace.around(d.network.name, addr, func() (attempt, error) {
-			reached, err := d.reach(ctx, addr, len(addrs)-i)
-			if err != nil {
-				return nil, d.opError(addr, err)
-			}
-			return reached, nil
-		})
+		share := ctx
+		if deadline, ok := ctx.Deadline(); ok && i < len(addrs)-1 {
+			var cancel context.CancelFunc
+			share, cancel = context.WithTimeout(ctx, max(time.Until(deadline)/time.Duration(len(addrs)-i), minAddressShare))
+			defer cancel()
+		}
+		d.trace.start(addr)
+		reached, err := reach(share, addr)
 		if err == nil {
 			return reached, nil
 		}
+		err = d.opError(addr, err)
+		d.trace.done(addr, err)
 		firstErr = cmp.Or(firstErr, err)
 	}
-	return nil, firstErr
-}
-
-func (d *dialer) reach(ctx context.Context, addr *net.TCPAddr, remaining int) (attempt, error) {
-	if deadline, ok := ctx.Deadline(); ok && remaining > 1 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, max(time.Until(deadline)/time.Duration(remaining), minAddressShare))
-		defer cancel()
-	}
-	if d.network.kind == TCP {
-		return d.offer(ctx, addr)
-	}
-	return d.direct(ctx, addr)
+	return none, firstErr
 }
 
 type controlFunc func(ctx context.Context, network, address string, raw syscall.RawConn) error
@@ -181,7 +175,7 @@ func (d *dialer) runControl(ctx context.Context, network, address string, raw sy
 // the program's Control. Its error is bare.
 func (d *dialer) dialKernel(ctx context.Context, addr, local *net.TCPAddr, hook controlFunc) (*net.TCPConn, error) {
 	kernel := d.Net
-	kernel.LocalAddr, kernel.FallbackDelay = nil, -1
+	kernel.LocalAddr, kernel.FallbackDelay, kernel.Timeout = nil, -1, 0 // ctx has the time limit
 	if local != nil {
 		kernel.LocalAddr = local
 	}

@@ -16,7 +16,7 @@ import (
 )
 
 // direct connects on the one transport that the network names.
-func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (attempt, error) {
+func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (net.Conn, error) {
 	if err := d.checkLocal(); err != nil {
 		return nil, err
 	}
@@ -33,14 +33,9 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (attempt, error)
 	if err != nil {
 		return nil, cmp.Or(contextError(ctx), asKernelError(d.network.kind, source, err))
 	}
-	return directAttempt{stream}, nil
+	d.trace.done(addr, nil)
+	return stream, nil
 }
-
-type directAttempt struct{ stream *rsock.Conn }
-
-func (a directAttempt) finish(context.Context) (net.Conn, error) { return a.stream, nil }
-
-func (a directAttempt) abandon() { reset(a.stream) }
 
 // listenDirect listens on the one transport that the network names.
 func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg ListenConfig) (timedListener, error) {

@@ -50,7 +50,7 @@ type offer struct {
 
 // offer announces a connection to addr on the best transport that takes the
 // announcement, and connects by TCP.
-func (d *dialer) offer(ctx context.Context, addr *net.TCPAddr) (attempt, error) {
+func (d *dialer) offer(ctx context.Context, addr *net.TCPAddr) (*offer, error) {
 	o := &offer{dialer: d, addr: addr, dst: d.target(addr)}
 	err := o.connect(ctx)
 	if o.connected != nil {

@@ -34,22 +34,23 @@ var traceKey = sync.OnceValue(func() (found any) {
 
 // A connectTrace holds the hooks around each address's dial. Either may be nil.
 type connectTrace struct {
-	start func(network, addr string)
-	done  func(network, addr string, err error)
+	network string
+	onStart func(network, addr string)
+	onDone  func(network, addr string, err error)
 }
 
 // takeConnectTrace moves those hooks out of ctx, so that they do not see the
 // sockets made on the dial's behalf. The hooks of name resolution stay.
-func takeConnectTrace(ctx context.Context) (context.Context, connectTrace) {
-	var taken connectTrace
+func takeConnectTrace(ctx context.Context, network string) (context.Context, connectTrace) {
+	taken := connectTrace{network: network}
 	hooks := reflect.Indirect(reflect.ValueOf(ctx.Value(traceKey())))
 	if hooks.Kind() != reflect.Struct {
 		return ctx, taken
 	}
 	rest := reflect.New(hooks.Type())
 	rest.Elem().Set(hooks)
-	takeHook(rest.Elem().FieldByName("ConnectStart"), &taken.start)
-	takeHook(rest.Elem().FieldByName("ConnectDone"), &taken.done)
+	takeHook(rest.Elem().FieldByName("ConnectStart"), &taken.onStart)
+	takeHook(rest.Elem().FieldByName("ConnectDone"), &taken.onDone)
 	return context.WithValue(ctx, traceKey(), rest.Interface()), taken
 }
 
@@ -60,35 +61,14 @@ func takeHook[F any](field reflect.Value, hook *F) {
 	}
 }
 
-// around reports one address's dial, up to the choice of its transport.
-func (t connectTrace) around(network string, addr *net.TCPAddr, reach func() (attempt, error)) (attempt, error) {
-	if t.start != nil {
-		t.start(network, addr.String())
+func (t connectTrace) start(addr *net.TCPAddr) {
+	if t.onStart != nil {
+		t.onStart(t.network, addr.String())
 	}
-	reached, err := reach()
-	if t.done == nil {
-		return reached, err
-	}
-	done := func(err error) { t.done(network, addr.String(), err) }
-	if err != nil {
-		done(err)
-		return nil, err
-	}
-	return tracedAttempt{reached, done}, nil
 }
 
-type tracedAttempt struct {
-	attempt
-	done func(error)
-}
-
-func (a tracedAttempt) finish(ctx context.Context) (net.Conn, error) {
-	conn, err := a.attempt.finish(ctx)
-	a.done(err)
-	return conn, err
-}
-
-func (a tracedAttempt) abandon() {
-	a.attempt.abandon()
-	a.done(nil)
+func (t connectTrace) done(addr *net.TCPAddr, err error) {
+	if t.onDone != nil {
+		t.onDone(t.network, addr.String(), err)
+	}
 }
