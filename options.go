@@ -27,12 +27,12 @@ type sharedFields struct {
 }
 
 func (f sharedFields) options() negotiate.Options {
-	kinds := make([]negotiate.Kind, len(f.transports))
+	transports := make([]negotiate.Transport, len(f.transports))
 	for i, t := range f.transports {
-		kinds[i] = negotiate.Kind(t)
+		transports[i] = negotiate.Transport(t)
 	}
 	return negotiate.Options{
-		Transports: kinds,
+		Transports: transports,
 		FabricAddr: f.fabricAddr,
 		Stream: rsock.Config{
 			ReadBuffer:      f.readBuffer,

@@ -19,8 +19,8 @@ type (
 // Stats is the process's use of shm and RDMA at one moment.
 type Stats struct {
 	Devices []DeviceStats `json:"devices"`
-	// Fallbacks counts, by reason, the connections of network "tcp" that stayed
-	// on kernel TCP. docs/transports.md lists the reasons.
+	// Fallbacks counts, by [Reason], the connections of network "tcp" that stayed
+	// on kernel TCP.
 	Fallbacks map[string]uint64 `json:"fallbacks"`
 	// PinnedBytes is the registered memory and queues held on adapters, out of
 	// PinnedLimit. Both are zero until RDMA is first tried.
@@ -61,9 +61,9 @@ func LiveConns(limit int) []ConnStats {
 
 func openStacks() (stacks []*rsock.Stack) {
 	open := negotiate.Default().OpenStacks()
-	for _, kind := range []negotiate.Kind{negotiate.SHM, negotiate.RDMA} {
-		if open[kind] != nil {
-			stacks = append(stacks, open[kind])
+	for _, transport := range []negotiate.Transport{negotiate.SHM, negotiate.RDMA} {
+		if open[transport] != nil {
+			stacks = append(stacks, open[transport])
 		}
 	}
 	return stacks

@@ -20,20 +20,9 @@ const (
 )
 
 // String returns "tcp", "shm" or "rdma".
-func (t Transport) String() string { return negotiate.Kind(t).String() }
+func (t Transport) String() string { return negotiate.Transport(t).String() }
 
 // TransportOf returns the transport of conn. It looks through *tls.Conn and any
 // other wrapper with a method NetConn() net.Conn. For a connection that it does
 // not know, it returns TCP.
-func TransportOf(conn net.Conn) Transport { return Transport(negotiate.KindOf(conn)) }
-
-// FallbackReason says why a connection of network "tcp" is on kernel TCP, with
-// one wrapped cause for each faster transport that was considered. It looks
-// through wrappers as [TransportOf] does. It returns nil for a connection on
-// SHM or RDMA, and for one that this package did not make.
-func FallbackReason(conn net.Conn) error {
-	if why := negotiate.FallbackOf(conn); why != nil {
-		return why
-	}
-	return nil
-}
+func TransportOf(conn net.Conn) Transport { return Transport(negotiate.TransportOf(conn)) }

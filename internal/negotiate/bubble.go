@@ -30,7 +30,7 @@ type placement struct {
 
 // place picks the host for a call, and fits o.Stream to it.
 func (o *Options) place(nw network, excluded exclusions) (placement, error) {
-	o.Stream.Path.AvoidTCPPorts = nw.kind == TCP
+	o.Stream.Path.AvoidTCPPorts = nw.transport == TCP
 	if o.Host != nil {
 		return placement{host: o.Host, excluded: excluded}, nil
 	}
@@ -38,10 +38,10 @@ func (o *Options) place(nw network, excluded exclusions) (placement, error) {
 	switch {
 	case !bubble.Inside():
 		return p, nil
-	case nw.kind == TCP && excluded[TCP] == nil:
+	case nw.transport == TCP && excluded[TCP] == nil:
 		p.excluded = excluded.onlyTCP(errBubble)
 		return p, nil
-	case nw.kind == RDMA || excluded[SHM] != nil:
+	case nw.transport == RDMA || excluded[SHM] != nil:
 		return p, errBubbleRDMA
 	}
 	p.excluded[RDMA] = errBubbleRDMA

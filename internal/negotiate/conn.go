@@ -41,8 +41,8 @@ func StreamOf(conn net.Conn) *rsock.Conn {
 	return nil
 }
 
-// KindOf returns the transport under conn, and TCP for a stranger.
-func KindOf(conn net.Conn) Kind {
+// TransportOf returns the transport under conn, and TCP for a stranger.
+func TransportOf(conn net.Conn) Transport {
 	stream := StreamOf(conn)
 	switch {
 	case stream == nil:
@@ -101,8 +101,8 @@ func reset(conn lingerer) {
 	_ = conn.Close()
 }
 
-// takeAddrs gives stream the addresses of tcp.
-func takeAddrs(stream *rsock.Conn, nw network, tcp *net.TCPConn) {
+// copyAddrs gives stream the addresses of tcp.
+func copyAddrs(stream *rsock.Conn, nw network, tcp *net.TCPConn) {
 	local, _ := tcp.LocalAddr().(*net.TCPAddr)
 	remote, _ := tcp.RemoteAddr().(*net.TCPAddr)
 	stream.Rename(nw.name, local, remote)

@@ -7,14 +7,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A pinningOption ties a connection to kernel TCP once Control has changed it.
-type pinningOption struct {
+// A tcpOnlyOption ties a connection to kernel TCP once Control has changed it.
+type tcpOnlyOption struct {
 	name          string
 	level, option int
 	word          int // which 32 bits of the value to compare
 }
 
-var pinningOptions = [...]pinningOption{
+var tcpOnlyOptions = [...]tcpOnlyOption{
 	// These choose or guard the packets' way, which another transport would bypass.
 	{"SO_MARK", unix.SOL_SOCKET, unix.SO_MARK, 0},
 	{"SO_BINDTODEVICE", unix.SOL_SOCKET, unix.SO_BINDTODEVICE, 0},
@@ -36,7 +36,7 @@ var pinningOptions = [...]pinningOption{
 }
 
 // read returns zero for an option that the socket does not have.
-func (o pinningOption) read(fd int) uint32 {
+func (o tcpOnlyOption) read(fd int) uint32 {
 	var value [16]uint32
 	size := uint32(unsafe.Sizeof(value))
 	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(o.level), uintptr(o.option),
@@ -44,12 +44,12 @@ func (o pinningOption) read(fd int) uint32 {
 	return value[o.word]
 }
 
-// watchControl runs the program's Control on a new socket. pinned says what it
+// watchControl runs the program's Control on a new socket. needsTCP says what it
 // did there that keeps the socket's connections on kernel TCP.
-func watchControl(raw syscall.RawConn, run func() error) (pinned, err error) {
-	var before [len(pinningOptions)]uint32
+func watchControl(raw syscall.RawConn, run func() error) (needsTCP, err error) {
+	var before [len(tcpOnlyOptions)]uint32
 	_ = raw.Control(func(fd uintptr) {
-		for i, option := range pinningOptions {
+		for i, option := range tcpOnlyOptions {
 			before[i] = option.read(int(fd))
 		}
 	})
@@ -58,13 +58,13 @@ func watchControl(raw syscall.RawConn, run func() error) (pinned, err error) {
 	}
 	_ = raw.Control(func(fd uintptr) {
 		if local := boundAddr(int(fd)); local.Port() != 0 || local.IsValid() && !local.Addr().IsUnspecified() {
-			pinned = restriction("Control bound the socket")
+			needsTCP = restriction("Control bound the socket")
 		}
-		for i, option := range pinningOptions {
-			if pinned == nil && option.read(int(fd)) != before[i] {
-				pinned = restriction("Control set " + option.name)
+		for i, option := range tcpOnlyOptions {
+			if needsTCP == nil && option.read(int(fd)) != before[i] {
+				needsTCP = restriction("Control set " + option.name)
 			}
 		}
 	})
-	return pinned, nil
+	return needsTCP, nil
 }

@@ -15,7 +15,7 @@ import (
 )
 
 func TestControlThatRefusesKeepsEveryTransportFromTheServer(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		var contacts atomic.Int32
 		ln, err := spawn().Listen("tcp", anyLoopbackPort, ListenConfig{Admit: func(netip.AddrPort) bool {
 			contacts.Add(1)
@@ -39,7 +39,7 @@ func TestControlThatRefusesKeepsEveryTransportFromTheServer(t *testing.T) {
 
 		verdict, seen = nil, nil
 		conn, err := p.Dial("tcp", ln.Addr().String(), plain)
-		requireKind(t, kind, closing(t, conn, err))
+		requireTransport(t, transport, closing(t, conn, err))
 		requireExactStreams(t, conn, accept(t, ln))
 		assert.Equal(t, []string{"tcp4 " + ln.Addr().String()}, seen)
 	})
@@ -99,7 +99,7 @@ func TestOptionsThatSteerOrStallStayOnTCP(t *testing.T) {
 			}
 			ln := p.listen(lc)
 			client, err := background(t, func() (net.Conn, error) { return p.Dial("tcp", ln.Addr().String(), cfg) })()
-			requireKind(t, TCP, closing(t, client, err))
+			requireTransport(t, TCP, closing(t, client, err))
 			sayAndCloseWrite(t, client, "request")
 			server := accept(t, ln)
 			requireStream(t, server, "request")
@@ -130,7 +130,7 @@ func TestHarmlessOptionsStillSwitch(t *testing.T) {
 		var lc ListenConfig
 		cfg := patient
 		cfg.Net.Control, lc.Net.Control = setOption(o[0], o[1], o[2]), setOption(o[0], o[1], o[2])
-		requireKind(t, SHM, p.dial(p.listen(lc), cfg))
+		requireTransport(t, SHM, p.dial(p.listen(lc), cfg))
 	}
 }
 

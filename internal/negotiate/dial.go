@@ -77,7 +77,7 @@ func (d *dialer) plan(ctx context.Context, address string) ([]*net.TCPAddr, erro
 }
 
 func (d *dialer) dial(ctx context.Context, addrs []*net.TCPAddr) (net.Conn, error) {
-	if d.network.kind != TCP {
+	if d.network.transport != TCP {
 		// The winner of a race would often be known only after the server had accepted both.
 		return inTurn(ctx, d, addrs, d.direct)
 	}
@@ -96,15 +96,15 @@ func (d *dialer) opError(addr *net.TCPAddr, err error) error {
 
 // race tries the first address's family, and after a head start the other one
 // beside it (RFC 6555). The first family's error is the one reported.
-func (d *dialer) race(ctx context.Context, addrs []*net.TCPAddr) (*offer, error) {
+func (d *dialer) race(ctx context.Context, addrs []*net.TCPAddr) (*attempt, error) {
 	first, second := partition(addrs, func(addr *net.TCPAddr) bool { return isIPv4(addr) == isIPv4(addrs[0]) })
 	if len(second) == 0 || d.Net.FallbackDelay < 0 {
-		return inTurn(ctx, d, addrs, d.offer)
+		return inTurn(ctx, d, addrs, d.startAttempt)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	var rival *offer
+	var rival *attempt
 	firstFailed, rivalDone := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(rivalDone)
@@ -114,11 +114,11 @@ func (d *dialer) race(ctx context.Context, addrs []*net.TCPAddr) (*offer, error)
 		case <-firstFailed:
 		case <-time.After(cmp.Or(d.Net.FallbackDelay, defaultFallbackDelay)):
 		}
-		if rival, _ = inTurn(ctx, d, second, d.offer); rival != nil {
+		if rival, _ = inTurn(ctx, d, second, d.startAttempt); rival != nil {
 			cancel()
 		}
 	}()
-	winner, err := inTurn(ctx, d, first, d.offer)
+	winner, err := inTurn(ctx, d, first, d.startAttempt)
 	if err == nil {
 		cancel()
 	} else {

@@ -20,7 +20,7 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (net.Conn, error
 	if err := d.checkLocal(); err != nil {
 		return nil, err
 	}
-	stack, err := d.host.Stack(d.network.kind)
+	stack, err := d.host.Stack(d.network.transport)
 	if err != nil {
 		return nil, err
 	}
@@ -28,10 +28,10 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (net.Conn, error
 	if isWildcard(d.local) {
 		source = netip.AddrPortFrom(netip.Addr{}, source.Port())
 	}
-	dst := d.addrOn(d.network.kind, d.target(addr))
+	dst := d.addrOn(d.network.transport, d.target(addr))
 	stream, err := stack.Dial(ctx, dst, rsock.DialConfig{Config: d.Stream, Source: source})
 	if err != nil {
-		return nil, cmp.Or(contextError(ctx), asKernelError(d.network.kind, source, err))
+		return nil, cmp.Or(contextError(ctx), asKernelError(d.network.transport, source, err))
 	}
 	d.trace.done(addr, nil)
 	return stream, nil
@@ -51,7 +51,7 @@ func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg
 			bind = netip.AddrPortFrom(netip.IPv4Unspecified(), bind.Port())
 		}
 	}
-	ln, err := h.bind(nw.kind, bind, nw.family == "6", &cfg, func(req rsock.Request) (func(), error) {
+	ln, err := h.bind(nw.transport, bind, nw.family == "6", &cfg, func(req rsock.Request) (func(), error) {
 		switch {
 		case !cfg.admits(req.Remote):
 			return nil, wire.RefusedFilter
@@ -61,18 +61,18 @@ func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg
 		return nil, nil
 	})
 	if err != nil {
-		return nil, listenError(nw, addr, asKernelError(nw.kind, bind, err))
+		return nil, listenError(nw, addr, asKernelError(nw.transport, bind, err))
 	}
 	return ln, nil
 }
 
 // asKernelError gives an ordinary failure the form that it has on TCP, which
 // callers unwrap by hand. One that has more to say stays as it is.
-func asKernelError(kind Kind, local netip.AddrPort, err error) error {
+func asKernelError(transport Transport, local netip.AddrPort, err error) error {
 	switch _, rejected := err.(*ibv.RejectError); { //nolint:errorlint // a wrapped one gives a reason
 	case rejected:
 		return os.NewSyscallError("connect", syscall.ECONNREFUSED)
-	case errors.Is(err, syscall.EADDRINUSE) && kind == RDMA: // that of shm has this form, or names a limit
+	case errors.Is(err, syscall.EADDRINUSE) && transport == RDMA: // that of shm has this form, or names a limit
 		return os.NewSyscallError("bind", syscall.EADDRINUSE)
 	case errors.Is(err, syscall.EADDRNOTAVAIL) && local.IsValid() && !local.Addr().IsUnspecified() && !isLocal(local):
 		return os.NewSyscallError("bind", syscall.EADDRNOTAVAIL)

@@ -13,13 +13,13 @@ import (
 	"github.com/rsock-go/rnet/rsock"
 )
 
-func transportsFromEnv() ([]Kind, error) {
+func transportsFromEnv() ([]Transport, error) {
 	names, err := settings.Transports.Read()
-	kinds := make([]Kind, len(names))
+	transports := make([]Transport, len(names))
 	for i, name := range names {
-		kinds[i], _ = parseKind(name) // Read has checked it
+		transports[i], _ = parseTransport(name) // Read has checked it
 	}
-	return kinds, err
+	return transports, settings.Transports.Blame(err)
 }
 
 // An environment is the variables that are read once.
@@ -27,7 +27,7 @@ type environment struct {
 	shmUsers                 []int
 	memoryLimit, unreadLimit int64
 	// malformed holds, for each transport, the error of a variable that it needs.
-	malformed [kindCount]error
+	malformed [transportCount]error
 }
 
 func readEnvironment() *environment {
@@ -37,7 +37,9 @@ func readEnvironment() *environment {
 	env.memoryLimit, errMemory = settings.MemoryLimit.Read()
 	env.unreadLimit, errUnread = settings.UnreadLimit.Read()
 	if runtime.GOOS == "linux" { // elsewhere neither transport exists
-		env.malformed[SHM], env.malformed[RDMA] = cmp.Or(errUsers, errUnread), cmp.Or(errMemory, errUnread)
+		errUnread = settings.UnreadLimit.Blame(errUnread)
+		env.malformed[SHM] = cmp.Or(settings.SHMUsers.Blame(errUsers), errUnread)
+		env.malformed[RDMA] = cmp.Or(settings.MemoryLimit.Blame(errMemory), errUnread)
 	}
 	return env
 }

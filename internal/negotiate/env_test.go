@@ -14,16 +14,16 @@ func TestLimitsReachTheirStacks(t *testing.T) {
 	h := readEnvironment().newHost()
 	assert.EqualValues(t, 512<<20, h.stacks[RDMA].cfg.MemoryLimit)
 	assert.Zero(t, h.stacks[SHM].cfg.MemoryLimit)
-	for _, kind := range fastKinds {
-		assert.EqualValues(t, 3<<29, h.stacks[kind].cfg.UnreadLimit)
+	for _, transport := range fastTransports {
+		assert.EqualValues(t, 3<<29, h.stacks[transport].cfg.UnreadLimit)
 	}
 }
 
-func TestEveryKindCanBeNamed(t *testing.T) {
-	for kind := range kindCount {
-		t.Setenv(settings.Transports.Name, kind.String())
-		kinds, err := transportsFromEnv()
+func TestEveryTransportCanBeNamed(t *testing.T) {
+	for transport := range transportCount {
+		t.Setenv(settings.Transports.Name, transport.String())
+		transports, err := transportsFromEnv()
 		assert.NoError(t, err)
-		assert.Equal(t, []Kind{kind}, kinds)
+		assert.Equal(t, []Transport{transport}, transports)
 	}
 }

@@ -18,9 +18,9 @@ const (
 )
 
 type destination struct {
-	netns uint64
-	kind  Kind
-	addr  netip.AddrPort
+	netns     uint64
+	transport Transport
+	addr      netip.AddrPort
 	// device and port are those that the dialer asked for: another may work.
 	device string
 	port   int
@@ -46,9 +46,9 @@ type failureMemory struct {
 
 func (c cause) slow() bool { return c.waited > 0 }
 
-// covers reports whether a dial that would wait so long has little to gain over
+// standsFor reports whether a dial that would wait so long has little to gain over
 // the one that failed. So an impatient dial never speaks for a patient one.
-func (c cause) covers(wait time.Duration) bool { return !c.slow() || wait/2 <= c.waited }
+func (c cause) standsFor(wait time.Duration) bool { return !c.slow() || wait/2 <= c.waited }
 
 // recall returns the failure that still keeps a dial with this wait away from dst.
 func (m *failureMemory) recall(dst destination, wait time.Duration, now time.Time) (cause, bool) {
@@ -56,7 +56,7 @@ func (m *failureMemory) recall(dst destination, wait time.Duration, now time.Tim
 	defer m.mu.Unlock()
 	f := m.table[dst]
 	f.cause.remembered = true
-	return f.cause, now.Before(f.until) && f.cause.covers(wait)
+	return f.cause, now.Before(f.until) && f.cause.standsFor(wait)
 }
 
 // waitedFor returns how long the last dial to dst waited in vain.
@@ -69,7 +69,7 @@ func (m *failureMemory) waitedFor(dst destination) time.Duration {
 func (m *failureMemory) record(dst destination, c cause, now time.Time) {
 	// Asking shm again takes microseconds. Memory is no destination's fault, and
 	// an IPsec policy may be one socket's.
-	if !c.slow() && (dst.kind == SHM || c.reason == ReasonNoMemory || c.reason == ReasonIPsec) {
+	if !c.slow() && (dst.transport == SHM || c.reason == ReasonNoMemory || c.reason == ReasonIPsec) {
 		m.forget(dst)
 		return
 	}
@@ -79,7 +79,7 @@ func (m *failureMemory) record(dst destination, c cause, now time.Time) {
 	switch {
 	case !known:
 		m.makeRoom()
-	case f.cause.slow() != c.slow(), !f.cause.covers(c.waited), now.Sub(f.until) > maxBackoff:
+	case f.cause.slow() != c.slow(), !f.cause.standsFor(c.waited), now.Sub(f.until) > maxBackoff:
 		f = failure{}
 	case now.Before(f.until):
 		return // dials that failed together count once

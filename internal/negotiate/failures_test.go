@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func destinationAt(kind Kind, port int) destination {
-	return destination{kind: kind, addr: netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), uint16(port))}
+func destinationAt(transport Transport, port int) destination {
+	return destination{transport: transport, addr: netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), uint16(port))}
 }
 
 func (m *failureMemory) holds(dst destination, now time.Time) bool {

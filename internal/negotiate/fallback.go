@@ -22,31 +22,19 @@ import (
 // different reasons, the greatest stands for all: it got the furthest.
 type Reason uint8
 
-// The reasons.
+// The reasons, which package rnet documents.
 const (
-	// ReasonRestricted: an option or the environment forbids the transport.
 	ReasonRestricted Reason = iota
-	// ReasonRemote: shm cannot reach another host.
 	ReasonRemote
-	// ReasonUnavailable: this host lacks the library or the device.
 	ReasonUnavailable
-	// ReasonNoRoute: no adapter leads to the destination.
 	ReasonNoRoute
-	// ReasonUnannounced: the client of a listener offered nothing but TCP.
 	ReasonUnannounced
-	// ReasonRefused: nobody took the announcement.
 	ReasonRefused
-	// ReasonIPsec: IPsec protects the TCP connection, and would not protect RDMA.
 	ReasonIPsec
-	// ReasonDenied: the shm peer runs under a user id that one end does not allow.
 	ReasonDenied
-	// ReasonFailed: any failure that has no class of its own.
 	ReasonFailed
-	// ReasonUnanswered: the announcement got no answer in time.
 	ReasonUnanswered
-	// ReasonNoMemory: there was no registered memory for another connection.
 	ReasonNoMemory
-	// ReasonUnproven: the announcement was taken, but not tied to the TCP connection.
 	ReasonUnproven
 	reasonCount
 )
@@ -65,9 +53,9 @@ func (r Reason) String() string {
 
 // A cause is why one transport was not used.
 type cause struct {
-	kind   Kind
-	reason Reason
-	err    error
+	transport Transport
+	reason    Reason
+	err       error
 	// waited is how long the peer kept the dial waiting. Zero is a prompt failure.
 	waited time.Duration
 	// remembered marks the echo of an earlier dial's failure.
@@ -78,8 +66,8 @@ var errIPsec = errors.New("IPsec protects the TCP connection, and would not prot
 
 // onlyTCP also excludes the other transports, unless why is nil.
 func (e exclusions) onlyTCP(why error) exclusions {
-	for _, kind := range fastKinds {
-		e[kind] = cmp.Or(e[kind], why)
+	for _, transport := range fastTransports {
+		e[transport] = cmp.Or(e[transport], why)
 	}
 	return e
 }
@@ -90,16 +78,16 @@ type restriction string
 func (r restriction) Error() string { return string(r) }
 
 // causeOf classifies an error from a stack, or one that kept a call from it.
-func causeOf(kind Kind, err error) cause {
+func causeOf(transport Transport, err error) cause {
 	reason := ReasonFailed
 	switch {
 	case errors.As(err, new(restriction)), errors.Is(err, ibv.ErrTCPPorts):
 		reason = ReasonRestricted
-	case kind == SHM && errors.Is(err, syscall.EACCES):
+	case transport == SHM && errors.Is(err, syscall.EACCES):
 		reason = ReasonDenied
 	case errors.Is(err, ibv.ErrUnavailable):
 		reason = ReasonUnavailable
-	case errors.Is(err, ibv.ErrNoRoute), kind == RDMA && errors.Is(err, syscall.EADDRNOTAVAIL):
+	case errors.Is(err, ibv.ErrNoRoute), transport == RDMA && errors.Is(err, syscall.EADDRNOTAVAIL):
 		reason = ReasonNoRoute
 	case errors.Is(err, syscall.ENOMEM), errors.Is(err, syscall.ENOBUFS):
 		reason = ReasonNoMemory
@@ -108,15 +96,15 @@ func causeOf(kind Kind, err error) cause {
 	case isTimeout(err):
 		reason = ReasonUnanswered
 	}
-	return cause{kind: kind, reason: reason, err: err}
+	return cause{transport: transport, reason: reason, err: err}
 }
 
 // causeOfUnproven classifies the failure of an offer that was taken.
-func causeOfUnproven(kind Kind, what string, err error) cause {
+func causeOfUnproven(transport Transport, what string, err error) cause {
 	if errors.Is(err, errIPsec) {
-		return cause{kind: kind, reason: ReasonIPsec, err: errIPsec}
+		return cause{transport: transport, reason: ReasonIPsec, err: errIPsec}
 	}
-	return cause{kind: kind, reason: ReasonUnproven, err: fmt.Errorf("%s: %w", what, err)}
+	return cause{transport: transport, reason: ReasonUnproven, err: fmt.Errorf("%s: %w", what, err)}
 }
 
 // A Fallback says why a connection is on kernel TCP. It does not change once it
@@ -134,10 +122,20 @@ func (f *Fallback) Reason() Reason {
 	return reason
 }
 
+// Cause returns why a transport was not used, or nil if it was not considered.
+func (f *Fallback) Cause(transport Transport) error {
+	for _, c := range f.causes {
+		if c.transport == transport {
+			return c.err
+		}
+	}
+	return nil
+}
+
 func (f *Fallback) Error() string {
 	parts := make([]string, len(f.causes))
 	for i, c := range f.causes {
-		parts[i] = fmt.Sprintf("%v: %v", c.kind, c.err)
+		parts[i] = fmt.Sprintf("%v: %v", c.transport, c.err)
 		if c.remembered {
 			parts[i] += " (remembered from an earlier dial)"
 		}
@@ -194,5 +192,5 @@ func logFailedBind(addr net.Addr, c cause) {
 		level = slog.LevelInfo // a host or an address without an adapter is not at fault
 	}
 	logging.Logger().Log(context.Background(), level, "listener does not serve a transport",
-		"addr", addr.String(), "transport", c.kind.String(), "error", c.err.Error())
+		"addr", addr.String(), "transport", c.transport.String(), "error", c.err.Error())
 }

@@ -19,14 +19,14 @@ const reprobeInterval = 10 * time.Second
 
 // A Host is one process's view of the transports.
 type Host struct {
-	stacks    [kindCount]lazyStack // none for TCP
+	stacks    [transportCount]lazyStack // none for TCP
 	failures  failureMemory
-	peers     fabricPeers
+	rdmaHosts rdmaHosts
 	fallbacks [reasonCount]atomic.Uint64
 
 	// Tests may change these before the host is used.
-	noticeLifetime, streamGrace, firstAnswerWait time.Duration
-	underIPsec                                   func(*routes.Table, *net.TCPConn) bool
+	offerLifetime, streamGrace, firstAnswerWait time.Duration
+	underIPsec                                  func(*routes.Table, *net.TCPConn) bool
 }
 
 // HostConfig gives [NewHost] its providers. A nil one is unavailable.
@@ -51,31 +51,31 @@ func NewHost(cfg HostConfig) *Host {
 
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
-		noticeLifetime: noticeLifetime, streamGrace: streamGrace, firstAnswerWait: firstAnswerWait,
+		offerLifetime: offerLifetime, streamGrace: streamGrace, firstAnswerWait: firstAnswerWait,
 		underIPsec: underIPsec,
 	}
 	h.stacks[SHM].open, h.stacks[RDMA].open = openSHM, openRDMA
-	for _, kind := range fastKinds {
-		h.stacks[kind].cfg = cfg
-		h.stacks[kind].cfg.Network = kind.String()
+	for _, transport := range fastTransports {
+		h.stacks[transport].cfg = cfg
+		h.stacks[transport].cfg.Network = transport.String()
 	}
 	return h
 }
 
 // Stack returns the stack of SHM or RDMA, and makes it on first use.
-func (h *Host) Stack(kind Kind) (*rsock.Stack, error) {
-	if kind != SHM && kind != RDMA {
-		return nil, fmt.Errorf("transport %v has no stack", kind)
+func (h *Host) Stack(transport Transport) (*rsock.Stack, error) {
+	if transport != SHM && transport != RDMA {
+		return nil, fmt.Errorf("transport %v has no stack", transport)
 	}
-	return h.stacks[kind].get()
+	return h.stacks[transport].get()
 }
 
 // OpenStacks returns the stacks that have been made, without making any.
-func (h *Host) OpenStacks() map[Kind]*rsock.Stack {
-	stacks := map[Kind]*rsock.Stack{}
-	for _, kind := range fastKinds {
-		if stack := h.stacks[kind].stack.Load(); stack != nil {
-			stacks[kind] = stack
+func (h *Host) OpenStacks() map[Transport]*rsock.Stack {
+	stacks := map[Transport]*rsock.Stack{}
+	for _, transport := range fastTransports {
+		if stack := h.stacks[transport].stack.Load(); stack != nil {
+			stacks[transport] = stack
 		}
 	}
 	return stacks

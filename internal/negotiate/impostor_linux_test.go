@@ -25,21 +25,21 @@ type script struct {
 	ln     net.Listener
 	stream *rsock.Conn
 	tcp    net.Conn
-	announcement
+	offer
 	dialed func() (net.Conn, error)
 }
 
 // startScript gives the dial's last wait, and only that, the time limit given.
-func startScript(ctx context.Context, t *testing.T, kind Kind, spawn func() process, limit time.Duration) script {
-	plain, fast := spawn().squat(kind)
+func startScript(ctx context.Context, t *testing.T, transport Transport, spawn func() process, limit time.Duration) script {
+	plain, fast := spawn().squat(transport)
 	d := &dialer{DialConfig: patient, placement: placement{host: spawn().Host}, network: network{name: "tcp"}}
-	reached, err := d.offer(ctx, plain.Addr().(*net.TCPAddr))
+	reached, err := d.startAttempt(ctx, plain.Addr().(*net.TCPAddr))
 	require.NoError(t, err)
 	d.NegotiationTimeout = limit
 
 	s := script{ln: plain, stream: accept(t, fast).(*rsock.Conn), tcp: accept(t, plain)}
 	require.NoError(t, s.stream.SetDeadline(time.Now().Add(patience)))
-	s.announcement, err = decodeAnnouncement(s.stream.Tag())
+	s.offer, err = decodeOffer(s.stream.Tag())
 	require.NoError(t, err)
 	s.dialed = background(t, func() (net.Conn, error) { return reached.finish(ctx) })
 	return s
@@ -55,8 +55,8 @@ func (s script) askLeave(t *testing.T) {
 	require.NoError(t, expect(s.stream, msgProve))
 }
 
-func (s script) proof(kind Kind) []byte {
-	return append(proofPrefix(s.marker, kind, s.stream.RemoteAddr(), s.stream.LocalAddr()), make([]byte, nonceSize)...)
+func (s script) proof(transport Transport) []byte {
+	return append(proofPrefix(s.marker, transport, s.stream.RemoteAddr(), s.stream.LocalAddr()), make([]byte, nonceSize)...)
 }
 
 func (s script) requireStreamGotNothing(t *testing.T) {
@@ -66,10 +66,10 @@ func (s script) requireStreamGotNothing(t *testing.T) {
 }
 
 // startLateScript returns a dial that asked for the proof and gave up on it.
-func startLateScript(t *testing.T, kind Kind, spawn func() process) (script, net.Conn) {
+func startLateScript(t *testing.T, transport Transport, spawn func() process) (script, net.Conn) {
 	for limit := brief; ; limit *= 2 {
 		require.Less(t, limit, patience)
-		s := startScript(t.Context(), t, kind, spawn, limit)
+		s := startScript(t.Context(), t, transport, spawn, limit)
 		_ = send(s.stream, msgMatched) // on a busy machine the dialer may be gone already
 		if client, late := s.client(t).(*lateProofConn); late {
 			requireReason(t, client, ReasonUnproven)
@@ -79,9 +79,9 @@ func startLateScript(t *testing.T, kind Kind, spawn func() process) (script, net
 }
 
 func TestImpostorNeverGetsTheStream(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		t.Run("it stays silent", func(t *testing.T) {
-			s := startScript(t.Context(), t, kind, spawn, brief)
+			s := startScript(t.Context(), t, transport, spawn, brief)
 			client := s.client(t)
 			require.IsType(t, (*net.TCPConn)(nil), client)
 			requireReason(t, client, ReasonUnproven)
@@ -90,19 +90,19 @@ func TestImpostorNeverGetsTheStream(t *testing.T) {
 			requireNothingQueued(t, s.ln)
 		})
 		t.Run("it talks nonsense", func(t *testing.T) {
-			s := startScript(t.Context(), t, kind, spawn, patience)
+			s := startScript(t.Context(), t, transport, spawn, patience)
 			require.NoError(t, send(s.stream, msgProve))
 			requireExactStreams(t, s.client(t), s.tcp)
 			s.requireStreamGotNothing(t)
 		})
 		t.Run("it hangs up after matching", func(t *testing.T) {
-			s := startScript(t.Context(), t, kind, spawn, brief)
+			s := startScript(t.Context(), t, transport, spawn, brief)
 			_ = send(s.stream, msgMatched)
 			reset(s.stream)
 			requireExactStreams(t, s.client(t), s.tcp)
 		})
 		t.Run("it plays along and the server speaks first", func(t *testing.T) {
-			s := startScript(t.Context(), t, kind, spawn, patience)
+			s := startScript(t.Context(), t, transport, spawn, patience)
 			s.askLeave(t)
 			greeting := string(s.marker[:markerSize-1]) + string([]byte{^s.marker[markerSize-1]})
 			sayAndCloseWrite(t, s.tcp, greeting)
@@ -112,14 +112,14 @@ func TestImpostorNeverGetsTheStream(t *testing.T) {
 			s.requireStreamGotNothing(t)
 		})
 		t.Run("it plays along and the server waits", func(t *testing.T) {
-			s, client := startLateScript(t, kind, spawn)
+			s, client := startLateScript(t, transport, spawn)
 			requireExactStreams(t, client, s.tcp)
 		})
 		t.Run("it relays the offer to the real listener", func(t *testing.T) {
-			s := startScript(t.Context(), t, kind, spawn, patience)
+			s := startScript(t.Context(), t, transport, spawn, patience)
 			s.askLeave(t)
 			relay := net.TCPAddrFromAddrPort(netip.MustParseAddrPort("127.0.0.9:1"))
-			proof := append(proofPrefix(s.marker, kind, relay, s.stream.LocalAddr()), make([]byte, nonceSize)...)
+			proof := append(proofPrefix(s.marker, transport, relay, s.stream.LocalAddr()), make([]byte, nonceSize)...)
 			require.NoError(t, send(s.tcp, proof...))
 			client := s.client(t)
 			assert.ErrorContains(t, FallbackOf(client), "another stream")
@@ -128,7 +128,7 @@ func TestImpostorNeverGetsTheStream(t *testing.T) {
 		})
 		t.Run("the caller cancels", func(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
-			s := startScript(ctx, t, kind, spawn, patience)
+			s := startScript(ctx, t, transport, spawn, patience)
 			s.askLeave(t)
 			cancel()
 			conn, err := s.dialed()
@@ -137,7 +137,7 @@ func TestImpostorNeverGetsTheStream(t *testing.T) {
 			requireReset(t, s.tcp)
 		})
 		t.Run("the server resets", func(t *testing.T) {
-			s := startScript(t.Context(), t, kind, spawn, patience)
+			s := startScript(t.Context(), t, transport, spawn, patience)
 			s.askLeave(t)
 			reset(s.tcp.(*net.TCPConn))
 			_, err := s.dialed()
@@ -201,11 +201,11 @@ func TestLateProofNeverReachesTheApplication(t *testing.T) {
 }
 
 func TestListenerFollowsTheDialersChoice(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		start := func(t *testing.T) (net.Listener, *rsock.Conn, net.Conn) {
 			ln := spawn().listen(ListenConfig{})
 			from := newSource(t, ln)
-			stream, err := spawn().announce(kind, addrPortOf(ln.Addr()), from.announcement)
+			stream, err := spawn().makeOffer(transport, addrPortOf(ln.Addr()), from.offer)
 			require.NoError(t, err)
 			tcp := from.dial()
 			require.NoError(t, expect(stream, msgMatched))
@@ -277,12 +277,12 @@ func TestListenerFollowsTheDialersChoice(t *testing.T) {
 
 // Whatever step the dialer's patience ends in, the ends agree.
 func TestEndsAgreeAtEveryTimeout(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, _ Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, _ Transport, spawn func() process) {
 		p, ln := spawn(), spawn().listen(ListenConfig{})
 		for limit := 20 * time.Microsecond; limit < 20*time.Millisecond; limit += limit / 8 {
 			clear(p.failures.table)
 			client, server := p.dial(ln, DialConfig{NegotiationTimeout: limit}), accept(t, ln)
-			requireKind(t, KindOf(client), server)
+			requireTransport(t, TransportOf(client), server)
 			requireExactStreams(t, client, server)
 			require.NoError(t, client.Close())
 			require.NoError(t, server.Close())
@@ -292,10 +292,10 @@ func TestEndsAgreeAtEveryTimeout(t *testing.T) {
 }
 
 func TestProxyBetweenTheEnds(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		// The offer names one source, and the listener sees the proxy's.
 		ln := spawn().listen(ListenConfig{})
-		stream, err := spawn().announce(kind, addrPortOf(ln.Addr()), newSource(t, ln).announcement)
+		stream, err := spawn().makeOffer(transport, addrPortOf(ln.Addr()), newSource(t, ln).offer)
 		require.NoError(t, err)
 		proxy, server := dialPlain(t, ln), accept(t, ln)
 		requireReason(t, server, ReasonUnannounced)
@@ -308,11 +308,11 @@ func TestProxyBetweenTheEnds(t *testing.T) {
 	})
 }
 
-func TestAnnouncingAnotherHostIsRefused(t *testing.T) {
+func TestOfferForAnotherHostIsRefused(t *testing.T) {
 	c := newMappedCluster(t)
 	ln := c.server.listen(c.listen)
 	victim := newSource(t, ln)
-	_, err := c.stranger.announce(RDMA, netip.AddrPortFrom(serverFabricAddr, addrPortOf(ln.Addr()).Port()), victim.announcement)
+	_, err := c.stranger.makeOffer(RDMA, netip.AddrPortFrom(serverFabricAddr, addrPortOf(ln.Addr()).Port()), victim.offer)
 	require.ErrorIs(t, err, syscall.ECONNREFUSED)
 	requireExactStreams(t, victim.dial(), accept(t, ln))
 
@@ -320,27 +320,27 @@ func TestAnnouncingAnotherHostIsRefused(t *testing.T) {
 	ln = p.listen(ListenConfig{})
 	for _, elsewhere := range []string{"203.0.113.77:1", "[2001:db8::77]:1", "[fe80::77:77]:1"} {
 		dst := addrPortOf(ln.Addr())
-		_, err = p.announce(SHM, dst, announcement{flow: flowOf(netip.MustParseAddrPort(elsewhere), dst)})
+		_, err = p.makeOffer(SHM, dst, offer{flow: flowOf(netip.MustParseAddrPort(elsewhere), dst)})
 		require.ErrorIs(t, err, wire.RefusedOfferSource, elsewhere)
 	}
 }
 
 func TestOffersAndDirectDialsDoNotMix(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		client, server := spawn(), spawn()
 		negotiating := server.listen(ListenConfig{})
-		_, err := client.Dial(kind.String(), negotiating.Addr().String(), patient)
+		_, err := client.Dial(transport.String(), negotiating.Addr().String(), patient)
 		require.ErrorIs(t, err, syscall.ECONNREFUSED, "it would get past the packet filter")
 		require.ErrorIs(t, err, wire.RefusedNoOffer)
 
 		future := newSource(t, negotiating).encode()
 		future[1]++
-		_, err = client.stack(kind).Dial(client.ctx, addrPortOf(negotiating.Addr()), rsock.DialConfig{Tag: future[:20]})
+		_, err = client.stack(transport).Dial(client.ctx, addrPortOf(negotiating.Addr()), rsock.DialConfig{Tag: future[:20]})
 		require.ErrorIs(t, err, wire.RefusedOfferVersion)
 
-		direct, err := server.Listen(kind.String(), anyLoopbackPort, ListenConfig{})
+		direct, err := server.Listen(transport.String(), anyLoopbackPort, ListenConfig{})
 		closing(t, direct, err)
-		_, err = client.announce(kind, addrPortOf(direct.Addr()), newSource(t, direct).announcement)
+		_, err = client.makeOffer(transport, addrPortOf(direct.Addr()), newSource(t, direct).offer)
 		require.ErrorIs(t, err, wire.RefusedOffer)
 	})
 }

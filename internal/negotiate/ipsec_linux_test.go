@@ -53,9 +53,9 @@ func TestEitherEndDeclinesRDMAUnderIPsec(t *testing.T) {
 				return p
 			}
 			p, ln, cfg := spawn("client"), spawn("server").listen(ListenConfig{}), patient
-			requireKind(t, SHM, p.dial(ln, cfg), accept(t, ln))
+			requireTransport(t, SHM, p.dial(ln, cfg), accept(t, ln))
 
-			cfg.Transports = []Kind{RDMA, TCP}
+			cfg.Transports = []Transport{RDMA, TCP}
 			client, server := p.dial(ln, cfg), accept(t, ln)
 			for _, conn := range []net.Conn{client, server} {
 				require.IsType(t, (*net.TCPConn)(nil), conn)
@@ -63,7 +63,7 @@ func TestEitherEndDeclinesRDMAUnderIPsec(t *testing.T) {
 			}
 			requireExactStreams(t, client, server)
 
-			cfg.Transports = []Kind{RDMA}
+			cfg.Transports = []Transport{RDMA}
 			_, err := p.Dial("tcp", ln.Addr().String(), cfg)
 			require.ErrorIs(t, err, errIPsec)
 		})
@@ -108,7 +108,7 @@ func (h *twoHosts) connect(port uint16) (client, server net.Conn) {
 
 func (h *twoHosts) requireRDMA(port uint16) {
 	client, server := h.connect(port)
-	requireKind(h.t, RDMA, client, server)
+	requireTransport(h.t, RDMA, client, server)
 }
 
 func (h *twoHosts) requireDeclined(port uint16) {
@@ -183,9 +183,12 @@ func TestRouteIsThatOfTheSocketsLink(t *testing.T) {
 		conn := h.near.dial(h.client, netip.AddrPortFrom(h.serverIP, 7000).String(), h.dial)
 		require.NoError(t, h.near.do(func() error {
 			table, err := routes.Open()
+			if err != nil {
+				return err
+			}
 			defer table.Close()
 			assert.False(t, underIPsec(table, conn.(*net.TCPConn)))
-			return err
+			return nil
 		}))
 	})
 }

@@ -47,7 +47,7 @@ func Listen(ctx context.Context, networkName, address string, cfg ListenConfig) 
 		defer at.lease.hold()()
 	}
 	var ln timedListener
-	if nw.kind == TCP {
+	if nw.transport == TCP {
 		ln, err = at.host.listenEverywhere(ctx, nw, address, cfg, at.excluded)
 	} else {
 		ln, err = at.host.listenDirect(ctx, nw, address, cfg)
@@ -65,12 +65,12 @@ func listenError(nw network, addr net.Addr, err error) error {
 	return &net.OpError{Op: "listen", Net: nw.name, Addr: addr, Err: bare(err)}
 }
 
-func (h *Host) bind(kind Kind, addr netip.AddrPort, ipv6Only bool, cfg *ListenConfig, screen func(rsock.Request) (func(), error)) (*rsock.Listener, error) {
-	stack, err := h.Stack(kind)
+func (h *Host) bind(transport Transport, addr netip.AddrPort, ipv6Only bool, cfg *ListenConfig, screen func(rsock.Request) (func(), error)) (*rsock.Listener, error) {
+	stack, err := h.Stack(transport)
 	if err != nil {
 		return nil, err
 	}
-	ln, err := stack.Listen(cfg.addrOn(kind, addr), rsock.ListenConfig{
+	ln, err := stack.Listen(cfg.addrOn(transport, addr), rsock.ListenConfig{
 		Config:   cfg.Stream,
 		Backlog:  cfg.Backlog,
 		IPv6Only: ipv6Only,
@@ -80,11 +80,11 @@ func (h *Host) bind(kind Kind, addr netip.AddrPort, ipv6Only bool, cfg *ListenCo
 }
 
 // listenKernel also returns what keeps the port's connections on kernel TCP.
-func listenKernel(ctx context.Context, nw network, address string, cfg ListenConfig) (tcp *net.TCPListener, pinned, err error) {
+func listenKernel(ctx context.Context, nw network, address string, cfg ListenConfig) (tcp *net.TCPListener, needsTCP, err error) {
 	kernel := cfg.Net
 	if cfg.Net.Control != nil {
 		kernel.Control = func(network, address string, raw syscall.RawConn) (err error) {
-			pinned, err = watchControl(raw, func() error { return cfg.Net.Control(network, address, raw) })
+			needsTCP, err = watchControl(raw, func() error { return cfg.Net.Control(network, address, raw) })
 			return err
 		}
 	}
@@ -97,9 +97,9 @@ func listenKernel(ctx context.Context, nw network, address string, cfg ListenCon
 		setKernelBacklog(tcp, cfg.Backlog)
 	}
 	if reusesPort(tcp) {
-		pinned = errReusePort
+		needsTCP = errReusePort
 	}
-	return tcp, pinned, nil
+	return tcp, needsTCP, nil
 }
 
 // listenEverywhere listens on TCP, and on what else it can.
@@ -108,12 +108,12 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 	number, err := strconv.Atoi(service)
 	anyPort := service == "" || err == nil && number == 0
 	for pick := 1; ; pick++ {
-		tcp, pinned, err := listenKernel(ctx, nw, address, cfg)
+		tcp, needsTCP, err := listenKernel(ctx, nw, address, cfg)
 		if err != nil {
 			return nil, err
 		}
 		l := newListener(h, nw, tcp, cfg, excluded[TCP] == nil)
-		l.bindStreams(excluded.onlyTCP(pinned))
+		l.bindStreams(excluded.onlyTCP(needsTCP))
 		if anyPort && pick < portPicks && errors.Is(l.unannounced, syscall.EADDRINUSE) {
 			_ = l.Close()
 			continue
@@ -136,26 +136,26 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 }
 
 func (l *listener) bindStreams(excluded exclusions) {
-	for _, kind := range fastKinds {
-		c := cause{kind: kind, reason: ReasonUnannounced, err: errUnannounced}
-		if excluded[kind] != nil {
-			c.reason, c.err = ReasonRestricted, excluded[kind]
-		} else if err := l.bindStream(kind); err != nil {
-			c = causeOf(kind, err)
+	for _, transport := range fastTransports {
+		c := cause{transport: transport, reason: ReasonUnannounced, err: errUnannounced}
+		if excluded[transport] != nil {
+			c.reason, c.err = ReasonRestricted, excluded[transport]
+		} else if err := l.bindStream(transport); err != nil {
+			c = causeOf(transport, err)
 		}
 		l.unannounced.add(c)
 	}
 }
 
-func (l *listener) bindStream(kind Kind) error {
-	if _, err := l.host.Stack(kind); err == nil && l.routes == nil {
+func (l *listener) bindStream(transport Transport) error {
+	if _, err := l.host.Stack(transport); err == nil && l.routes == nil {
 		l.routes, _ = routes.Open()
 	}
-	ln, err := l.host.bind(kind, addrPortOf(l.tcp.Addr()), servesIPv6Only(l.tcp), &l.cfg, func(req rsock.Request) (func(), error) {
-		return l.post(kind, req)
+	ln, err := l.host.bind(transport, addrPortOf(l.tcp.Addr()), servesIPv6Only(l.tcp), &l.cfg, func(req rsock.Request) (func(), error) {
+		return l.takeOffer(transport, req)
 	})
 	if err == nil {
-		l.streams[kind] = ln
+		l.streams[transport] = ln
 	}
 	return err
 }

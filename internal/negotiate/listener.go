@@ -22,11 +22,11 @@ type listener struct {
 	backlog  int
 	keepsTCP bool // whether a connection may stay on TCP
 	tcp      *net.TCPListener
-	streams  map[Kind]*rsock.Listener
+	streams  map[Transport]*rsock.Listener
 	// routes is in the namespace of tcp, which a worker's thread may not be.
 	// It is opened before the first stream listener.
 	routes *routes.Table
-	// unannounced is why a connection that nobody announced is on TCP.
+	// unannounced is why a connection that came with no offer is on TCP.
 	unannounced *Fallback
 
 	ctx     context.Context // ends with Close
@@ -36,11 +36,11 @@ type listener struct {
 	queue *acceptqueue.Queue[queuedConn]
 
 	mu sync.Mutex
-	// board holds the announcements whose TCP connection has not come, and
-	// arriving those whose stream has not. negotiating counts all that are open.
-	board       map[flow]*notice
-	arriving    map[arrival]*notice
-	negotiating int
+	// An open negotiation is in these until its TCP connection and its stream
+	// have come. negotiating counts all that are open.
+	awaitingTCP    map[flow]*negotiation
+	awaitingStream map[streamKey]*negotiation
+	negotiating    int
 }
 
 // A listenerHandle is what the program holds. The workers refer only to the
@@ -75,17 +75,17 @@ func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, ke
 	cfg.Net = net.ListenConfig{} // its Control may refer to the handle
 	cfg.Stream.PreambleSent, cfg.Stream.PreambleReceived = listenerPreamble, dialerPreamble
 	l := &listener{
-		host:        h,
-		network:     nw,
-		cfg:         cfg,
-		backlog:     cmp.Or(cfg.Backlog, rsock.DefaultBacklog),
-		keepsTCP:    keepsTCP,
-		tcp:         tcp,
-		streams:     map[Kind]*rsock.Listener{},
-		unannounced: new(Fallback),
-		board:       map[flow]*notice{},
-		arriving:    map[arrival]*notice{},
-		queue:       acceptqueue.New[queuedConn](nw.name, tcp.Addr()),
+		host:           h,
+		network:        nw,
+		cfg:            cfg,
+		backlog:        cmp.Or(cfg.Backlog, rsock.DefaultBacklog),
+		keepsTCP:       keepsTCP,
+		tcp:            tcp,
+		streams:        map[Transport]*rsock.Listener{},
+		unannounced:    new(Fallback),
+		awaitingTCP:    map[flow]*negotiation{},
+		awaitingStream: map[streamKey]*negotiation{},
+		queue:          acceptqueue.New[queuedConn](nw.name, tcp.Addr()),
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	return l
@@ -93,8 +93,8 @@ func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, ke
 
 func (l *listener) start() *listenerHandle {
 	l.workers.Go(l.acceptTCP)
-	for kind, ln := range l.streams {
-		l.workers.Go(func() { l.acceptStreams(kind, ln) })
+	for transport, ln := range l.streams {
+		l.workers.Go(func() { l.acceptStreams(transport, ln) })
 	}
 	h := &listenerHandle{listener: l}
 	h.cleanup = bubble.CloseWhenDropped(h, l.Close)
@@ -102,7 +102,7 @@ func (l *listener) start() *listenerHandle {
 }
 
 // acceptTCP leaves connections in the kernel's queue, where they cost no
-// descriptor, until Accept or an announcement waits for one.
+// descriptor, until Accept or an offer waits for one.
 func (l *listener) acceptTCP() {
 	for l.queue.AwaitDemand(l.expectsTCP) {
 		tcp, err := l.tcp.AcceptTCP()
@@ -111,7 +111,7 @@ func (l *listener) acceptTCP() {
 			l.queue.Fail(err)
 		case l.match(tcp):
 		case l.cfg.admits(addrPortOf(tcp.RemoteAddr())):
-			l.keep(tcp, l.unannounced)
+			l.stayOnTCP(tcp, l.unannounced)
 		default:
 			reset(tcp)
 		}
@@ -121,11 +121,11 @@ func (l *listener) acceptTCP() {
 func (l *listener) expectsTCP() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return len(l.board) > 0 && l.queue.Len() < l.backlog
+	return len(l.awaitingTCP) > 0 && l.queue.Len() < l.backlog
 }
 
-// keep queues a connection that stays on TCP, if that is allowed.
-func (l *listener) keep(tcp *net.TCPConn, why *Fallback) {
+// stayOnTCP queues a connection that stays on TCP, if that is allowed.
+func (l *listener) stayOnTCP(tcp *net.TCPConn, why *Fallback) {
 	if !l.keepsTCP || l.ctx.Err() != nil {
 		reset(tcp)
 		return

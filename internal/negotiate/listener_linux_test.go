@@ -22,21 +22,21 @@ import (
 )
 
 func TestDialsWriteBeforeAcceptAndKeepTheirOrder(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		p, ln := spawn(), spawn().listen(ListenConfig{})
 		for i := range 20 {
 			sayAndCloseWrite(t, p.dial(ln, patient), fmt.Sprint(i))
 		}
 		for i := range 20 {
 			server := accept(t, ln)
-			requireKind(t, kind, server)
+			requireTransport(t, transport, server)
 			requireStream(t, server, fmt.Sprint(i))
 		}
 	})
 }
 
 func TestConcurrentDialsAreEachAcceptedOnce(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		p, ln := spawn(), spawn().listen(ListenConfig{})
 		var dials []func() (net.Conn, error)
 		for range 32 {
@@ -50,7 +50,7 @@ func TestConcurrentDialsAreEachAcceptedOnce(t *testing.T) {
 		require.Len(t, servers, len(dials))
 		for _, dialed := range dials {
 			client, err := dialed()
-			requireKind(t, kind, closing(t, client, err))
+			requireTransport(t, transport, closing(t, client, err))
 			requireExactStreams(t, client, servers[client.LocalAddr().String()])
 		}
 		requireNothingQueued(t, ln)
@@ -60,7 +60,7 @@ func TestConcurrentDialsAreEachAcceptedOnce(t *testing.T) {
 func TestSwitchedConnectionKeepsItsSourcePort(t *testing.T) {
 	p := newProcess(t, HostConfig{SHM: newSHM(t)})
 	client := p.dial(p.listen(ListenConfig{}), patient)
-	requireKind(t, SHM, client)
+	requireTransport(t, SHM, client)
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
 	defer func() { _ = unix.Close(fd) }()
@@ -69,16 +69,16 @@ func TestSwitchedConnectionKeepsItsSourcePort(t *testing.T) {
 }
 
 func TestBacklogBoundsOffers(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		p, ln := spawn(), spawn().listen(ListenConfig{Backlog: 2})
 		clients := []net.Conn{p.dial(ln, patient), p.dial(ln, patient), p.dial(ln, patient)}
-		requireKind(t, kind, clients[:2]...)
+		requireTransport(t, transport, clients[:2]...)
 		requireReason(t, clients[2], ReasonRefused)
 		require.ErrorContains(t, FallbackOf(clients[2]), "backlog is full")
 		for _, client := range clients {
 			requireExactStreams(t, client, accept(t, ln))
 		}
-		requireKind(t, kind, p.dial(ln, patient))
+		requireTransport(t, transport, p.dial(ln, patient))
 	})
 }
 
@@ -99,7 +99,7 @@ func TestBacklogBoundsPlainClients(t *testing.T) {
 	require.Equal(t, backlog, limit)
 
 	// While an offer stands, the listener searches the kernel's queue for it.
-	requirePosted(t, l, newSource(t, l))
+	requireOfferTaken(t, l, newSource(t, l))
 	var clients []net.Conn
 	for range 2 * backlog {
 		clients = append(clients, dialPlain(t, l))
@@ -118,23 +118,23 @@ func TestBacklogBoundsPlainClients(t *testing.T) {
 	assert.ElementsMatch(t, want, got)
 }
 
-func TestWithdrawnAndExpiredOffersLeaveTheBoard(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+func TestWithdrawnAndExpiredOffersAreForgotten(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		p, l := spawn(), negotiator(spawn().untimed().listen(ListenConfig{Backlog: 1}))
 		from := newSource(t, l)
-		stream, err := p.announce(kind, addrPortOf(l.Addr()), from.announcement)
+		stream, err := p.makeOffer(transport, addrPortOf(l.Addr()), from.offer)
 		require.NoError(t, err)
-		_, err = p.announce(kind, addrPortOf(l.Addr()), newSource(t, l).announcement)
+		_, err = p.makeOffer(transport, addrPortOf(l.Addr()), newSource(t, l).offer)
 		require.ErrorIs(t, err, wire.RefusedBacklog)
 		reset(stream)
-		requireEmptyBoard(t, l)
+		requireNoNegotiation(t, l)
 
 		server := spawn()
-		server.noticeLifetime = brief
+		server.offerLifetime = brief
 		l = negotiator(server.listen(ListenConfig{}))
 		from = newSource(t, l)
-		_, _ = p.announce(kind, addrPortOf(l.Addr()), from.announcement) // it may expire before it returns
-		requireEmptyBoard(t, l)
+		_, _ = p.makeOffer(transport, addrPortOf(l.Addr()), from.offer) // it may expire before it returns
+		requireNoNegotiation(t, l)
 		requireExactStreams(t, from.dial(), accept(t, l))
 	})
 }
@@ -144,12 +144,12 @@ func TestOfferWhoseStreamNeverOpensFreesItsTCPConnection(t *testing.T) {
 	p.streamGrace = brief
 	l := negotiator(p.listen(ListenConfig{}))
 	from := newSource(t, l)
-	requirePosted(t, l, from)
+	requireOfferTaken(t, l, from)
 	requireExactStreams(t, from.dial(), accept(t, l))
 }
 
-func TestOfferWhoseDialerLeavesAmidTheHandshakeLeavesTheBoard(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+func TestOfferWhoseDialerLeavesAmidTheHandshakeIsForgotten(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		client := spawn()
 		ctx, cancel := context.WithCancel(client.ctx)
 		left := make(chan struct{})
@@ -163,14 +163,14 @@ func TestOfferWhoseDialerLeavesAmidTheHandshakeLeavesTheBoard(t *testing.T) {
 		require.ErrorIs(t, err, context.Canceled)
 		// The backlog's one place is free again once an offer is taken.
 		require.Eventually(t, func() bool {
-			stream, err := client.announce(kind, addrPortOf(l.Addr()), newSource(t, l).announcement)
+			stream, err := client.makeOffer(transport, addrPortOf(l.Addr()), newSource(t, l).offer)
 			if err == nil {
 				reset(stream)
 			}
 			return err == nil
 		}, patience, time.Millisecond)
-		requireEmptyBoard(t, l)
-		requireKind(t, kind, client.dial(l, patient))
+		requireNoNegotiation(t, l)
+		requireTransport(t, transport, client.dial(l, patient))
 	})
 }
 
@@ -223,7 +223,7 @@ func TestCloseResetsTheUnacceptedAndFreesEveryPort(t *testing.T) {
 }
 
 func TestCloseRacesWithDialsAndAccepts(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, _ Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, _ Transport, spawn func() process) {
 		client, server := spawn(), spawn()
 		for round := range 20 {
 			ln := server.listen(ListenConfig{})
@@ -231,7 +231,7 @@ func TestCloseRacesWithDialsAndAccepts(t *testing.T) {
 			d := &dialer{DialConfig: patient, placement: placement{host: client.Host}, network: network{name: "tcp"}}
 			var running sync.WaitGroup
 			for range 1 + round%4 {
-				reached, err := d.offer(client.ctx, ln.Addr().(*net.TCPAddr))
+				reached, err := d.startAttempt(client.ctx, ln.Addr().(*net.TCPAddr))
 				require.NoError(t, err)
 				running.Go(func() {
 					if conn, err := reached.finish(client.ctx); err == nil {
@@ -276,9 +276,9 @@ func TestAdmit(t *testing.T) {
 	fromAllowed := patient
 	fromAllowed.Net.LocalAddr = &net.TCPAddr{IP: allowed.AsSlice()}
 
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		client, server := spawn(), spawn()
-		for _, name := range []string{"tcp", kind.String()} {
+		for _, name := range []string{"tcp", transport.String()} {
 			ln, err := server.Listen(name, anyLoopbackPort, cfg)
 			closing(t, ln, err)
 			accepted := background(t, ln.Accept)
@@ -293,7 +293,7 @@ func TestAdmit(t *testing.T) {
 			}
 
 			conn, err = client.Dial(name, ln.Addr().String(), fromAllowed)
-			requireKind(t, kind, closing(t, conn, err))
+			requireTransport(t, transport, closing(t, conn, err))
 			peer, err := accepted()
 			requireExactStreams(t, conn, closing(t, peer, err))
 		}
@@ -301,9 +301,9 @@ func TestAdmit(t *testing.T) {
 }
 
 func TestForbiddingTCP(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		only := patient
-		only.Transports = []Kind{kind}
+		only.Transports = []Transport{transport}
 		p, plain := spawn(), listenPlain(t)
 		_, err := p.Dial("tcp", plain.Addr().String(), only)
 		require.ErrorIs(t, err, syscall.ECONNREFUSED)
@@ -313,7 +313,7 @@ func TestForbiddingTCP(t *testing.T) {
 		ln := spawn().listen(ListenConfig{Options: only.Options})
 		refused := dialPlain(t, ln)
 		client, server := p.dial(ln, only), accept(t, ln)
-		requireKind(t, kind, client, server)
+		requireTransport(t, transport, client, server)
 		requireReset(t, refused)
 	})
 }
@@ -347,7 +347,7 @@ func TestResetConnectionInTheKernelsQueueIsNotTakenForItsSuccessor(t *testing.T)
 		again.Net.LocalAddr = earlier.LocalAddr()
 		again.Net.Control = setOption(syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
 		client := p.dial(ln, again)
-		requireKind(t, SHM, client)
+		requireTransport(t, SHM, client)
 		require.NoError(t, expect(accept(t, ln), 'x'))
 		requireExactStreams(t, client, accept(t, ln))
 	}

@@ -70,7 +70,7 @@ func TestMatrixOfEnds(t *testing.T) {
 				} else if c.rdma && s.rdma {
 					want = RDMA
 				}
-				requireKind(t, want, client, server)
+				requireTransport(t, want, client, server)
 				assert.Equal(t, want == TCP && c.rnet, FallbackOf(client) != nil)
 				assert.Equal(t, want == TCP && s.rnet, FallbackOf(server) != nil)
 				for _, conn := range []net.Conn{client, server} {
@@ -114,7 +114,7 @@ func TestFabricAddr(t *testing.T) {
 	c := newMappedCluster(t)
 	ln := c.server.listen(c.listen)
 	client, server := c.client.dial(ln, c.dial), accept(t, ln)
-	requireKind(t, RDMA, client, server)
+	requireTransport(t, RDMA, client, server)
 	assert.Equal(t, "127.0.0.2", addrPortOf(server.RemoteAddr()).Addr().String())
 	assert.Equal(t, ln.Addr().String(), client.RemoteAddr().String())
 	requireExactStreams(t, client, server)
@@ -153,14 +153,14 @@ func TestFabricAddr(t *testing.T) {
 }
 
 func TestSilentFabricLeavesTimeForTCP(t *testing.T) {
-	o := offer{dialer: &dialer{DialConfig: DialConfig{NegotiationTimeout: 24 * time.Hour}}}
+	o := attempt{dialer: &dialer{DialConfig: DialConfig{NegotiationTimeout: 24 * time.Hour}}}
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Hour)
 	defer cancel()
-	assert.InDelta(t, time.Hour, o.wait(ctx), float64(10*time.Minute))
+	assert.InDelta(t, time.Hour, o.waitLimit(ctx), float64(10*time.Minute))
 }
 
 func TestServerThatGainsRnetIsUsedAtOnce(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		client, server := spawn(), spawn()
 		plain := listenPlain(t)
 		requireReason(t, client.dial(plain, patient), ReasonRefused)
@@ -173,7 +173,7 @@ func TestServerThatGainsRnetIsUsedAtOnce(t *testing.T) {
 		if errors.Is(l.unannounced, syscall.EADDRINUSE) {
 			t.Skip("another process holds the shm name")
 		}
-		requireKind(t, kind, client.dial(l, patient))
+		requireTransport(t, transport, client.dial(l, patient))
 	})
 }
 
@@ -186,7 +186,7 @@ func TestRunningOutOfMemoryFallsBack(t *testing.T) {
 			ln := newProcess(t, configs["server"]).listen(ListenConfig{})
 			client := newProcess(t, configs["client"]).dial(ln, patient)
 			server := accept(t, ln)
-			requireKind(t, TCP, client, server)
+			requireTransport(t, TCP, client, server)
 			if poor == "client" {
 				requireReason(t, client, ReasonNoMemory)
 			}
@@ -238,7 +238,7 @@ func TestFailedBindsAndFallbacksAreLogged(t *testing.T) {
 	assert.Equal(t, 2, strings.Count(log.String(), `level=WARN msg="listener does not serve a transport"`))
 	assert.Equal(t, 1, strings.Count(log.String(), `msg="connection stays on kernel TCP"`))
 
-	_, err := p.Listen("tcp", anyLoopbackPort, ListenConfig{Options: Options{Transports: []Kind{RDMA}}})
+	_, err := p.Listen("tcp", anyLoopbackPort, ListenConfig{Options: Options{Transports: []Transport{RDMA}}})
 	assert.ErrorIs(t, err, syscall.EADDRINUSE, "with no transport left")
 }
 

@@ -135,13 +135,13 @@ func TestListenerChecksAddressesInItsOwnNamespace(t *testing.T) {
 	ln := there.listen(p, ":7000", ListenConfig{})
 	for _, address := range []string{"198.51.100.1:7000", "[2001:db8::1]:7000"} {
 		client := there.dial(p, address, patient)
-		requireKind(t, SHM, client)
+		requireTransport(t, SHM, client)
 		requireExactStreams(t, client, accept(t, ln))
 	}
 
 	require.NoError(t, exec.Command("ip", "addr", "add", "198.51.100.2/32", "dev", "lo").Run())
 	elsewhere := addrPortOf(&net.TCPAddr{IP: net.IPv4(198, 51, 100, 2), Port: 1})
-	assert.False(t, negotiator(ln).speaksFor(SHM, elsewhere, elsewhere))
+	assert.False(t, negotiator(ln).onHostOf(SHM, elsewhere, elsewhere))
 }
 
 func TestFailuresAreRememberedForOneNamespace(t *testing.T) {
@@ -175,7 +175,7 @@ func TestWildcardLeadsWhereTheKernelTakesIt(t *testing.T) {
 			cfg.Net.LocalAddr = &net.TCPAddr{IP: net.ParseIP(local)}
 			conn, err := p.Dial("tcp", address, cfg)
 			closing(t, conn, err)
-			assert.Equal(t, SHM, KindOf(conn), "to %s from %s: %v", address, local, FallbackOf(conn))
+			assert.Equal(t, SHM, TransportOf(conn), "to %s from %s: %v", address, local, FallbackOf(conn))
 		}
 	}
 }

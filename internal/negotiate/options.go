@@ -24,7 +24,7 @@ type Options struct {
 	// can stand in for it.
 	Host *Host
 	// Transports lists those allowed. Empty allows all.
-	Transports []Kind
+	Transports []Transport
 	// Stream tunes connections over shm and RDMA.
 	Stream rsock.Config
 	// FabricAddr maps a host's address to its address on the fabric.
@@ -51,19 +51,20 @@ type ListenConfig struct {
 }
 
 // exclusions says, for each transport, what forbids it. Nil allows it.
-type exclusions [kindCount]error
+type exclusions [transportCount]error
 
 var (
 	errExcludedByField = errors.New("excluded by the Transports option")
-	errExcludedByEnv   = errors.New("excluded by " + settings.Transports.Name)
+	errExcludedByEnv   = settings.Transports.Blame(errors.New("excluded by " + settings.Transports.Name))
+	errNothingInCommon = settings.Transports.Blame(errors.New("the Transports option and " + settings.Transports.Name + " have no transport in common"))
 )
 
 // check validates the options for a network, and applies the environment. A
 // malformed variable fails only the calls that may use its transport.
 func (o *Options) check(nw network) (excluded exclusions, err error) {
-	for _, kind := range o.Transports {
-		if kind >= kindCount {
-			return excluded, fmt.Errorf("invalid Transports: %v is not TCP, SHM or RDMA", kind)
+	for _, transport := range o.Transports {
+		if transport >= transportCount {
+			return excluded, fmt.Errorf("invalid Transports: %v is not TCP, SHM or RDMA", transport)
 		}
 	}
 	if err := o.Stream.Validate(); err != nil {
@@ -73,23 +74,23 @@ func (o *Options) check(nw network) (excluded exclusions, err error) {
 	if err != nil && !o.onlyTCP() {
 		return excluded, err
 	}
-	for kind := range kindCount {
-		if len(o.Transports) > 0 && !slices.Contains(o.Transports, kind) {
-			excluded[kind] = errExcludedByField
-		} else if len(fromEnv) > 0 && !slices.Contains(fromEnv, kind) {
-			excluded[kind] = errExcludedByEnv
+	for transport := range transportCount {
+		if len(o.Transports) > 0 && !slices.Contains(o.Transports, transport) {
+			excluded[transport] = errExcludedByField
+		} else if len(fromEnv) > 0 && !slices.Contains(fromEnv, transport) {
+			excluded[transport] = errExcludedByEnv
 		}
 	}
-	if nw.kind != TCP && excluded[nw.kind] != nil {
-		return excluded, fmt.Errorf("%v is %w", nw.kind, excluded[nw.kind])
+	if nw.transport != TCP && excluded[nw.transport] != nil {
+		return excluded, fmt.Errorf("%v is %w", nw.transport, excluded[nw.transport])
 	}
 	if !slices.Contains(excluded[:], nil) {
-		return excluded, fmt.Errorf("the Transports option and %s have no transport in common", settings.Transports.Name)
+		return excluded, errNothingInCommon
 	}
-	for _, kind := range fastKinds {
-		mayUse := excluded[kind] == nil && (nw.kind == TCP || nw.kind == kind)
-		if mayUse && processEnvironment().malformed[kind] != nil {
-			return excluded, processEnvironment().malformed[kind]
+	for _, transport := range fastTransports {
+		mayUse := excluded[transport] == nil && (nw.transport == TCP || nw.transport == transport)
+		if mayUse && processEnvironment().malformed[transport] != nil {
+			return excluded, processEnvironment().malformed[transport]
 		}
 	}
 	return excluded, nil
@@ -97,7 +98,7 @@ func (o *Options) check(nw network) (excluded exclusions, err error) {
 
 // onlyTCP reports whether the program has switched the other transports off.
 func (o *Options) onlyTCP() bool {
-	return len(o.Transports) > 0 && !slices.ContainsFunc(o.Transports, func(kind Kind) bool { return kind != TCP })
+	return len(o.Transports) > 0 && !slices.ContainsFunc(o.Transports, func(transport Transport) bool { return transport != TCP })
 }
 
 func (c *DialConfig) check(nw network) (exclusions, error) {
@@ -120,8 +121,8 @@ func (c *ListenConfig) check(nw network) (exclusions, error) {
 func (c *ListenConfig) admits(peer netip.AddrPort) bool { return c.Admit == nil || c.Admit(peer) }
 
 // addrOn returns the address by which a transport reaches the host at addr.
-func (o *Options) addrOn(kind Kind, addr netip.AddrPort) netip.AddrPort {
-	if kind == RDMA && o.FabricAddr != nil && !addr.Addr().IsUnspecified() {
+func (o *Options) addrOn(transport Transport, addr netip.AddrPort) netip.AddrPort {
+	if transport == RDMA && o.FabricAddr != nil && !addr.Addr().IsUnspecified() {
 		if mapped := o.FabricAddr(addr.Addr()); mapped.IsValid() {
 			return netip.AddrPortFrom(mapped.Unmap(), addr.Port())
 		}

@@ -35,7 +35,7 @@ func TestChild(t *testing.T) {
 	switch role {
 	case "server", "hasty-server": // prints its address, then what each client says
 		if role == "hasty-server" {
-			p.noticeLifetime, p.streamGrace = 4*brief, brief
+			p.offerLifetime, p.streamGrace = 4*brief, brief
 		}
 		ln, err := p.Listen("tcp", address, ListenConfig{})
 		require.NoError(t, err)
@@ -132,7 +132,7 @@ func (c child) listener() net.Listener {
 func proven(t *testing.T, p process, ln net.Listener) (stream, tcp net.Conn, nonce []byte) {
 	for deadline := time.Now().Add(patience); ; require.True(t, time.Now().Before(deadline)) {
 		from := newSource(t, ln)
-		stream, err := p.announce(SHM, addrPortOf(ln.Addr()), from.announcement)
+		stream, err := p.makeOffer(SHM, addrPortOf(ln.Addr()), from.offer)
 		if err != nil {
 			continue
 		}
@@ -166,7 +166,7 @@ func TestChoiceMadeWhileTheServerIsStoppedStands(t *testing.T) {
 
 func TestDialerThatPausesAfterTheProofStillChooses(t *testing.T) {
 	p := newProcess(t, HostConfig{SHM: newSHM(t)})
-	p.noticeLifetime, p.streamGrace = 4*brief, brief
+	p.offerLifetime, p.streamGrace = 4*brief, brief
 	var cfg ListenConfig
 	cfg.Stream.KeepAlive = -1
 	ln := p.listen(cfg)
@@ -174,7 +174,7 @@ func TestDialerThatPausesAfterTheProofStillChooses(t *testing.T) {
 	time.Sleep(6 * brief)
 	require.NoError(t, send(stream, nonce...))
 	for {
-		if server := accept(t, ln); KindOf(server) == SHM {
+		if server := accept(t, ln); TransportOf(server) == SHM {
 			requireExactStreams(t, stream, server)
 			return
 		}
@@ -213,7 +213,7 @@ func TestEveryMessageOutlastsAStoppedServer(t *testing.T) {
 }
 
 func TestNextDialAfterImpatientOnesSwitches(t *testing.T) {
-	onEachTransport(t, func(t *testing.T, kind Kind, spawn func() process) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		p, ln := spawn(), spawn().untimed().listen(ListenConfig{})
 		for limit := 10 * time.Microsecond; limit < 5*time.Millisecond; limit += limit / 4 {
 			for _, cfg := range []DialConfig{{NegotiationTimeout: limit}, {Net: net.Dialer{Timeout: limit}}} {
@@ -221,14 +221,14 @@ func TestNextDialAfterImpatientOnesSwitches(t *testing.T) {
 					reset(conn.(lingerer))
 				}
 				p.freezeMemory()
-				requireKind(t, kind, p.dial(ln, patient))
+				requireTransport(t, transport, p.dial(ln, patient))
 			}
 		}
-		requireEmptyBoard(t, negotiator(ln))
+		requireNoNegotiation(t, negotiator(ln))
 	})
 }
 
-func TestKilledClientsLeaveNothingOnTheBoard(t *testing.T) {
+func TestKilledClientsLeaveNoNegotiation(t *testing.T) {
 	p := newProcess(t, HostConfig{SHM: newSHM(t)}).untimed()
 	ln := p.listen(ListenConfig{})
 	go func() {
@@ -244,8 +244,8 @@ func TestKilledClientsLeaveNothingOnTheBoard(t *testing.T) {
 		client.line()
 		client.kill()
 	}
-	requireEmptyBoard(t, negotiator(ln))
-	requireKind(t, SHM, p.dial(ln, patient))
+	requireNoNegotiation(t, negotiator(ln))
+	requireTransport(t, SHM, p.dial(ln, patient))
 }
 
 func TestNextDialAfterARestartAmidADialSwitches(t *testing.T) {
@@ -253,7 +253,7 @@ func TestNextDialAfterARestartAmidADialSwitches(t *testing.T) {
 	ln := old.listener()
 	// The old server takes the offer, and the new one the TCP connection.
 	d := &dialer{DialConfig: patient, placement: placement{host: p.Host}, network: network{name: "tcp"}}
-	o := &offer{dialer: d, addr: ln.Addr().(*net.TCPAddr), dst: addrPortOf(ln.Addr())}
+	o := &attempt{dialer: d, addr: ln.Addr().(*net.TCPAddr), dst: addrPortOf(ln.Addr())}
 	var err error
 	o.tcp, err = d.dialKernel(p.ctx, o.addr, nil, func(ctx context.Context, _, _ string, raw syscall.RawConn) error {
 		err := o.prepare(ctx, raw, nil, nil)
@@ -265,5 +265,5 @@ func TestNextDialAfterARestartAmidADialSwitches(t *testing.T) {
 	conn, err := o.finish(p.ctx)
 	requireReason(t, closing(t, conn, err), ReasonUnproven)
 	p.freezeMemory()
-	requireKind(t, SHM, p.dial(ln, patient))
+	requireTransport(t, SHM, p.dial(ln, patient))
 }

@@ -82,7 +82,7 @@ func newAdapter(t *testing.T) *ibvtest.Host {
 }
 
 // onEachTransport runs body with a source of processes that have one fast transport.
-func onEachTransport(t *testing.T, body func(t *testing.T, kind Kind, spawn func() process)) {
+func onEachTransport(t *testing.T, body func(t *testing.T, transport Transport, spawn func() process)) {
 	t.Run("shm", func(t *testing.T) {
 		body(t, SHM, func() process { return newProcess(t, HostConfig{SHM: newSHM(t)}) })
 	})
@@ -108,24 +108,24 @@ func (p process) listen(cfg ListenConfig) net.Listener {
 // negotiator returns the state of a listener that serves more than TCP.
 func negotiator(ln net.Listener) *listener { return ln.(*listenerHandle).listener }
 
-// requirePosted puts an offer on the board with no stream behind it.
-func requirePosted(t *testing.T, l *listener, from source) {
-	_, err := l.post(RDMA, rsock.Request{Remote: from.flow.source, Tag: from.encode()})
+// requireOfferTaken has l take an offer with no stream behind it.
+func requireOfferTaken(t *testing.T, l *listener, from source) {
+	_, err := l.takeOffer(RDMA, rsock.Request{Remote: from.flow.source, Tag: from.encode()})
 	require.NoError(t, err)
 }
 
-func requireEmptyBoard(t *testing.T, l *listener) {
+func requireNoNegotiation(t *testing.T, l *listener) {
 	t.Helper()
 	require.Eventually(t, func() bool {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		return l.negotiating+len(l.board)+len(l.arriving) == 0
+		return l.negotiating+len(l.awaitingTCP)+len(l.awaitingStream) == 0
 	}, patience, time.Millisecond)
 }
 
 // untimed leaves no timer at p's listeners that could pass a test for them.
 func (p process) untimed() process {
-	p.noticeLifetime, p.streamGrace = time.Hour, time.Hour
+	p.offerLifetime, p.streamGrace = time.Hour, time.Hour
 	return p
 }
 
@@ -158,19 +158,19 @@ func (p process) dial(ln net.Listener, cfg DialConfig) net.Conn {
 	return closing(p.t, conn, err)
 }
 
-func (p process) stack(kind Kind) *rsock.Stack {
-	stack, err := p.Stack(kind)
+func (p process) stack(transport Transport) *rsock.Stack {
+	stack, err := p.Stack(transport)
 	require.NoError(p.t, err)
 	return stack
 }
 
-// announce plays a dialer's first step by hand.
-func (p process) announce(kind Kind, dst netip.AddrPort, a announcement) (*rsock.Conn, error) {
+// makeOffer plays a dialer's first step by hand.
+func (p process) makeOffer(transport Transport, dst netip.AddrPort, a offer) (*rsock.Conn, error) {
 	cfg := rsock.DialConfig{Tag: a.encode()}
-	if kind == RDMA && dst.Addr().IsLoopback() {
+	if transport == RDMA && dst.Addr().IsLoopback() {
 		cfg.Source = netip.AddrPortFrom(a.flow.source.Addr(), 0)
 	}
-	stream, err := p.stack(kind).Dial(p.ctx, dst, cfg)
+	stream, err := p.stack(transport).Dial(p.ctx, dst, cfg)
 	if err == nil {
 		p.t.Cleanup(func() { reset(stream) })
 		err = stream.SetDeadline(time.Now().Add(patience))
@@ -179,12 +179,12 @@ func (p process) announce(kind Kind, dst netip.AddrPort, a announcement) (*rsock
 }
 
 // squat returns a plain TCP listener whose port p holds on a fast transport.
-func (p process) squat(kind Kind) (net.Listener, *rsock.Listener) {
+func (p process) squat(transport Transport) (net.Listener, *rsock.Listener) {
 	var err error
 	for range 20 { // another test's process may hold the same shm name
 		plain := listenPlain(p.t)
 		var fast *rsock.Listener
-		if fast, err = p.stack(kind).Listen(addrPortOf(plain.Addr()), rsock.ListenConfig{}); err == nil {
+		if fast, err = p.stack(transport).Listen(addrPortOf(plain.Addr()), rsock.ListenConfig{}); err == nil {
 			return plain, closing(p.t, fast, nil)
 		}
 	}
@@ -202,9 +202,9 @@ func dialPlain(t *testing.T, ln net.Listener) net.Conn {
 	return closing(t, conn, err)
 }
 
-// A source is a TCP address that a test announces first and dials from later.
+// A source is a TCP address that a test offers first and dials from later.
 type source struct {
-	announcement
+	offer
 	t  *testing.T
 	to net.Listener
 }
@@ -214,7 +214,7 @@ func newSource(t *testing.T, to net.Listener) source {
 	require.NoError(t, err)
 	t.Cleanup(port.release)
 	from := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), port.number)
-	return source{announcement{flowOf(from, addrPortOf(to.Addr())), sampleAnnouncement.marker}, t, to}
+	return source{offer{flowOf(from, addrPortOf(to.Addr())), sampleOffer.marker}, t, to}
 }
 
 func (s source) dial() net.Conn {
@@ -280,16 +280,16 @@ func requireReset(t *testing.T, conn net.Conn) {
 
 func requireReason(t *testing.T, conn net.Conn, oneOf ...Reason) {
 	t.Helper()
-	require.Equal(t, TCP, KindOf(conn))
+	require.Equal(t, TCP, TransportOf(conn))
 	why := FallbackOf(conn)
 	require.NotNil(t, why)
 	require.Contains(t, oneOf, why.Reason(), why.Error())
 }
 
-func requireKind(t *testing.T, want Kind, conns ...net.Conn) {
+func requireTransport(t *testing.T, want Transport, conns ...net.Conn) {
 	t.Helper()
 	for _, conn := range conns {
-		require.Equal(t, want, KindOf(conn), "fallback: %v", FallbackOf(conn))
+		require.Equal(t, want, TransportOf(conn), "fallback: %v", FallbackOf(conn))
 	}
 }
 

@@ -108,9 +108,9 @@ func peek(tcp *net.TCPConn, p []byte) (n int, err error) {
 	return max(n, 0), os.NewSyscallError("read", err)
 }
 
-// silent reports that the peer has not written, closed or reset. It leaves a
+// isIdle reports that the peer has not written, closed or reset. It leaves a
 // pending error for the application to find.
-func silent(tcp *net.TCPConn) (quiet bool) {
+func isIdle(tcp *net.TCPConn) (quiet bool) {
 	control(tcp, func(fd int) {
 		for {
 			n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)

@@ -10,7 +10,7 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
-// Only Linux has a transport to switch to, so nothing is ever announced here.
+// Only Linux has a transport to switch to, so nothing is ever offered here.
 
 type reservedPort struct{ number uint16 }
 
@@ -22,7 +22,7 @@ func sharePort(syscall.RawConn) error { return errors.ErrUnsupported }
 
 func peek(*net.TCPConn, []byte) (int, error) { return 0, errors.ErrUnsupported }
 
-func silent(*net.TCPConn) bool { return false }
+func isIdle(*net.TCPConn) bool { return false }
 
 func setKernelBacklog(*net.TCPListener, int) {}
 
@@ -34,7 +34,7 @@ func (*reservedPort) lendTo(syscall.RawConn) error { return errors.ErrUnsupporte
 
 func namespaceOf(syscall.RawConn) uint64 { return 0 }
 
-func watchControl(_ syscall.RawConn, run func() error) (pinned, err error) { return nil, run() }
+func watchControl(_ syscall.RawConn, run func() error) (needsTCP, err error) { return nil, run() }
 
 func outlastProof(*net.TCPConn, [markerSize]byte) {}
 

@@ -46,44 +46,44 @@ func flowOf(source, destination netip.AddrPort) flow {
 	return flow{canonical(source), crc32.ChecksumIEEE(appendAddr(nil, destination))}
 }
 
-// An announcement is the tag of a stream that offers to replace a flow.
-type announcement struct {
+// An offer is the tag of a stream that offers to replace a flow.
+type offer struct {
 	flow flow
 	// marker is random. It opens the proof, and so sets it apart from data.
 	marker [markerSize]byte
 }
 
-func (a announcement) encode() []byte {
+func (o offer) encode() []byte {
 	tag := append(make([]byte, 0, tagSize), tagMagic, tagVersion)
-	tag = appendAddr(tag, a.flow.source)
-	tag = binary.BigEndian.AppendUint32(tag, a.flow.destination)
-	return append(tag, a.marker[:]...)
+	tag = appendAddr(tag, o.flow.source)
+	tag = binary.BigEndian.AppendUint32(tag, o.flow.destination)
+	return append(tag, o.marker[:]...)
 }
 
-func decodeAnnouncement(tag []byte) (announcement, error) {
+func decodeOffer(tag []byte) (offer, error) {
 	switch {
 	case len(tag) < 2 || tag[0] != tagMagic:
-		return announcement{}, wire.RefusedNoOffer
+		return offer{}, wire.RefusedNoOffer
 	case tag[1] != tagVersion:
-		return announcement{}, fmt.Errorf("announcement of version %d: %w", tag[1], wire.RefusedOfferVersion)
+		return offer{}, fmt.Errorf("offer of version %d: %w", tag[1], wire.RefusedOfferVersion)
 	case len(tag) != tagSize:
-		return announcement{}, fmt.Errorf("announcement of %d bytes: %w", len(tag), wire.RefusedHandshake)
+		return offer{}, fmt.Errorf("offer of %d bytes: %w", len(tag), wire.RefusedHandshake)
 	}
 	ip, port := netip.AddrFrom16([16]byte(tag[2:])).Unmap(), binary.BigEndian.Uint16(tag[18:])
 	if ip.IsUnspecified() || ip.IsMulticast() || port == 0 {
-		return announcement{}, fmt.Errorf("announcement without a source: %w", wire.RefusedHandshake)
+		return offer{}, fmt.Errorf("offer without a source: %w", wire.RefusedHandshake)
 	}
-	return announcement{
+	return offer{
 		flow:   flow{netip.AddrPortFrom(ip, port), binary.BigEndian.Uint32(tag[20:])},
 		marker: [markerSize]byte(tag[24:]),
 	}, nil
 }
 
-// proofPrefix is a proof without its nonce. It names the announced stream, so a
-// party that relays the announcement on a stream of its own is found out.
-func proofPrefix(marker [markerSize]byte, kind Kind, dialer, listener net.Addr) []byte {
+// proofPrefix is a proof without its nonce. It names the offered stream, so a
+// party that relays the offer on a stream of its own is found out.
+func proofPrefix(marker [markerSize]byte, transport Transport, dialer, listener net.Addr) []byte {
 	prefix := append(make([]byte, 0, proofSize), marker[:]...)
-	prefix = append(prefix, byte(kind))
+	prefix = append(prefix, byte(transport))
 	return appendAddr(appendAddr(prefix, addrPortOf(dialer)), addrPortOf(listener))
 }
 

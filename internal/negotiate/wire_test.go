@@ -9,18 +9,18 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var sampleAnnouncement = announcement{
+var sampleOffer = offer{
 	flow:   flowOf(netip.MustParseAddrPort("192.0.2.2:40000"), netip.MustParseAddrPort("192.0.2.1:80")),
 	marker: [markerSize]byte{1, 2, 3, 4, 5, 6, 7, 8},
 }
 
-func TestAnnouncementLayout(t *testing.T) {
+func TestOfferLayout(t *testing.T) {
 	assert.Equal(t, []byte{
 		'A', 1,
 		0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, 2, 0x9c, 0x40,
 		0x2, 0x2e, 0x6e, 0x67,
 		1, 2, 3, 4, 5, 6, 7, 8,
-	}, sampleAnnouncement.encode())
+	}, sampleOffer.encode())
 }
 
 func TestFlowIgnoresSpelling(t *testing.T) {
@@ -36,8 +36,8 @@ func TestFlowIgnoresSpelling(t *testing.T) {
 		flowOf(parse("192.0.2.2:1"), parse("192.0.2.3:2")))
 }
 
-func TestMalformedAnnouncements(t *testing.T) {
-	good := sampleAnnouncement.encode()
+func TestMalformedOffers(t *testing.T) {
+	good := sampleOffer.encode()
 	with := func(at int, b ...byte) []byte {
 		tag := slices.Clone(good)
 		copy(tag[at:], b)
@@ -48,17 +48,17 @@ func TestMalformedAnnouncements(t *testing.T) {
 		"magic": with(0, 'B'), "version": with(1, 2),
 		"no port": with(18, 0, 0), "wildcard": with(14, 0, 0, 0, 0), "multicast": with(14, 224),
 	} {
-		_, err := decodeAnnouncement(tag)
+		_, err := decodeOffer(tag)
 		assert.Error(t, err, name)
 	}
 }
 
-func FuzzDecodeAnnouncement(f *testing.F) {
-	f.Add(sampleAnnouncement.encode())
-	f.Add(announcement{flow: flow{source: netip.MustParseAddrPort("[2001:db8::1]:1")}}.encode())
+func FuzzDecodeOffer(f *testing.F) {
+	f.Add(sampleOffer.encode())
+	f.Add(offer{flow: flow{source: netip.MustParseAddrPort("[2001:db8::1]:1")}}.encode())
 	f.Add([]byte{tagMagic})
 	f.Fuzz(func(t *testing.T, tag []byte) {
-		if a, err := decodeAnnouncement(tag); err == nil {
+		if a, err := decodeOffer(tag); err == nil {
 			require.Equal(t, tag, a.encode())
 			require.Equal(t, canonical(a.flow.source), a.flow.source)
 		}

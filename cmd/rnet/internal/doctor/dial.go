@@ -2,12 +2,12 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
-	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
 // A Dial is what connecting to an address gave.
@@ -24,13 +24,13 @@ type Dial struct {
 
 const onServer = "rnet doctor  # on the server, which must listen with rnet"
 
-var fallbackFixes = map[negotiate.Reason][]string{
-	negotiate.ReasonRestricted:  {"unset RNET_TRANSPORTS  # and leave out -transports"},
-	negotiate.ReasonUnavailable: {"# see the problems above"},
-	negotiate.ReasonNoRoute:     {"rnet doctor FABRIC_ADDRESS:PORT  # the server's address on an RDMA interface"},
-	negotiate.ReasonUnanswered:  {"rnet selftest -listen :7471  # on the server; then here: rnet selftest SERVER:7471", "# RoCE needs UDP port 4791 open, and one MTU along the path"},
-	negotiate.ReasonIPsec:       {"# none, if the bytes must stay encrypted; otherwise dial an address that IPsec does not cover"},
-	negotiate.ReasonUnproven:    {"rnet doctor SERVER:PORT  # the server's own address, with no NAT or proxy between"},
+var fallbackFixes = map[rnet.Reason][]string{
+	rnet.ReasonRestricted:  {"unset RNET_TRANSPORTS  # and leave out -transports"},
+	rnet.ReasonUnavailable: {"# see the problems above"},
+	rnet.ReasonNoRoute:     {"rnet doctor FABRIC_ADDRESS:PORT  # the server's address on an RDMA interface"},
+	rnet.ReasonUnanswered:  {"rnet selftest -listen :7471  # on the server; then here: rnet selftest SERVER:7471", "# RoCE needs UDP port 4791 open, and one MTU along the path"},
+	rnet.ReasonIPsec:       {"# none, if the bytes must stay encrypted; otherwise dial an address that IPsec does not cover"},
+	rnet.ReasonUnproven:    {"rnet doctor SERVER:PORT  # the server's own address, with no NAT or proxy between"},
 }
 
 // CheckDial connects to an address, sends nothing, and records the transport. It
@@ -52,8 +52,8 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 	defer endpoint.Reset(conn)
 	d.Transport = rnet.TransportOf(conn).String()
 	detail := fmt.Sprintf("%v gets %s", to, d.Transport)
-	if why := negotiate.FallbackOf(conn); why != nil {
-		d.Reason, d.Why = why.Reason().String(), why.Error()
+	if why, ok := errors.AsType[*rnet.FallbackError](rnet.FallbackReason(conn)); ok {
+		d.Reason, d.Why = string(why.Reason()), why.Error()
 		fix, known := fallbackFixes[why.Reason()]
 		if !known {
 			fix = []string{onServer}
@@ -62,7 +62,8 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 		return
 	}
 	if rnet.TransportOf(conn) == rnet.RDMA {
-		d.Device = negotiate.StreamOf(conn).Stats().Device
+		stats, _ := rnet.StatsOf(conn)
+		d.Device = stats.Device
 		detail += " through " + d.Device
 		if to.Negotiates() {
 			d.Why = "shm needs a server on this host, in this network namespace, that allows it"

@@ -5,8 +5,8 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
 // lacksLockedMemory tells RLIMIT_MEMLOCK from the other limits, which match the
@@ -29,15 +29,15 @@ func fixOr(err error, usual ...string) []string {
 		return []string{"export RNET_SHM_USERS=USER  # at each end, the other's user; or run both as one"}
 	case errors.Is(err, ibv.ErrTCPPorts):
 		return []string{"rnet doctor rdma://SERVER:PORT  # iWARP needs network rdma at both ends"}
-	case errors.Is(err, wire.RefusedNoOffer):
+	case errors.Is(err, rnet.ErrListenerOnTCP):
 		return []string{"rnet doctor SERVER:PORT  # with no shm:// or rdma://"}
-	case errors.Is(err, wire.RefusedOffer):
+	case errors.Is(err, rnet.ErrListenerNotOnTCP):
 		return []string{"rnet doctor shm://SERVER:PORT  # or rdma://, as the server listens"}
-	case errors.Is(err, wire.RefusedFilter):
+	case errors.Is(err, rnet.ErrNotAdmitted):
 		return []string{"# add this host to the server's -allow or ListenConfig.Admit"}
-	case errors.Is(err, wire.RefusedResources):
+	case errors.Is(err, rnet.ErrListenerExhausted):
 		return []string{"# at the listener, raise ulimit -l or the driver's max_qp, or close connections"}
-	case errors.Is(err, wire.RefusedBacklog):
+	case errors.Is(err, rnet.ErrBacklogFull):
 		return []string{"# the server must call Accept sooner, or raise ListenConfig.Backlog"}
 	}
 	return usual

@@ -2,10 +2,10 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"runtime"
-	"strings"
 	"time"
 
 	"github.com/rsock-go/rnet"
@@ -65,12 +65,9 @@ func (e examination) recordTransfer(transport, path string, err error, fix ...st
 		return
 	}
 	detail := fmt.Sprintf("no transfer%s: %v", path, err)
-	// The library names the variable that is malformed or forbids the transport.
-	for _, name := range settings.Names {
-		if strings.Contains(err.Error(), name) {
-			e.problem(transport, Fail, Environment, detail, "unset "+name)
-			return
-		}
+	if bad, ok := errors.AsType[*settings.Error](err); ok {
+		e.problem(transport, Fail, Environment, detail, "unset "+bad.Variable)
+		return
 	}
 	e.problem(transport, Fail, TransferFailed, detail, fixOr(err, fix...)...)
 }

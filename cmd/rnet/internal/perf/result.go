@@ -1,6 +1,7 @@
 package perf
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -8,7 +9,6 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
-	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
 // A Result is what a trial measured.
@@ -73,11 +73,10 @@ func (t Trial) sum(flows []*flow, start time.Time) Figures {
 		sum.Bytes += f.bytes.Load()
 		sum.Seconds = max(sum.Seconds, max(f.ended.Sub(start), 1).Seconds())
 		transports = append(transports, rnet.TransportOf(f.conn).String())
-		if why := negotiate.FallbackOf(f.conn); why != nil && why.Reason() != negotiate.ReasonRestricted {
+		if why, ok := errors.AsType[*rnet.FallbackError](rnet.FallbackReason(f.conn)); ok && why.Reason() != rnet.ReasonRestricted {
 			sum.Fallback = why.Error()
 		}
-		if stream := negotiate.StreamOf(f.conn); stream != nil {
-			stats := stream.Stats()
+		if stats, ok := rnet.StatsOf(f.conn); ok {
 			devices = append(devices, stats.Device)
 			sum.CreditStalls += stats.CreditStalls
 			sum.WindowStalls += stats.WindowStalls

@@ -30,7 +30,7 @@ func outlastProof(tcp *net.TCPConn, marker [markerSize]byte) {
 		}
 		_ = unix.Shutdown(kept, unix.SHUT_WR)
 		go func() {
-			for looks := outlastLimit / outlastLook; looks > 0 && !safeToClose(kept, marker); looks-- {
+			for polls := outlastLimit / outlastLook; polls > 0 && !safeToClose(kept, marker); polls-- {
 				time.Sleep(outlastLook)
 			}
 			_ = unix.Close(kept)

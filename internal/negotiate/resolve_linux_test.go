@@ -111,7 +111,7 @@ func TestNameWithSeveralAddresses(t *testing.T) {
 				return refuse(ctx)
 			}
 			conn, err := p.Dial("tcp", fmt.Sprint("node.test.:", addrPortOf(ln.Addr()).Port()), cfg)
-			requireKind(t, RDMA, closing(t, conn, err))
+			requireTransport(t, RDMA, closing(t, conn, err))
 			requireExactStreams(t, conn, accept(t, ln))
 			requireNothingQueued(t, ln)
 		})

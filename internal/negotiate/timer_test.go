@@ -25,12 +25,12 @@ func TestAfterRunning(t *testing.T) {
 
 func TestDialersOwnPauseIsNotHeldAgainstThePeer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		step := (&offer{dialer: new(dialer)}).step(t.Context())
-		defer step.cancel()
-		<-step.Done()
-		assert.Equal(t, defaultNegotiationTimeout, step.spent(step.Err()))
-		assert.Zero(t, step.spent(context.Canceled))
+		wait := (&attempt{dialer: new(dialer)}).startWait(t.Context())
+		defer wait.cancel()
+		<-wait.Done()
+		assert.Equal(t, defaultNegotiationTimeout, wait.waitedInVain(wait.Err()))
+		assert.Zero(t, wait.waitedInVain(context.Canceled))
 		time.Sleep(30 * time.Second)
-		assert.Zero(t, step.spent(step.Err()))
+		assert.Zero(t, wait.waitedInVain(wait.Err()))
 	})
 }

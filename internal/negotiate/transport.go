@@ -5,33 +5,33 @@ import (
 	"strings"
 )
 
-// A Kind is a transport. Its value goes on the wire, in the proof.
-type Kind uint8
+// A Transport is a transport. Its value goes on the wire, in the proof.
+type Transport uint8
 
 // The transports.
 const (
-	TCP Kind = iota
+	TCP Transport = iota
 	SHM
 	RDMA
-	kindCount
+	transportCount
 )
 
-// fastKinds are the transports that can replace TCP, best first.
-var fastKinds = [...]Kind{SHM, RDMA}
+// fastTransports are the transports that can replace TCP, best first.
+var fastTransports = [...]Transport{SHM, RDMA}
 
-var kindNames = [kindCount]string{TCP: "tcp", SHM: "shm", RDMA: "rdma"}
+var transportNames = [transportCount]string{TCP: "tcp", SHM: "shm", RDMA: "rdma"}
 
-func (k Kind) String() string {
-	if k >= kindCount {
+func (k Transport) String() string {
+	if k >= transportCount {
 		return fmt.Sprintf("Transport(%d)", uint8(k))
 	}
-	return kindNames[k]
+	return transportNames[k]
 }
 
-func parseKind(name string) (Kind, bool) {
-	for kind, known := range kindNames {
+func parseTransport(name string) (Transport, bool) {
+	for transport, known := range transportNames {
 		if strings.EqualFold(name, known) {
-			return Kind(kind), true
+			return Transport(transport), true
 		}
 	}
 	return 0, false
@@ -40,8 +40,8 @@ func parseKind(name string) (Kind, bool) {
 // A network is one of the names that this package serves.
 type network struct {
 	name string
-	// kind is the only transport, or TCP where the ends negotiate.
-	kind Kind
+	// transport is the only transport, or TCP where the ends negotiate.
+	transport Transport
 	// family is "4", "6" or, for both, empty.
 	family string
 }

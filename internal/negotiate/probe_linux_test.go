@@ -54,9 +54,9 @@ func newSilentCluster(t *testing.T, resolve func()) silentCluster {
 }
 
 func (c silentCluster) openRequests() (n int) {
-	c.client.peers.mu.Lock()
-	defer c.client.peers.mu.Unlock()
-	for _, q := range c.client.peers.inquiries {
+	c.client.rdmaHosts.mu.Lock()
+	defer c.client.rdmaHosts.mu.Unlock()
+	for _, q := range c.client.rdmaHosts.probes {
 		n += q.requests
 	}
 	return n
@@ -107,26 +107,26 @@ func TestDialsToASilentHostShareOneWaitAndLeaveOneRequest(t *testing.T) {
 	require.Eventually(t, func() bool { return c.openRequests() <= 1 }, patience, time.Millisecond)
 
 	host := destinationAt(RDMA, 0)
-	first, leaveFirst := c.client.peers.ask(host, brief)
+	first, leaveFirst := c.client.rdmaHosts.joinProbe(host, brief)
 	defer leaveFirst()
-	second, leaveSecond := c.client.peers.ask(host, time.Hour)
+	second, leaveSecond := c.client.rdmaHosts.joinProbe(host, time.Hour)
 	defer leaveSecond()
 	assert.Equal(t, first.giveUp, second.giveUp)
 }
 
 func TestOpenRequestLastsOnlyWhileTheHostIsInUse(t *testing.T) {
-	var peers fabricPeers
+	var hosts rdmaHosts
 	host := destinationAt(RDMA, 0)
-	q, leave := peers.ask(host, brief)
+	q, leave := hosts.joinProbe(host, brief)
 	defer leave()
-	connected := peers.follow(host)
-	require.True(t, peers.followed(q))
+	connected := hosts.trackDial(host)
+	require.True(t, hosts.stillUsed(q))
 	conn := dialPlain(t, listenPlain(t))
 	connected(conn.(*net.TCPConn))
-	require.True(t, peers.followed(q))
+	require.True(t, hosts.stillUsed(q))
 	require.NoError(t, conn.Close())
-	require.True(t, peers.followed(q), "a short connection gives the answer one more look")
-	require.False(t, peers.followed(q))
+	require.True(t, hosts.stillUsed(q), "a short connection gives the answer one more look")
+	require.False(t, hosts.stillUsed(q))
 }
 
 func TestLateAnswerClearsTheMemory(t *testing.T) {
@@ -138,12 +138,12 @@ func TestLateAnswerClearsTheMemory(t *testing.T) {
 	c.client.freezeMemory()
 	c.serverAdapter.Resume()
 	require.Eventually(t, func() bool { return c.openRequests() == 0 }, patience, time.Millisecond)
-	requireEmptyBoard(t, negotiator(ln))
+	requireNoNegotiation(t, negotiator(ln))
 
 	// From now on the host gets the full wait.
 	c.serverAdapter.Pause()
 	time.AfterFunc(2*brief, c.serverAdapter.Resume)
-	requireKind(t, RDMA, c.client.dial(ln, c.dial), accept(t, ln))
+	requireTransport(t, RDMA, c.client.dial(ln, c.dial), accept(t, ln))
 }
 
 func TestStoppedServerDoesNotCostItsHostRDMA(t *testing.T) {
@@ -151,7 +151,7 @@ func TestStoppedServerDoesNotCostItsHostRDMA(t *testing.T) {
 	stopped, running := c.server.listen(c.listen), c.server.listen(c.listen)
 	patiently, briefly := c.dial, c.dial
 	patiently.NegotiationTimeout, briefly.NegotiationTimeout = patience, brief
-	requireKind(t, RDMA, c.client.dial(running, patiently))
+	requireTransport(t, RDMA, c.client.dial(running, patiently))
 	c.serverAdapter.Pause()
 	requireReason(t, c.client.dial(stopped, briefly), ReasonUnanswered)
 	c.client.freezeMemory()
@@ -166,7 +166,7 @@ func TestOwnSetUpIsNotCountedAsThePeersSilence(t *testing.T) {
 	c = newSilentCluster(t, func() { assert.Zero(t, c.openRequests(), "the wait has begun") })
 	c.client.firstAnswerWait = patience
 	ln := c.server.listen(c.listen)
-	requireKind(t, RDMA, c.client.dial(ln, c.dial))
+	requireTransport(t, RDMA, c.client.dial(ln, c.dial))
 }
 
 func TestSetTimeoutOverrulesTheBriefWait(t *testing.T) {
@@ -178,7 +178,7 @@ func TestSetTimeoutOverrulesTheBriefWait(t *testing.T) {
 
 	c.dial.NegotiationTimeout = patience
 	time.AfterFunc(3*brief, c.serverAdapter.Resume)
-	requireKind(t, RDMA, c.client.dial(ln, c.dial))
+	requireTransport(t, RDMA, c.client.dial(ln, c.dial))
 }
 
 func TestNetworkTCPKeepsOffIWARP(t *testing.T) {
@@ -198,5 +198,5 @@ func TestNetworkTCPKeepsOffIWARP(t *testing.T) {
 	ln, err := p.Listen("rdma", anyLoopbackPort, ListenConfig{})
 	closing(t, ln, err)
 	conn, err := p.Dial("rdma", ln.Addr().String(), patient)
-	requireKind(t, RDMA, closing(t, conn, err))
+	requireTransport(t, RDMA, closing(t, conn, err))
 }
