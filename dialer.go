@@ -99,10 +99,7 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 
 func (d *Dialer) config() negotiate.DialConfig {
 	return negotiate.DialConfig{
-		Options: sharedFields{
-			d.KeepAlive, d.KeepAliveConfig, d.Transports, d.Device, d.Port, d.TrafficClass,
-			d.ReadBuffer, d.WriteBuffer, d.SpinTime, d.AckTimeout, d.FabricAddr,
-		}.options(),
+		Options: d.options(),
 		Net: net.Dialer{
 			Timeout:         d.Timeout,
 			Deadline:        d.Deadline,

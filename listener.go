@@ -77,10 +77,11 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 }
 
 func (lc *ListenConfig) config() negotiate.ListenConfig {
-	options := sharedFields{
-		lc.KeepAlive, lc.KeepAliveConfig, lc.Transports, lc.Device, lc.Port, lc.TrafficClass,
-		lc.ReadBuffer, lc.WriteBuffer, lc.SpinTime, lc.AckTimeout, lc.FabricAddr,
-	}.options()
+	options := (&Dialer{
+		KeepAlive: lc.KeepAlive, KeepAliveConfig: lc.KeepAliveConfig, Transports: lc.Transports, FabricAddr: lc.FabricAddr,
+		Device: lc.Device, Port: lc.Port, TrafficClass: lc.TrafficClass, AckTimeout: lc.AckTimeout,
+		ReadBuffer: lc.ReadBuffer, WriteBuffer: lc.WriteBuffer, SpinTime: lc.SpinTime,
+	}).options()
 	options.Stream.HandshakeTimeout = lc.HandshakeTimeout
 	return negotiate.ListenConfig{
 		Options: options,

@@ -35,11 +35,11 @@ func ReadStats() Stats {
 	for reason, n := range host.Fallbacks() {
 		stats.Fallbacks[reason.String()] = n
 	}
-	for _, stack := range openStacks() {
+	for transport, stack := range host.OpenStacks {
 		stats.Devices = append(stats.Devices, stack.Stats()...)
-	}
-	if stack := host.OpenStacks()[negotiate.RDMA]; stack != nil {
-		stats.PinnedBytes, stats.PinnedLimit = stack.PinnedMemory()
+		if transport == negotiate.RDMA {
+			stats.PinnedBytes, stats.PinnedLimit = stack.PinnedMemory()
+		}
 	}
 	return stats
 }
@@ -48,7 +48,7 @@ func ReadStats() Stats {
 // first. On an adapter each costs a system call.
 func LiveConns(limit int) []ConnStats {
 	conns := []ConnStats{}
-	for _, stack := range openStacks() {
+	for _, stack := range negotiate.Default().OpenStacks {
 		for _, conn := range stack.Conns() {
 			if len(conns) >= limit {
 				return conns
@@ -57,16 +57,6 @@ func LiveConns(limit int) []ConnStats {
 		}
 	}
 	return conns
-}
-
-func openStacks() (stacks []*rsock.Stack) {
-	open := negotiate.Default().OpenStacks()
-	for _, transport := range []negotiate.Transport{negotiate.SHM, negotiate.RDMA} {
-		if open[transport] != nil {
-			stacks = append(stacks, open[transport])
-		}
-	}
-	return stacks
 }
 
 // StatsOf describes conn, looking through wrappers as [TransportOf] does. It

@@ -135,7 +135,7 @@ func (a *attempt) prepare(ctx context.Context, raw syscall.RawConn, local *net.T
 
 // makeOffer sets a.stream, or adds to a.why.
 func (a *attempt) makeOffer(ctx context.Context, raw syscall.RawConn, transport Transport) {
-	stack, err := a.host.Stack(transport)
+	stack, err := a.host.stack(transport)
 	if err != nil {
 		a.why.add(causeOf(transport, err))
 		return

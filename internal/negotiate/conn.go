@@ -90,13 +90,13 @@ func holdPort(stream *rsock.Conn, port *reservedPort) *holdingConn {
 	}}
 }
 
-type lingerer interface {
+type resettableConn interface {
+	net.Conn
 	SetLinger(sec int) error
-	Close() error
 }
 
 // reset closes a connection at once, and leaves no TIME_WAIT behind.
-func reset(conn lingerer) {
+func reset(conn resettableConn) {
 	_ = conn.SetLinger(0)
 	_ = conn.Close()
 }

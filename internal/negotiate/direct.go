@@ -20,7 +20,7 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (net.Conn, error
 	if err := d.checkLocal(); err != nil {
 		return nil, err
 	}
-	stack, err := d.host.Stack(d.network.transport)
+	stack, err := d.host.stack(d.network.transport)
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@ package negotiate
 import (
 	"cmp"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -17,7 +18,7 @@ func transportsFromEnv() ([]Transport, error) {
 	names, err := settings.Transports.Read()
 	transports := make([]Transport, len(names))
 	for i, name := range names {
-		transports[i], _ = parseTransport(name) // Read has checked it
+		transports[i] = Transport(slices.Index(transportNames[:], name)) // Read has checked it
 	}
 	return transports, settings.Transports.Blame(err)
 }

@@ -44,12 +44,7 @@ var reasonNames = [reasonCount]string{
 	"refused", "ipsec", "denied", "failed", "unanswered", "no_memory", "unproven",
 }
 
-func (r Reason) String() string {
-	if r >= reasonCount {
-		return fmt.Sprintf("Reason(%d)", uint8(r))
-	}
-	return reasonNames[r]
-}
+func (r Reason) String() string { return reasonNames[r] }
 
 // A cause is why one transport was not used.
 type cause struct {

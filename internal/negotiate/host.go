@@ -62,23 +62,16 @@ func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	return h
 }
 
-// Stack returns the stack of SHM or RDMA, and makes it on first use.
-func (h *Host) Stack(transport Transport) (*rsock.Stack, error) {
-	if transport != SHM && transport != RDMA {
-		return nil, fmt.Errorf("transport %v has no stack", transport)
-	}
-	return h.stacks[transport].get()
-}
+// stack returns the stack of SHM or RDMA, and makes it on first use.
+func (h *Host) stack(transport Transport) (*rsock.Stack, error) { return h.stacks[transport].get() }
 
-// OpenStacks returns the stacks that have been made, without making any.
-func (h *Host) OpenStacks() map[Transport]*rsock.Stack {
-	stacks := map[Transport]*rsock.Stack{}
+// OpenStacks iterates over the stacks that have been made, that of SHM first.
+func (h *Host) OpenStacks(yield func(Transport, *rsock.Stack) bool) {
 	for _, transport := range fastTransports {
-		if stack := h.stacks[transport].stack.Load(); stack != nil {
-			stacks[transport] = stack
+		if stack := h.stacks[transport].stack.Load(); stack != nil && !yield(transport, stack) {
+			return
 		}
 	}
-	return stacks
 }
 
 // Close aborts what runs on the host's stacks and waits for their release.

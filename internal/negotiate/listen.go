@@ -66,7 +66,7 @@ func listenError(nw network, addr net.Addr, err error) error {
 }
 
 func (h *Host) bind(transport Transport, addr netip.AddrPort, ipv6Only bool, cfg *ListenConfig, screen func(rsock.Request) (func(), error)) (*rsock.Listener, error) {
-	stack, err := h.Stack(transport)
+	stack, err := h.stack(transport)
 	if err != nil {
 		return nil, err
 	}
@@ -148,7 +148,7 @@ func (l *listener) bindStreams(excluded exclusions) {
 }
 
 func (l *listener) bindStream(transport Transport) error {
-	if _, err := l.host.Stack(transport); err == nil && l.routes == nil {
+	if _, err := l.host.stack(transport); err == nil && l.routes == nil {
 		l.routes, _ = routes.Open()
 	}
 	ln, err := l.host.bind(transport, addrPortOf(l.tcp.Addr()), servesIPv6Only(l.tcp), &l.cfg, func(req rsock.Request) (func(), error) {

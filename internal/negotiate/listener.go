@@ -33,7 +33,7 @@ type listener struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
-	queue *acceptqueue.Queue[queuedConn]
+	queue *acceptqueue.Queue[resettableConn]
 
 	mu sync.Mutex
 	// An open negotiation is in these until its TCP connection and its stream
@@ -66,11 +66,6 @@ func (h *listenerHandle) Close() error {
 	return h.listener.Close()
 }
 
-type queuedConn interface {
-	net.Conn
-	lingerer
-}
-
 func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, keepsTCP bool) *listener {
 	cfg.Net = net.ListenConfig{} // its Control may refer to the handle
 	cfg.Stream.PreambleSent, cfg.Stream.PreambleReceived = listenerPreamble, dialerPreamble
@@ -85,7 +80,7 @@ func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, ke
 		unannounced:    new(Fallback),
 		awaitingTCP:    map[flow]*negotiation{},
 		awaitingStream: map[streamKey]*negotiation{},
-		queue:          acceptqueue.New[queuedConn](nw.name, tcp.Addr()),
+		queue:          acceptqueue.New[resettableConn](nw.name, tcp.Addr()),
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	return l
@@ -134,7 +129,7 @@ func (l *listener) stayOnTCP(tcp *net.TCPConn, why *Fallback) {
 	l.enqueue(tcp)
 }
 
-func (l *listener) enqueue(conn queuedConn) {
+func (l *listener) enqueue(conn resettableConn) {
 	if !l.queue.Push(conn) {
 		reset(conn)
 	}

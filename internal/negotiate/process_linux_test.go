@@ -55,7 +55,7 @@ func TestChild(t *testing.T) {
 			go func() {
 				for {
 					if conn, err := p.Dial("tcp", address, patient); err == nil {
-						reset(conn.(lingerer))
+						reset(conn.(resettableConn))
 						begun()
 					}
 				}
@@ -154,10 +154,10 @@ func TestChoiceMadeWhileTheServerIsStoppedStands(t *testing.T) {
 	declined, kept, _ := proven(t, p, ln)
 	server.pause(func() {
 		require.NoError(t, send(switched, append(nonce, "on shm"...)...))
-		reset(replaced.(lingerer))
+		reset(replaced.(resettableConn))
 		require.NoError(t, switched.Close())
 
-		reset(declined.(lingerer))
+		reset(declined.(resettableConn))
 		require.NoError(t, send(kept, []byte("on TCP")...))
 		require.NoError(t, kept.Close())
 	})
@@ -218,7 +218,7 @@ func TestNextDialAfterImpatientOnesSwitches(t *testing.T) {
 		for limit := 10 * time.Microsecond; limit < 5*time.Millisecond; limit += limit / 4 {
 			for _, cfg := range []DialConfig{{NegotiationTimeout: limit}, {Net: net.Dialer{Timeout: limit}}} {
 				if conn, err := p.Dial("tcp", ln.Addr().String(), cfg); err == nil {
-					reset(conn.(lingerer))
+					reset(conn.(resettableConn))
 				}
 				p.freezeMemory()
 				requireTransport(t, transport, p.dial(ln, patient))

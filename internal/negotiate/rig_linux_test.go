@@ -159,7 +159,7 @@ func (p process) dial(ln net.Listener, cfg DialConfig) net.Conn {
 }
 
 func (p process) stack(transport Transport) *rsock.Stack {
-	stack, err := p.Stack(transport)
+	stack, err := p.Host.stack(transport)
 	require.NoError(p.t, err)
 	return stack
 }

@@ -1,9 +1,6 @@
 package negotiate
 
-import (
-	"fmt"
-	"strings"
-)
+import "fmt"
 
 // A Transport is a transport. Its value goes on the wire, in the proof.
 type Transport uint8
@@ -26,15 +23,6 @@ func (k Transport) String() string {
 		return fmt.Sprintf("Transport(%d)", uint8(k))
 	}
 	return transportNames[k]
-}
-
-func parseTransport(name string) (Transport, bool) {
-	for transport, known := range transportNames {
-		if strings.EqualFold(name, known) {
-			return Transport(transport), true
-		}
-	}
-	return 0, false
 }
 
 // A network is one of the names that this package serves.
