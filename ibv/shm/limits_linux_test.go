@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/race"
 )
 
 func requireLimit(t *testing.T, err error, name, remedy string) {
@@ -107,7 +108,7 @@ func TestEveryLimitOfAListenerReachesTheDialer(t *testing.T) {
 }
 
 func TestLinkHoldsItsConnectionsAndNamesThatLimit(t *testing.T) {
-	if raceEnabled {
+	if race.Enabled {
 		t.Skip("too slow under the race detector")
 	}
 	o, p, ln := newOffice(t), newProvider(), listen(t, anyLoopback, ibv.ListenOptions{})

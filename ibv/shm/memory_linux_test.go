@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/race"
 )
 
 // strictProvider behaves as on a host with vm.overcommit_memory=2.
@@ -230,7 +231,7 @@ func TestLinkLocksLittleAfterMlockall(t *testing.T) {
 }
 
 func TestMlockallFillsInLittleOfAnOlderLink(t *testing.T) {
-	if raceEnabled {
+	if race.Enabled {
 		t.Skip("mlockall would fill in the race detector's memory")
 	}
 	if os.Geteuid() != 0 {

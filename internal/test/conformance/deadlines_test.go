@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -92,7 +93,7 @@ func interruptedReadsLoseNothing(t *testing.T, n *testbed.Network) {
 		}
 		require.Equal(t, byte(i), got[0])
 	}
-	if !raceDetector {
+	if !race.Enabled {
 		assert.Zero(t, testing.AllocsPerRun(10_000, func() {
 			_, _ = server.SetReadDeadline(longAgo), server.SetReadDeadline(never)
 		}), "allocations to set a past deadline and clear it")

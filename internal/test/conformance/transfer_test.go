@@ -18,6 +18,7 @@ import (
 	"golang.org/x/net/nettest"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -115,7 +116,7 @@ func copyInOddPieces(to io.Writer, from io.Reader, seed uint64) ([]byte, error) 
 }
 
 func TestSteadyStateAllocatesNothing(t *testing.T) {
-	if raceDetector {
+	if race.Enabled {
 		t.Skip("the race detector allocates")
 	}
 	testbed.Run(t, testbed.Simulated|testbed.Adapter, func(t *testing.T, n *testbed.Network) {

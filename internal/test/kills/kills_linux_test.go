@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -46,7 +47,7 @@ type survivor struct {
 func TestKillsAtRandomMoments(t *testing.T) {
 	count := *killCount
 	if count == 0 {
-		if count = 1000; raceEnabled || testing.Short() {
+		if count = 1000; race.Enabled || testing.Short() {
 			count = 150
 		}
 	}

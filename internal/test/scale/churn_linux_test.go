@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -28,7 +29,7 @@ func TestDialCyclesLeaveNothing(t *testing.T) {
 		switch {
 		case n.Is(testbed.Adapter):
 			cycles = *rdmaCycles
-		case raceEnabled || testing.Short():
+		case race.Enabled || testing.Short():
 			cycles = 5000
 		}
 		before := leakcheck.Take()

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -22,7 +23,7 @@ func TestTenThousandIdleConnections(t *testing.T) {
 	}
 	const maxResidentKiB = 16
 	counts := []int{100, 1000, 10000}
-	if raceEnabled {
+	if race.Enabled {
 		counts[2] = 3000 // every one has a goroutine while it carries data
 	}
 	p := newPair(startChild(t, self(t)), startChild(t, self(t)), "shm", "127.0.0.1:0")

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -20,7 +21,7 @@ func TestHundredThousandSimulatedConnections(t *testing.T) {
 	// One host has too few ports to dial them all.
 	const clientHosts, budget = 8, 4 << 30
 	count := 100000
-	if raceEnabled || testing.Short() {
+	if race.Enabled || testing.Short() {
 		count = 5000
 	}
 	fabric := ibvtest.NewFabric(t, ibvtest.Config{Memlock: budget, RetryTimeout: testbed.Patience})

@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 	"github.com/rsock-go/rnet/rsock"
@@ -72,7 +73,7 @@ func TestSeeds(t *testing.T) {
 	case *onlySeed != 0:
 		first, count = *onlySeed, 1
 	case count > 0:
-	case raceEnabled || testing.Short():
+	case race.Enabled || testing.Short():
 		count = 250
 	default:
 		count = 2000
@@ -142,7 +143,7 @@ func (c *coverage) add(w *world) {
 func TestEveryCallFails(t *testing.T) {
 	fabrics := map[string]ibvtest.Config{"srq": {}, "nosrq": {NoSRQ: true}, "iwarp": {IWARP: true}, "noinline": {MaxInline: -1}}
 	delays := []time.Duration{100 * time.Microsecond, 0}
-	if raceEnabled || testing.Short() {
+	if race.Enabled || testing.Short() {
 		delays = delays[:1]
 	}
 	for kind, fabric := range fabrics {
