@@ -1,4 +1,4 @@
-// Package stats summarizes rounds and records latencies.
+// Package stats holds the figures of each round, and summarizes them over the rounds.
 package stats
 
 import (

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/stats"
 	"github.com/rsock-go/rnet/bench/internal/usage"
+	"github.com/rsock-go/rnet/internal/leaf/histogram"
 )
 
 var epoch = time.Now()
@@ -39,7 +40,7 @@ type lane struct {
 
 	untimed int // the mean number of operations between two timed ones
 	ops     int64
-	latency stats.Histogram
+	latency histogram.Of[uint32]
 }
 
 // run works in batches, and reads the clock only around the last operation of
@@ -79,7 +80,7 @@ func (l *lane) warmUp(d time.Duration) error {
 	perOp := max((now()-start)/time.Duration(l.ops), 1)
 	// These operations each paid for two readings.
 	perOp = max(perOp-2*clockCost(), perOp/4, 1)
-	l.untimed, l.ops, l.latency = int(clockShare*clockCost()/perOp), 0, stats.Histogram{}
+	l.untimed, l.ops, l.latency = int(clockShare*clockCost()/perOp), 0, histogram.Of[uint32]{}
 	return nil
 }
 
@@ -104,7 +105,7 @@ func (c *Client) measure(size int, lanes ...*lane) (stats.Figures, error) {
 	}
 
 	var ops float64
-	var latency stats.Histogram
+	var latency histogram.Of[uint32]
 	for _, l := range lanes {
 		ops += float64(l.ops)
 		latency.Merge(&l.latency)
@@ -121,10 +122,10 @@ func (c *Client) measure(size int, lanes ...*lane) (stats.Figures, error) {
 	return f, nil
 }
 
-func addPercentiles(f *stats.Figures, latency *stats.Histogram) {
+func addPercentiles(f *stats.Figures, latency *histogram.Of[uint32]) {
 	for _, p := range []stats.Figure{{Unit: stats.P50, Value: 0.5}, {Unit: stats.P99, Value: 0.99}, {Unit: stats.P999, Value: 0.999}} {
-		if d, defined := latency.Quantile(p.Value); defined {
-			f.Add(p.Unit, float64(d))
+		if latency.Resolves(p.Value) {
+			f.Add(p.Unit, float64(latency.Quantile(p.Value)))
 		}
 	}
 }

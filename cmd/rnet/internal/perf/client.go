@@ -13,6 +13,7 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
+	"github.com/rsock-go/rnet/internal/leaf/histogram"
 )
 
 // A Mode is what a trial measures.
@@ -54,7 +55,7 @@ type flow struct {
 	conn   rnet.Conn
 	req    Request
 	bytes  atomic.Int64
-	trips  *histogram
+	trips  *histogram.Of[uint64]
 	ended  time.Time
 }
 
@@ -163,7 +164,7 @@ func (f *flow) receive(over *atomic.Bool) error {
 }
 
 func (f *flow) pingPong(over *atomic.Bool) error {
-	f.trips = new(histogram)
+	f.trips = new(histogram.Of[uint64])
 	next, verify, buf := f.req.messages(), f.req.verifier(), make([]byte, f.req.Size)
 	for {
 		message, sent := next(), time.Now()
@@ -173,7 +174,7 @@ func (f *flow) pingPong(over *atomic.Bool) error {
 		if _, err := io.ReadFull(f.conn, buf); err != nil {
 			return err
 		}
-		f.trips.add(time.Since(sent))
+		f.trips.Add(time.Since(sent))
 		f.bytes.Add(int64(len(buf)))
 		if err := verify(buf); err != nil || over.Load() {
 			return err

@@ -148,16 +148,3 @@ func TestRefusalThatStartsAsItsRequestIsNoEcho(t *testing.T) {
 	_, err := readFirstReply(&reply, request)
 	assert.EqualError(t, err, `the server says "full"`)
 }
-
-func TestQuantiles(t *testing.T) {
-	var odd, all histogram
-	for i := range time.Duration(10_000) {
-		[]*histogram{&all, &odd}[i%2].add((i + 1) * time.Microsecond)
-	}
-	all.merge(&odd)
-	for _, q := range []float64{0.001, 0.5, 0.99, 0.999} {
-		assert.InEpsilon(t, q*1e7, float64(all.quantile(q)), 0.01)
-	}
-	all.add(time.Hour)
-	assert.Equal(t, time.Hour, all.longest)
-}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
+	"github.com/rsock-go/rnet/internal/leaf/histogram"
 	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
@@ -68,7 +69,7 @@ func (t Trial) result(flows []*flow, start time.Time, cpu time.Duration) Result 
 func (t Trial) sum(flows []*flow, start time.Time) Figures {
 	sum := Figures{Connections: len(flows)}
 	var transports, devices []string
-	var trips histogram
+	var trips histogram.Of[uint64]
 	for _, f := range flows {
 		sum.Bytes += f.bytes.Load()
 		sum.Seconds = max(sum.Seconds, max(f.ended.Sub(start), 1).Seconds())
@@ -85,14 +86,14 @@ func (t Trial) sum(flows []*flow, start time.Time) Figures {
 			sum.Wakeups += stats.Wakeups
 		}
 		if f.trips != nil {
-			trips.merge(f.trips)
+			trips.Merge(f.trips)
 		}
 	}
 	sum.Transport, sum.Device = distinct(transports), distinct(devices)
 	sum.BitsPerSecond = float64(sum.Bytes) * 8 / sum.Seconds
 	sum.MessagesPerSecond = float64(sum.Bytes) / float64(t.Size) / sum.Seconds
 	if t.Mode == Latency {
-		sum.RoundTrip = &RoundTrips{trips.quantile(0.5), trips.quantile(0.99), trips.quantile(0.999), trips.longest}
+		sum.RoundTrip = &RoundTrips{trips.Quantile(0.5), trips.Quantile(0.99), trips.Quantile(0.999), trips.Longest()}
 	}
 	return sum
 }
