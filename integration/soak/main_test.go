@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 )
 
@@ -59,22 +60,22 @@ func TestSampleSeesWhatIsHeld(t *testing.T) {
 }
 
 func TestCheckFlat(t *testing.T) {
-	series := func(at func(minute int64) sample) (samples []sample) {
+	series := func(at func(minute int64) usage.Held) (samples []sample) {
 		for minute := range int64(20) {
-			samples = append(samples, at(minute))
+			samples = append(samples, sample{Held: at(minute)})
 		}
 		return samples
 	}
-	warming := series(func(m int64) sample { return sample{Resident: min(m, 5) * 50 * mib} })
+	warming := series(func(m int64) usage.Held { return usage.Held{Resident: min(m, 5) * 50 * mib} })
 	assert.NoError(t, checkFlat("client", warming))
 	warming[19].Descriptors = 100
 	assert.NoError(t, checkFlat("client", warming), "one spike is no leak")
 
-	for gauge, leak := range map[string]func(int64) sample{
-		"heap":        func(m int64) sample { return sample{Heap: m * mib / 8} },
-		"resident":    func(m int64) sample { return sample{Resident: m * mib} },
-		"goroutines":  func(m int64) sample { return sample{Goroutines: m} },
-		"descriptors": func(m int64) sample { return sample{Descriptors: m} },
+	for gauge, leak := range map[string]func(int64) usage.Held{
+		"heap":        func(m int64) usage.Held { return usage.Held{Heap: m * mib / 8} },
+		"resident":    func(m int64) usage.Held { return usage.Held{Resident: m * mib} },
+		"goroutines":  func(m int64) usage.Held { return usage.Held{Goroutines: m} },
+		"descriptors": func(m int64) usage.Held { return usage.Held{Descriptors: m} },
 	} {
 		assert.ErrorContains(t, checkFlat("server", series(leak)), "the server's "+gauge)
 	}

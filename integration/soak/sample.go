@@ -1,30 +1,23 @@
 package main
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"os"
-	"runtime"
-	"runtime/debug"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
+
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
 const (
 	minSamples = 8
 	mib        = 1 << 20
-	// clockTick is the unit of CPU time in /proc.
-	clockTick = 10 * time.Millisecond
 )
 
 // A sample is what one process holds while no operation is under way.
 type sample struct {
-	Heap, Resident          int64 // bytes
-	Goroutines, Descriptors int64
-	CPU                     time.Duration // since the process started
+	usage.Held
+	CPU time.Duration // since the process started
 }
 
 func (s sample) String() string {
@@ -33,34 +26,8 @@ func (s sample) String() string {
 }
 
 func takeSample() (sample, error) {
-	runtime.GC() // a sync.Pool empties over two collections
-	debug.FreeOSMemory()
-	var memory runtime.MemStats
-	runtime.ReadMemStats(&memory)
-	descriptors, err := os.ReadDir("/proc/self/fd")
-	if err != nil {
-		return sample{}, err
-	}
-	stat, err := os.ReadFile("/proc/self/stat")
-	if err != nil {
-		return sample{}, err
-	}
-	// proc(5) counts fields from 1, and the second, a name, may hold spaces.
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	field := func(number int) int64 {
-		n, failure := strconv.ParseInt(fields[number-3], 10, 64)
-		err = errors.Join(err, failure)
-		return n
-	}
-	const userTime, systemTime, residentPages = 14, 15, 24
-	s := sample{
-		Heap:        int64(memory.HeapAlloc),
-		Resident:    field(residentPages) * int64(os.Getpagesize()),
-		Goroutines:  int64(runtime.NumGoroutine()),
-		Descriptors: int64(len(descriptors)),
-		CPU:         time.Duration(field(userTime)+field(systemTime)) * clockTick,
-	}
-	return s, err
+	held, err := usage.ReadHeld()
+	return sample{held, usage.CPU()}, err
 }
 
 // A gauge's slack covers connections that are still being torn down, and

@@ -8,7 +8,8 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
-	"github.com/rsock-go/rnet/bench/internal/usage"
+	"github.com/rsock-go/rnet/internal/leaf/census"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
 // A Peer is a server process, as the client sees it.
@@ -60,10 +61,10 @@ func (c *Client) keep(conn net.Conn) {
 }
 
 // spent sums over the client and all its peers.
-func (c *Client) spent() (usage.Spent, error) {
-	total, err := usage.ReadSpent()
+func (c *Client) spent() (total usage.Spent, err error) {
+	total = usage.ReadSpent()
 	if c.Contender.Reach == contender.Simulated {
-		return total, err // the peers are in this process
+		return total, nil // the peers are in this process
 	}
 	for _, peer := range c.Peers {
 		answer, failure := peer.Ask(AskSpent)
@@ -74,12 +75,26 @@ func (c *Client) spent() (usage.Spent, error) {
 	return total, err
 }
 
+// Held is what one end holds.
+type Held struct {
+	usage.Held
+	VerbsObjects int64
+}
+
+func readHeld() (held Held, err error) {
+	held.Held, err = usage.ReadHeld()
+	for _, n := range census.Open() {
+		held.VerbsObjects += n
+	}
+	return held, err
+}
+
 // ends is what the client and its first peer hold.
-type ends struct{ client, server usage.Held }
+type ends struct{ client, server Held }
 
 func (c *Client) held() (ends, error) {
 	answer, remote := c.Peers[0].Ask(AskHeld)
-	own, local := usage.ReadHeld()
+	own, local := readHeld()
 	return ends{own, answer.Held}, errors.Join(remote, local)
 }
 

@@ -9,7 +9,6 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
-	"github.com/rsock-go/rnet/bench/internal/usage"
 )
 
 // settleLimit bounds the wait for what is released in the background.
@@ -64,13 +63,13 @@ func (c *Client) cycle() func() error {
 }
 
 func leftOver(before, after ends) (f stats.Figures) {
-	add := func(unit stats.Unit, count func(usage.Held) int64) {
+	add := func(unit stats.Unit, count func(Held) int64) {
 		f.Add(unit, float64(max(count(after.client)-count(before.client), 0)+max(count(after.server)-count(before.server), 0)))
 	}
-	add("left-goroutines", func(h usage.Held) int64 { return h.Goroutines })
-	add("left-fds", func(h usage.Held) int64 { return h.Descriptors })
-	add("left-maps", func(h usage.Held) int64 { return h.SharedMappings })
-	add("left-verbs", func(h usage.Held) int64 { return h.VerbsObjects })
-	add("left-pinned-B", func(h usage.Held) int64 { return h.Pinned })
+	add("left-goroutines", func(h Held) int64 { return h.Goroutines })
+	add("left-fds", func(h Held) int64 { return h.Descriptors })
+	add("left-maps", func(h Held) int64 { return h.SharedMappings })
+	add("left-verbs", func(h Held) int64 { return h.VerbsObjects })
+	add("left-pinned-B", func(h Held) int64 { return h.Pinned })
 	return f
 }

@@ -8,7 +8,7 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
-	"github.com/rsock-go/rnet/bench/internal/usage"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
 const (
@@ -84,10 +84,7 @@ func (c *Client) openIdle(n int, m mode) error {
 
 // idleCPU has each end watch itself in turn, so that asking is not counted.
 func (c *Client) idleCPU() (float64, error) {
-	own, err := usage.IdleCPU(c.Time)
-	if err != nil {
-		return 0, err
-	}
+	own := usage.IdleCPU(c.Time)
 	answer, err := c.Peers[0].Ask(AskIdleCPU)
 	return own + answer.IdleCPU, err
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
-	"github.com/rsock-go/rnet/bench/internal/usage"
 )
 
 const incastMessage = 16 << 10
@@ -89,17 +88,4 @@ func (c *Client) watchReceiver(n int) (stats.Figures, error) {
 	}
 	f.Add("checked-B", float64(total))
 	return f, nil
-}
-
-// rnr sums the receiver-not-ready counters of the hosts involved.
-func (c *Client) rnr() (map[string]int64, error) {
-	counters := usage.ReadRNR()
-	if !c.Remote {
-		return counters, nil
-	}
-	answer, err := c.Peers[0].Ask(AskRNR)
-	for name := range counters {
-		counters[name] += answer.RNR[name]
-	}
-	return counters, err
 }

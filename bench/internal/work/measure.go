@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/bench/internal/stats"
-	"github.com/rsock-go/rnet/bench/internal/usage"
 	"github.com/rsock-go/rnet/internal/leaf/histogram"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
 var epoch = time.Now()

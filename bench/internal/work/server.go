@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rsock-go/rnet/bench/internal/usage"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
 // A Question asks a server for one part of an [Answer].
@@ -28,7 +28,7 @@ const (
 // An Answer is a server's state.
 type Answer struct {
 	Spent usage.Spent `json:",omitzero"`
-	Held  usage.Held  `json:",omitzero"`
+	Held  Held        `json:",omitzero"`
 	// IdleCPU is from [usage.IdleCPU], so the answer takes the server's Time.
 	IdleCPU float64 `json:",omitzero"`
 	// Received is the bytes read so far from each counted sender, at time At of
@@ -59,13 +59,13 @@ func (s *Server) Serve(w Workload, ln net.Listener) {
 func (s *Server) Answer(q Question) (a Answer, err error) {
 	switch q {
 	case AskSpent:
-		a.Spent, err = usage.ReadSpent()
+		a.Spent = usage.ReadSpent()
 	case AskHeld:
-		a.Held, err = usage.ReadHeld()
+		a.Held, err = readHeld()
 	case AskIdleCPU:
-		a.IdleCPU, err = usage.IdleCPU(s.Time)
+		a.IdleCPU = usage.IdleCPU(s.Time)
 	case AskRNR:
-		a.RNR = usage.ReadRNR()
+		a.RNR = readRNR(deviceClass)
 	case AskProgress:
 		s.mu.Lock()
 		defer s.mu.Unlock()

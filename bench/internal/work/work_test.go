@@ -3,6 +3,8 @@ package work
 import (
 	"io"
 	"net"
+	"os"
+	"path/filepath"
 	"sync/atomic"
 	"testing"
 
@@ -97,4 +99,20 @@ func TestLaneCountsEveryOperationAndThenConfirms(t *testing.T) {
 	assert.Equal(t, calls, l.ops)
 	assert.Equal(t, calls, confirmed)
 	assert.Greater(t, calls, int64(20))
+}
+
+func TestRNRCountersAreSummedOverPorts(t *testing.T) {
+	root := t.TempDir()
+	for name, text := range map[string]string{
+		"rxe0/ports/1/hw_counters/rcvd_rnr_err":    "3\n",
+		"rxe1/ports/1/hw_counters/rcvd_rnr_err":    "4\n",
+		"rxe1/ports/1/hw_counters/sent_pkts":       "99\n",
+		"mlx5_0/ports/2/hw_counters/out_of_buffer": "0\n",
+	} {
+		path := filepath.Join(root, name)
+		require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+		require.NoError(t, os.WriteFile(path, []byte(text), 0o644))
+	}
+	assert.Equal(t, map[string]int64{"rcvd_rnr_err": 7, "out_of_buffer": 0}, readRNR(root))
+	assert.Empty(t, readRNR(filepath.Join(root, "absent")))
 }

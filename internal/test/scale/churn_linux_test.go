@@ -7,14 +7,13 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/internal/leaf/race"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -75,15 +74,10 @@ func runCycles(t *testing.T, n *testbed.Network, cycles int) {
 
 // mappings counts the process's mappings, and those that it shares with a
 // device or a peer.
-func mappings(t *testing.T) (all, shared int) {
-	maps, err := os.ReadFile("/proc/self/maps")
+func mappings(t *testing.T) (all, shared int64) {
+	held, err := usage.ReadHeld()
 	require.NoError(t, err)
-	for line := range strings.Lines(string(maps)) {
-		if all++; strings.HasSuffix(strings.Fields(line)[1], "s") {
-			shared++
-		}
-	}
-	return all, shared
+	return held.Mappings, held.SharedMappings
 }
 
 func TestManySendersOneReceiver(t *testing.T) {

@@ -15,7 +15,9 @@ import (
 var rdmaConns = flag.Int("rdma-conns", 200, "connections to hold on an RDMA device under 8 MiB of locked memory")
 
 // The bounds for a whole process, whatever its number of connections.
-const maxThreads, maxGoroutines = 32, 32
+const maxThreads, maxGoroutines int64 = 32, 32
+
+func kibEach(bytes int64, count int) float64 { return float64(bytes) / 1024 / float64(count) }
 
 func TestTenThousandIdleConnections(t *testing.T) {
 	if testbed.AdapterPromised() {
@@ -32,7 +34,7 @@ func TestTenThousandIdleConnections(t *testing.T) {
 		p.client.do(p.dialUpTo(count))
 		p.carry(count, 4096)
 		for end, got := range p.measure() {
-			each := float64(got.ResidentKiB-empty[end].ResidentKiB) / float64(count)
+			each := kibEach(got.Resident-empty[end].Resident, count)
 			t.Logf("%5d connections, %-8s %6.1f KiB resident each, %d threads, %d goroutines",
 				count, endNames[end], each, got.Threads, got.Goroutines)
 			require.Equal(t, count, got.Conns)
@@ -70,11 +72,11 @@ func TestUnderMemlockLimit(t *testing.T) {
 		p.carry(count, 4096)
 		for end, got := range p.measure() {
 			t.Logf("%d connections, %-8s %d KiB pinned (%.1f each), %.1f KiB resident each, %d threads, %d goroutines",
-				count, endNames[end], got.PinnedKiB, float64(got.PinnedKiB)/float64(count),
-				float64(got.ResidentKiB-empty[end].ResidentKiB)/float64(count), got.Threads, got.Goroutines)
+				count, endNames[end], got.Pinned>>10, kibEach(got.Pinned, count),
+				kibEach(got.Resident-empty[end].Resident, count), got.Threads, got.Goroutines)
 			assert.Equal(t, count, got.Conns)
-			assert.Positive(t, got.PinnedKiB)
-			assert.LessOrEqual(t, got.PinnedKiB, container>>10)
+			assert.Positive(t, got.Pinned)
+			assert.LessOrEqual(t, got.Pinned, int64(container))
 			assert.LessOrEqual(t, got.Goroutines, maxGoroutines)
 		}
 	})

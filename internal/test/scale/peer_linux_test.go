@@ -4,19 +4,16 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
-	"runtime"
-	"runtime/debug"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -47,9 +44,9 @@ type command struct {
 }
 
 type reply struct {
-	Err, Address               string
-	Conns, Goroutines, Threads int
-	ResidentKiB, PinnedKiB     int
+	Err, Address string
+	Conns        int
+	usage.Held
 }
 
 // A peer holds one end of many connections, and no goroutine for an idle one.
@@ -110,7 +107,9 @@ func (p *peer) obey(c command, r *reply) error {
 			return echoOnce(conns[i], c.Size)
 		})
 	case measure:
-		return r.measure()
+		var err error
+		r.Held, err = usage.ReadHeld()
+		return err
 	}
 	return fmt.Errorf("unknown command %q", c.Verb)
 }
@@ -129,21 +128,6 @@ func (p *peer) await(count int) []net.Conn {
 		p.added.Wait()
 	}
 	return p.conns
-}
-
-func (r *reply) measure() error {
-	// The first collection only empties the pools.
-	runtime.GC()
-	debug.FreeOSMemory()
-	r.Goroutines = runtime.NumGoroutine()
-	status, err := os.ReadFile("/proc/self/status")
-	for name, into := range map[string]*int{"VmRSS": &r.ResidentKiB, "VmPin": &r.PinnedKiB, "Threads": &r.Threads} {
-		if _, rest, found := strings.Cut(string(status), "\n"+name+":"); found {
-			_, scanErr := fmt.Sscan(rest, into)
-			err = errors.Join(err, scanErr)
-		}
-	}
-	return err
 }
 
 func roundTrip(conn net.Conn, seed uint64, size int) error {

@@ -14,6 +14,7 @@ import (
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/internal/leaf/histogram"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
 // A Mode is what a trial measures.
@@ -87,7 +88,7 @@ func (t Trial) Run(ctx context.Context) (Result, error) {
 
 	var over atomic.Bool
 	var running sync.WaitGroup
-	start, startCPU := time.Now(), cpuTime()
+	start, startCPU := time.Now(), usage.CPU()
 	defer time.AfterFunc(t.Duration, func() { over.Store(true) }).Stop()
 	for _, f := range flows {
 		running.Go(func() {
@@ -101,7 +102,7 @@ func (t Trial) Run(ctx context.Context) (Result, error) {
 	if err := context.Cause(ctx); err != nil {
 		return Result{}, err
 	}
-	result := t.result(flows, start, cpuTime()-startCPU)
+	result := t.result(flows, start, usage.CPU()-startCPU)
 	for _, f := range flows {
 		running.Go(func() { leave(f.conn) })
 	}
