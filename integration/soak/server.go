@@ -1,21 +1,19 @@
 package main
 
 import (
-	"bufio"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"syscall"
 
 	"google.golang.org/grpc"
 	testpb "google.golang.org/grpc/interop/grpc_testing"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 )
 
 type addresses struct{ HTTP, GRPC, Echo string }
@@ -51,21 +49,24 @@ func serve(network, address string) error {
 		*bound = ln.Addr().String()
 		go func() { failServer(run(ln)) }()
 	}
-	out := json.NewEncoder(os.Stdout)
-	if err := out.Encode(a); err != nil {
+	client := child.Parent()
+	if err := child.Send(client, a); err != nil {
 		return err
 	}
-	questions := bufio.NewScanner(os.Stdin)
-	for questions.Scan() {
+	for {
+		if _, err := child.Receive[struct{}](client); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
 		s, err := takeSample()
 		if err != nil {
 			return err
 		}
-		if err := out.Encode(s); err != nil {
+		if err := child.Send(client, s); err != nil {
 			return err
 		}
 	}
-	return questions.Err()
 }
 
 func echoBody(w http.ResponseWriter, r *http.Request) {

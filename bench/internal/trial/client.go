@@ -9,19 +9,20 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/work"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 )
 
 // controlTimeout bounds connecting to a daemon, and a daemon's wait for a request.
 const controlTimeout = 10 * time.Second
 
-func playClient(parent *channel) error {
-	spec, err := receive[Spec](parent)
+func playClient(parent *child.Channel) error {
+	spec, err := child.Receive[Spec](parent)
 	if err != nil {
 		return err
 	}
 	ended := make(chan error, 2)
 	go func() {
-		_, err := receive[struct{}](parent)
+		_, err := child.Receive[struct{}](parent)
 		ended <- err
 	}()
 	go func() {
@@ -29,7 +30,7 @@ func playClient(parent *channel) error {
 		if err != nil {
 			result = Result{Problem: problemOf(err)}
 		}
-		ended <- send(parent, result)
+		ended <- child.Send(parent, result)
 	}()
 	return <-ended
 }
@@ -72,7 +73,7 @@ func measure(spec Spec) (result Result, err error) {
 
 // A peer is the control channel to a server.
 type peer struct {
-	*channel
+	*child.Channel
 	io.Closer
 	address string
 }
@@ -100,28 +101,28 @@ func connectPeer(spec Spec, w work.Workload, c contender.Contender) (*peer, erro
 	if c.Reach == contender.Simulated {
 		near, far := net.Pipe()
 		go func() {
-			_ = playServer(newChannel(far, far)) // the client sees the channel close
+			_ = playServer(child.NewChannel(far, far)) // the client sees the channel close
 			_ = far.Close()
 		}()
-		return &peer{channel: newChannel(near, near), Closer: near}, nil
+		return &peer{Channel: child.NewChannel(near, near), Closer: near}, nil
 	}
 	if spec.Daemon != "" {
 		conn, err := net.DialTimeout("tcp", spec.Daemon, controlTimeout)
 		if err != nil {
 			return nil, err
 		}
-		return &peer{channel: newChannel(conn, conn), Closer: conn}, nil
+		return &peer{Channel: child.NewChannel(conn, conn), Closer: conn}, nil
 	}
 	server, err := startChild("server", spec.profile("server"), w.OneProc)
 	if err != nil {
 		return nil, err
 	}
-	return &peer{channel: server.channel, Closer: server}, nil
+	return &peer{Channel: server.Channel, Closer: server}, nil
 }
 
 func call[T request | command](p *peer, message T) (r reply, err error) {
-	if err = send(p.channel, message); err == nil {
-		r, err = receive[reply](p.channel)
+	if err = child.Send(p.Channel, message); err == nil {
+		r, err = child.Receive[reply](p.Channel)
 	}
 	if err != nil {
 		return r, fmt.Errorf("the server's control channel: %w", err)

@@ -1,42 +1,14 @@
 package trial
 
 import (
-	"bufio"
 	"cmp"
-	"encoding/json"
 	"errors"
-	"io"
 	"time"
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/work"
 	"github.com/rsock-go/rnet/ibv"
 )
-
-// maxLine holds the longest answer, the counts of the largest incast.
-const maxLine = 128 << 10
-
-// A channel carries one JSON value to a line.
-type channel struct {
-	lines *bufio.Scanner
-	out   io.Writer
-}
-
-func newChannel(in io.Reader, out io.Writer) *channel {
-	lines := bufio.NewScanner(in)
-	lines.Buffer(nil, maxLine)
-	return &channel{lines, out}
-}
-
-func send[T any](c *channel, message T) error { return json.NewEncoder(c.out).Encode(message) }
-
-func receive[T any](c *channel) (message T, err error) {
-	if !c.lines.Scan() {
-		return message, cmp.Or(c.lines.Err(), io.EOF)
-	}
-	err = json.Unmarshal(c.lines.Bytes(), &message)
-	return message, err
-}
 
 // A request is a server's first message. It holds names, and no command or path.
 type request struct {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/bench/internal/work"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 )
 
 // maxSessions leaves room for one trial's servers to end while the next one's start.
@@ -48,15 +49,15 @@ func (d Daemon) Serve(ln net.Listener) error {
 
 func hangUp(conn net.Conn, reason error) {
 	if reason != nil {
-		_ = send(newChannel(conn, conn), reply{Problem: problemOf(reason)})
+		_ = child.Send(child.NewChannel(conn, conn), reply{Problem: problemOf(reason)})
 	}
 	_ = conn.Close()
 }
 
 func (d Daemon) session(conn net.Conn) error {
-	client := newChannel(conn, conn)
+	client := child.NewChannel(conn, conn)
 	_ = conn.SetDeadline(time.Now().Add(controlTimeout))
-	r, err := receive[request](client)
+	r, err := child.Receive[request](client)
 	if err != nil {
 		return fmt.Errorf("bad request: %w", err)
 	}
@@ -69,18 +70,18 @@ func (d Daemon) session(conn net.Conn) error {
 		return err
 	}
 	defer func() { _ = process.Close() }()
-	defer time.AfterFunc(d.Timeout, process.kill).Stop()
+	defer time.AfterFunc(d.Timeout, process.Kill).Stop()
 	_ = conn.SetDeadline(time.Now().Add(d.Timeout))
 
-	server := &peer{channel: process.channel}
+	server := &peer{Channel: process.Channel}
 	answer, err := call(server, r)
 	for {
 		answer.Problem = problemOf(err)
-		if err := send(client, answer); err != nil {
+		if err := child.Send(client, answer); err != nil {
 			return err
 		}
 		var cmd command
-		if cmd, err = receive[command](client); err != nil {
+		if cmd, err = child.Receive[command](client); err != nil {
 			return err
 		}
 		answer, err = call(server, cmd)

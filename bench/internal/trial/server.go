@@ -5,32 +5,33 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/work"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 )
 
 // A server is the state of a process that plays that role.
 type server struct {
 	work.Server
 	tool *toolServer // nil unless an outside tool does the work
-	hog  *child
+	hog  *child.Process
 }
 
-func playServer(parent *channel) error {
-	r, err := receive[request](parent)
+func playServer(parent *child.Channel) error {
+	r, err := child.Receive[request](parent)
 	if err != nil {
 		return err
 	}
 	s := server{Server: work.Server{Time: r.Time}}
 	defer s.stop()
 	address, err := s.start(r)
-	if failure := send(parent, reply{Problem: problemOf(err), Address: address}); failure != nil || err != nil {
+	if failure := child.Send(parent, reply{Problem: problemOf(err), Address: address}); failure != nil || err != nil {
 		return failure
 	}
 	for {
-		cmd, err := receive[command](parent)
+		cmd, err := child.Receive[command](parent)
 		if err != nil {
 			return err
 		}
-		if err := send(parent, s.obey(cmd)); err != nil {
+		if err := child.Send(parent, s.obey(cmd)); err != nil {
 			return err
 		}
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 )
 
 const loopback = "127.0.0.1"
@@ -65,10 +66,10 @@ func run(spec Spec) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	watchdog := time.AfterFunc(spec.Timeout, client.kill)
+	watchdog := time.AfterFunc(spec.Timeout, client.Kill)
 	var result Result
-	if err = send(client.channel, spec); err == nil {
-		result, err = receive[Result](client.channel)
+	if err = child.Send(client.Channel, spec); err == nil {
+		result, err = child.Receive[Result](client.Channel)
 	}
 	timedOut := !watchdog.Stop()
 	exit := client.Close()

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/bench/internal/work"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 )
 
@@ -133,7 +134,7 @@ func TestDaemon(t *testing.T) {
 	defer func() { _ = conn.Close() }()
 	_, err = conn.Write([]byte("not JSON\n"))
 	require.NoError(t, err)
-	refusal, err := receive[reply](newChannel(conn, conn))
+	refusal, err := child.Receive[reply](child.NewChannel(conn, conn))
 	require.NoError(t, err)
 	assert.Contains(t, refusal.Failed, "bad request")
 

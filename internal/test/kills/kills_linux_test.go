@@ -191,9 +191,9 @@ func TestStoppedPeerIsNotDead(t *testing.T) {
 	stopped := make(chan error, 1)
 	stop := sync.OnceFunc(func() {
 		var info unix.Siginfo
-		err := v.cmd.Process.Signal(syscall.SIGSTOP)
+		err := v.Cmd.Process.Signal(syscall.SIGSTOP)
 		for waiting := err == nil; waiting; waiting = errors.Is(err, unix.EINTR) {
-			err = unix.Waitid(unix.P_PID, v.cmd.Process.Pid, &info, unix.WSTOPPED, nil)
+			err = unix.Waitid(unix.P_PID, v.Cmd.Process.Pid, &info, unix.WSTOPPED, nil)
 		}
 		stopped <- err
 	})
@@ -207,7 +207,7 @@ func TestStoppedPeerIsNotDead(t *testing.T) {
 		require.FailNow(t, "a transfer ended while its peer was stopped", "%v", err)
 	case <-time.After(pause):
 	}
-	require.NoError(t, v.cmd.Process.Signal(syscall.SIGCONT))
+	require.NoError(t, v.Cmd.Process.Signal(syscall.SIGCONT))
 
 	assert.NoError(t, testbed.Await(t, busyDone), "in mid-stream at the stop")
 	assert.NoError(t, testbed.Await(t, lateDone), "begun during the stop")

@@ -1,18 +1,16 @@
 package kills
 
 import (
-	"bufio"
 	"fmt"
 	"io"
 	"net"
 	"os"
-	"os/exec"
-	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -57,7 +55,7 @@ func playVictim(role string) {
 			must(respond(conn, o, func(int) {}))
 		})
 	}
-	fmt.Println(address)
+	must(child.Send(child.Parent(), address))
 	for i := 0; verb == "dial" && i < dialers; i++ {
 		go func() {
 			for dice := dice(number, i); ; {
@@ -73,7 +71,7 @@ func playVictim(role string) {
 
 // A victim is the survivor's view of a child process.
 type victim struct {
-	cmd     *exec.Cmd
+	*child.Process
 	address string
 	// doomed is set just before the kill. Until then nothing may fail.
 	doomed atomic.Bool
@@ -88,26 +86,12 @@ func (v *victim) progress(n int) {
 	}
 }
 
-func (v *victim) start(verb string, number int, address string) error {
-	self, err := os.Executable()
-	if err != nil {
+func (v *victim) start(verb string, number int, address string) (err error) {
+	role := fmt.Sprintf("%s=%s %d %s %d", roleVariable, verb, number, address, *seed)
+	if v.Process, err = child.Start(child.Command(role, "GORACE=halt_on_error=1")); err != nil {
 		return err
 	}
-	v.cmd = exec.Command(self)
-	v.cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s %d %s %d", roleVariable, verb, number, address, *seed), "GORACE=halt_on_error=1")
-	v.cmd.Stderr = os.Stderr
-	if _, err := v.cmd.StdinPipe(); err != nil {
-		return err
-	}
-	out, err := v.cmd.StdoutPipe()
-	if err != nil {
-		return err
-	}
-	if err := v.cmd.Start(); err != nil {
-		return err
-	}
-	line, err := bufio.NewReader(out).ReadString('\n')
-	if v.address = strings.TrimSpace(line); err != nil {
+	if v.address, err = child.Receive[string](v.Channel); err != nil {
 		return v.kill()
 	}
 	return nil
@@ -116,9 +100,9 @@ func (v *victim) start(verb string, number int, address string) error {
 // kill fails if the victim had already ended.
 func (v *victim) kill() error {
 	v.doomed.Store(true)
-	_ = v.cmd.Process.Kill()
-	err := v.cmd.Wait()
-	if v.cmd.ProcessState.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
+	v.Kill()
+	err := v.Cmd.Wait()
+	if v.Cmd.ProcessState.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
 		return fmt.Errorf("the victim ended by itself: %w", err)
 	}
 	return nil

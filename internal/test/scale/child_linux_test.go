@@ -1,7 +1,6 @@
 package scale
 
 import (
-	"encoding/json"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/internal/leaf/child"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -28,76 +28,68 @@ func TestMain(m *testing.M) {
 	leakcheck.Main(m)
 }
 
-// A child is the test's handle on a peer.
-type child struct {
-	t        *testing.T
-	cmd      *exec.Cmd
-	commands *json.Encoder
-	replies  *json.Decoder
+// A peerProcess is the test's handle on a peer.
+type peerProcess struct {
+	*child.Process
+	t *testing.T
 }
 
-func self(t *testing.T) *exec.Cmd {
-	path, err := os.Executable()
-	require.NoError(t, err)
-	return exec.Command(path)
+// peerCommand fixes the cores, which the runtime's own threads and memory follow.
+func peerCommand() *exec.Cmd {
+	return child.Command(peerVariable+"=1", "GOMAXPROCS=2", "GORACE=halt_on_error=1")
 }
 
 // ordinaryUser returns a maker of commands that run this binary without the
 // privilege that lifts RLIMIT_MEMLOCK.
 func ordinaryUser(t *testing.T) func() *exec.Cmd {
 	if os.Geteuid() != 0 {
-		return func() *exec.Cmd { return self(t) }
+		return peerCommand
 	}
 	// That user may not reach the binary where it is, nor the test's own folder.
 	dir, err := os.MkdirTemp("", "rnet-scale") //nolint:usetesting // see above
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	binary, err := os.ReadFile(self(t).Path)
+	binary, err := os.ReadFile(peerCommand().Path)
 	require.NoError(t, err)
 	path := filepath.Join(dir, "peer")
 	require.NoError(t, os.WriteFile(path, binary, 0o700))
 	require.NoError(t, os.Chown(path, nobody, nobody))
 	require.NoError(t, os.Chown(dir, nobody, nobody))
 	return func() *exec.Cmd {
-		cmd := exec.Command(path)
-		cmd.Dir = dir
+		cmd := peerCommand()
+		cmd.Path, cmd.Dir = path, dir
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
 		return cmd
 	}
 }
 
-func startChild(t *testing.T, cmd *exec.Cmd) *child {
-	// The runtime's own threads and memory follow the cores.
-	cmd.Env = append(os.Environ(), peerVariable+"=1", "GOMAXPROCS=2", "GORACE=halt_on_error=1")
-	cmd.Stderr = os.Stderr
-	in, err := cmd.StdinPipe()
+func startPeer(t *testing.T, cmd *exec.Cmd) *peerProcess {
+	process, err := child.Start(cmd)
 	require.NoError(t, err)
-	out, err := cmd.StdoutPipe()
-	require.NoError(t, err)
-	require.NoError(t, cmd.Start())
 	t.Cleanup(func() {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
+		process.Kill()
+		_ = process.Close()
 	})
-	return &child{t, cmd, json.NewEncoder(in), json.NewDecoder(out)}
+	return &peerProcess{process, t}
 }
 
 // try returns the reply to a command. A child that hangs prints its stacks.
-func (c *child) try(cmd command) reply {
+func (c *peerProcess) try(cmd command) reply {
 	c.t.Helper()
-	require.NoError(c.t, c.commands.Encode(cmd))
+	require.NoError(c.t, child.Send(c.Channel, cmd))
 	return c.reply(cmd)
 }
 
-func (c *child) reply(to command) (r reply) {
+func (c *peerProcess) reply(to command) reply {
 	c.t.Helper()
-	guard := time.AfterFunc(commandPatience, func() { _ = c.cmd.Process.Signal(syscall.SIGQUIT) })
+	guard := time.AfterFunc(commandPatience, func() { _ = c.Cmd.Process.Signal(syscall.SIGQUIT) })
 	defer guard.Stop()
-	require.NoError(c.t, c.replies.Decode(&r), "no reply to %+v", to)
+	r, err := child.Receive[reply](c.Channel)
+	require.NoError(c.t, err, "no reply to %+v", to)
 	return r
 }
 
-func (c *child) do(cmd command) reply {
+func (c *peerProcess) do(cmd command) reply {
 	c.t.Helper()
 	r := c.try(cmd)
 	require.Empty(c.t, r.Err, "%+v, with %d connections", cmd, r.Conns)
@@ -106,11 +98,11 @@ func (c *child) do(cmd command) reply {
 
 // A pair is two peers, one listening for the other.
 type pair struct {
-	client, server   *child
+	client, server   *peerProcess
 	network, address string
 }
 
-func newPair(client, server *child, network, anyPort string) pair {
+func newPair(client, server *peerProcess, network, anyPort string) pair {
 	return pair{client, server, network, server.do(command{Verb: listen, Network: network, Address: anyPort}).Address}
 }
 
@@ -123,7 +115,7 @@ func (p pair) carry(count, size int) {
 	t := p.server.t
 	t.Helper()
 	echoAll := command{Verb: echo, Count: count, Size: size}
-	require.NoError(t, p.server.commands.Encode(echoAll))
+	require.NoError(t, child.Send(p.server.Channel, echoAll))
 	p.client.do(command{Verb: send, Count: count, Size: size})
 	require.Empty(t, p.server.reply(echoAll).Err)
 }

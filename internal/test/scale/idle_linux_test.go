@@ -28,7 +28,7 @@ func TestTenThousandIdleConnections(t *testing.T) {
 	if race.Enabled {
 		counts[2] = 3000 // every one has a goroutine while it carries data
 	}
-	p := newPair(startChild(t, self(t)), startChild(t, self(t)), "shm", "127.0.0.1:0")
+	p := newPair(startPeer(t, peerCommand()), startPeer(t, peerCommand()), "shm", "127.0.0.1:0")
 	empty := p.measure()
 	for _, count := range counts {
 		p.client.do(p.dialUpTo(count))
@@ -57,9 +57,9 @@ func TestUnderMemlockLimit(t *testing.T) {
 	const container, small = 8 << 20, 1 << 20
 	asUser := ordinaryUser(t)
 	limited := func(t *testing.T, limits [2]int) pair {
-		var ends [2]*child
+		var ends [2]*peerProcess
 		for i := range ends {
-			ends[i] = startChild(t, asUser())
+			ends[i] = startPeer(t, asUser())
 			ends[i].do(command{Verb: limit, Count: limits[i]})
 		}
 		return newPair(ends[0], ends[1], "rdma", netip.AddrPortFrom(testbed.AdapterHosts()[0], 0).String())

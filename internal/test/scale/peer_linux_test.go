@@ -3,7 +3,6 @@ package scale
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
 	"net"
@@ -13,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 	"github.com/rsock-go/rnet/internal/leaf/usage"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -59,10 +59,10 @@ type peer struct {
 func playPeer() {
 	p := new(peer)
 	p.added.L = &p.mu
-	commands, replies := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)
+	parent := child.Parent()
 	for {
-		var c command
-		if commands.Decode(&c) != nil {
+		c, err := child.Receive[command](parent)
+		if err != nil {
 			os.Exit(0)
 		}
 		var r reply
@@ -70,7 +70,7 @@ func playPeer() {
 			r.Err = err.Error()
 		}
 		r.Conns = len(p.await(0))
-		_ = replies.Encode(r)
+		_ = child.Send(parent, r)
 	}
 }
 
