@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 const defaultLimit, maxLimit = 1000, 100_000
@@ -98,13 +99,9 @@ func parseQuery(r *http.Request) (limit int, asJSON bool, err error) {
 }
 
 func size(n uint64) string {
-	const units = "KMGTPE"
 	if n < 1024 {
 		return fmt.Sprintf("%d B", n)
 	}
-	value, unit := float64(n)/1024, 0
-	for ; value >= 1024; unit++ {
-		value /= 1024
-	}
-	return fmt.Sprintf("%.1f %ciB", value, units[unit])
+	value, unit := units.ScaleBytes(float64(n))
+	return fmt.Sprintf("%.1f %s", value, unit)
 }

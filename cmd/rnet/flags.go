@@ -10,8 +10,8 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
-	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 // parseInterspersed takes flags before and after arguments, up to "--".
@@ -91,7 +91,7 @@ func size(most int) func(string) (int, error) {
 	return func(s string) (int, error) {
 		n, err := settings.Size(s)
 		if n > int64(most) {
-			return 0, fmt.Errorf("must be from 1 B to %s", text.Size(most))
+			return 0, fmt.Errorf("must be from 1 B to %s", units.ExactBytes(most))
 		}
 		return int(n), err
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/perf"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 const maxPerfConns = 4096
@@ -236,7 +237,7 @@ func (r perfRow) print(w io.Writer) {
 	if r.Checked {
 		notes += "  data ok"
 	}
-	fmt.Fprintf(w, "%-10s %-4s %-8s %7s x%-3d %s%s\n", r.Mode, r.Path(), r.Wait, text.Size(r.Size), r.Connections, r.Summary(), notes)
+	fmt.Fprintf(w, "%-10s %-4s %-8s %7s x%-3d %s%s\n", r.Mode, r.Path(), r.Wait, units.ExactBytes(r.Size), r.Connections, r.Summary(), notes)
 	for _, s := range r.Servers {
 		fmt.Fprintf(w, "  %-35s %s  %s\n", s.Server, s.Summary(), s.Path())
 	}

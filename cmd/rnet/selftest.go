@@ -11,8 +11,8 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/doctor"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/selftest"
-	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
 	"github.com/rsock-go/rnet/ibv/rdmacore"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -78,7 +78,7 @@ func runSelftest(inv *invocation, cfg *selftest.Config, addrs []endpoint.Address
 	if !inv.json {
 		fmt.Fprintln(&inv.out, "== This host")
 		cfg.Host.Print(&inv.out, "")
-		fmt.Fprintf(&inv.out, "\n== Checks on %v: %s hashed, %d connections\n", cfg.Transport, text.Size(cfg.Bytes), cfg.Conns)
+		fmt.Fprintf(&inv.out, "\n== Checks on %v: %s hashed, %d connections\n", cfg.Transport, units.ExactBytes(cfg.Bytes), cfg.Conns)
 		done = func(c selftest.Check) { fmt.Fprintln(&inv.out, c) }
 	}
 	var report *selftest.Report

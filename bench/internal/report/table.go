@@ -3,29 +3,29 @@ package report
 import (
 	"fmt"
 	"io"
-	"math"
 	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
 
 	"github.com/rsock-go/rnet/bench/internal/stats"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 // Table writes the medians, with the headline's spread and its ratio to the
 // baseline.
 func Table(w io.Writer, b Block) error {
-	units := b.units()
+	columns := b.units()
 	if b.Headline != stats.TimePerOp {
 		// It only repeats the rate.
-		units = slices.DeleteFunc(units, func(u stats.Unit) bool { return u == stats.TimePerOp })
+		columns = slices.DeleteFunc(columns, func(u stats.Unit) bool { return u == stats.TimePerOp })
 	}
 	var text, notes strings.Builder
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	line := func(cells []string) { _, _ = fmt.Fprintln(table, strings.Join(cells, "\t")) }
 
 	header := []string{b.Workload, heading(b.Headline), "spread", "vs " + b.Rows[0].Contender}
-	for _, unit := range units[1:] {
+	for _, unit := range columns[1:] {
 		header = append(header, heading(unit))
 	}
 	line(header)
@@ -36,7 +36,7 @@ func Table(w io.Writer, b Block) error {
 		if i > 0 {
 			cells[3] = formatRatio(headline, baseline)
 		}
-		for _, unit := range units[1:] {
+		for _, unit := range columns[1:] {
 			cells = append(cells, row.cell(unit))
 		}
 		line(cells)
@@ -87,27 +87,20 @@ func formatValue(unit stats.Unit, value float64) string {
 	numerator, _, _ := strings.Cut(string(unit), "/")
 	switch {
 	case unit == stats.Throughput:
-		return scale(value, 1000, " B/s", " kB/s", " MB/s", " GB/s")
+		return withUnit(units.Scale(value, 1000, "B/s", "kB/s", "MB/s", "GB/s"))
 	case unit == stats.TimePerOp, strings.HasSuffix(numerator, "-ns"):
 		return formatTime(value)
 	case strings.HasSuffix(numerator, "-B"):
 		return formatBytes(value)
 	}
-	return scale(value, 1000, "", "k", "M", "G")
+	value, prefix := units.Scale(value, 1000, "", "k", "M", "G")
+	return threeDigits(value) + prefix
 }
 
-func formatTime(ns float64) string { return scale(ns, 1000, " ns", " µs", " ms", " s") }
+func formatTime(ns float64) string { return withUnit(units.Scale(ns, 1000, "ns", "µs", "ms", "s")) }
 
-func formatBytes(n float64) string { return scale(n, 1024, " B", " KiB", " MiB", " GiB") }
+func formatBytes(n float64) string { return withUnit(units.ScaleBytes(n)) }
 
-func scale(value, step float64, suffixes ...string) string {
-	for len(suffixes) > 1 && math.Abs(value) >= step {
-		value, suffixes = value/step, suffixes[1:]
-	}
-	return threeDigits(value) + suffixes[0]
-}
+func withUnit(value float64, unit string) string { return threeDigits(value) + " " + unit }
 
-func threeDigits(value float64) string {
-	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'g', 3, 64), 64)
-	return strconv.FormatFloat(rounded, 'f', -1, 64)
-}
+func threeDigits(value float64) string { return strconv.FormatFloat(units.Round(value), 'f', -1, 64) }

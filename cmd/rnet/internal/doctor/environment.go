@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 const environmentCheck = "environment"
@@ -61,9 +61,9 @@ func (r *Report) passVariable(name, meaning string) {
 func (r *Report) checkLimit(v settings.Variable[int64], inUse bool) {
 	if limit, ok := read(r, v, inUse); ok && limit < leastMemlock {
 		r.problem(environmentCheck, Warn, Environment,
-			fmt.Sprintf("%s=%q is only %s", v.Name, os.Getenv(v.Name), text.Size(limit)), "export "+v.Name+"=512M  # or another size with a unit")
+			fmt.Sprintf("%s=%q is only %s", v.Name, os.Getenv(v.Name), units.ExactBytes(limit)), "export "+v.Name+"=512M  # or another size with a unit")
 	} else if ok {
-		r.passVariable(v.Name, "is "+text.Size(limit))
+		r.passVariable(v.Name, "is "+units.ExactBytes(limit))
 	}
 }
 

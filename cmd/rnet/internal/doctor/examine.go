@@ -11,8 +11,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 const (
@@ -229,19 +229,19 @@ func (e examination) checkMemlock(shortage error) {
 		}
 		e.problem("memlock", Fail, MemlockLow, "too little locked memory for a transfer: "+shortage.Error(), fix...)
 	case low && !e.Works("rdma"):
-		e.problem("memlock", Fail, MemlockLow, text.Size(limit)+" of locked memory is too little for a connection", memlockFix...)
+		e.problem("memlock", Fail, MemlockLow, units.ExactBytes(limit)+" of locked memory is too little for a connection", memlockFix...)
 	case isChosen && chosen < ampleMemory:
-		e.problem("memlock", Warn, MemlockSmall, "RNET_MEMORY_LIMIT of "+text.Size(chosen)+" makes queues and segments small", "unset RNET_MEMORY_LIMIT")
+		e.problem("memlock", Warn, MemlockSmall, "RNET_MEMORY_LIMIT of "+units.ExactBytes(chosen)+" makes queues and segments small", "unset RNET_MEMORY_LIMIT")
 	case !limited:
 		e.pass("memlock", "unlimited")
 	case isChosen && chosen > limit && !e.mayLockAnything():
-		e.problem("memlock", Warn, MemlockSmall, "RNET_MEMORY_LIMIT is over the "+text.Size(limit)+" of locked memory that the kernel allows", memlockFix...)
+		e.problem("memlock", Warn, MemlockSmall, "RNET_MEMORY_LIMIT is over the "+units.ExactBytes(limit)+" of locked memory that the kernel allows", memlockFix...)
 	case isChosen:
-		e.pass("memlock", text.Size(chosen)+" by RNET_MEMORY_LIMIT")
+		e.pass("memlock", units.ExactBytes(chosen)+" by RNET_MEMORY_LIMIT")
 	case limit < ampleMemlock:
-		e.problem("memlock", Warn, MemlockSmall, text.Size(limit)+" of locked memory makes queues and segments small", memlockFix...)
+		e.problem("memlock", Warn, MemlockSmall, units.ExactBytes(limit)+" of locked memory makes queues and segments small", memlockFix...)
 	default:
-		e.pass("memlock", text.Size(limit))
+		e.pass("memlock", units.ExactBytes(limit))
 	}
 }
 

@@ -11,8 +11,8 @@ import (
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/perf"
-	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 const (
@@ -58,7 +58,7 @@ func (e examination) checkLoopback(ctx context.Context) {
 
 func (e examination) recordTransfer(transport, path string, err error, fix ...string) {
 	if err == nil {
-		e.pass(transport, text.Size(transferSize)+" there and back"+path)
+		e.pass(transport, units.ExactBytes(transferSize)+" there and back"+path)
 		if !e.Works(transport) {
 			e.Working = append(e.Working, transport)
 		}

@@ -8,6 +8,7 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/doctor"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/perf"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 // A Report is a whole test.
@@ -65,7 +66,7 @@ func (r *Report) PrintSummary(w io.Writer) {
 		fmt.Fprintf(w, "\n== Figures: one connection, %s\n", text.Printable(r.Between))
 	}
 	for _, f := range r.Figures {
-		fmt.Fprintf(w, "%-19s %7s  %s  on %s\n", f.Name, text.Size(f.Size), f.Summary(), text.Printable(f.RanOn))
+		fmt.Fprintf(w, "%-19s %7s  %s  on %s\n", f.Name, units.ExactBytes(f.Size), f.Summary(), text.Printable(f.RanOn))
 	}
 	if r.Peer != nil {
 		fmt.Fprintln(w, "\n== The server, by its own account")

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 	"unicode/utf16"
+
+	"github.com/rsock-go/rnet/internal/leaf/units"
 )
 
 // Printable escapes what is not printable, line breaks included.
@@ -46,22 +48,10 @@ func JSON[T any](value T) (string, error) {
 	return b.String(), nil
 }
 
-// Size writes a count of bytes in the largest unit that divides it.
-func Size[N int | int64](n N) string {
-	units := []string{"B", "KiB", "MiB", "GiB"}
-	for n != 0 && n%1024 == 0 && len(units) > 1 {
-		n, units = n/1024, units[1:]
-	}
-	return fmt.Sprintf("%d %s", n, units[0])
-}
-
 // Rate writes a figure with a decimal prefix, as in "9.41 Gbit/s".
 func Rate(perSecond float64, unit string) string {
-	prefixes := []string{"", "k", "M", "G", "T"}
-	for perSecond >= 999.5 && len(prefixes) > 1 {
-		perSecond, prefixes = perSecond/1000, prefixes[1:]
-	}
-	return fmt.Sprintf("%.3g %s%s/s", perSecond, prefixes[0], unit)
+	value, prefix := units.Scale(units.Round(perSecond), 1000, "", "k", "M", "G", "T")
+	return fmt.Sprintf("%.3g %s%s/s", value, prefix, unit)
 }
 
 // Duration writes d to three digits.
