@@ -53,8 +53,8 @@ type Contender struct {
 	// Listen listens on a free port of an IP address, or on a name of its own.
 	Listen func(ip string) (net.Listener, error)
 	Dial   func(address string) (net.Conn, error)
-	// Chosen names the transport of a connection, for contenders that choose.
-	Chosen func(net.Conn) string
+	// Negotiates says that rnet chooses the transport of each connection.
+	Negotiates bool
 	// Tool, when set, takes over the plain round-trip and write workloads.
 	Tool tool.Tool
 }

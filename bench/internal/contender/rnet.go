@@ -13,11 +13,10 @@ func rnetContenders() []Contender {
 		listen := func(network, address string) (net.Listener, error) {
 			return config.Listen(context.Background(), network, address)
 		}
-		c := Contender{Name: name, Reach: reach, Ability: FullConn, Listen: listenOn(listen, network), Dial: dialOn(dialer.Dial, network)}
-		if network == "tcp" {
-			c.Chosen = func(conn net.Conn) string { return rnet.TransportOf(conn).String() }
+		return Contender{
+			Name: name, Reach: reach, Ability: FullConn, Negotiates: network == "tcp",
+			Listen: listenOn(listen, network), Dial: dialOn(dialer.Dial, network),
 		}
-		return c
 	}
 	fallback := on("fallback", "tcp", AnyAddress)
 	fallback.Listen = listenOn(net.Listen, "tcp")

@@ -3,7 +3,6 @@ package report
 import (
 	"errors"
 	"math"
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -37,10 +36,8 @@ var charts = []chart{
 }
 
 // Plot writes latency.svg and throughput.svg, each if there are results for it.
+// The folder must exist.
 func Plot(dir string, blocks []Block) error {
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
 	written := false
 	for _, c := range charts {
 		names, curves := c.curves(blocks)

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 	"github.com/rsock-go/rnet/internal/leaf/usage"
@@ -30,7 +31,6 @@ type Client struct {
 
 	mu     sync.Mutex
 	chosen map[string]int
-	kept   []net.Conn
 }
 
 // Chosen counts the connections by transport, for a contender that chooses.
@@ -42,22 +42,15 @@ func (c *Client) Chosen() map[string]int {
 
 func (c *Client) dial(peer Peer) (net.Conn, error) {
 	conn, err := c.Contender.Dial(peer.Address())
-	if err == nil && c.Contender.Chosen != nil {
+	if err == nil && c.Contender.Negotiates {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if c.chosen == nil {
 			c.chosen = map[string]int{}
 		}
-		c.chosen[c.Contender.Chosen(conn)]++
+		c.chosen[rnet.TransportOf(conn).String()]++
 	}
 	return conn, err
-}
-
-// keep stops the garbage collector from closing a connection.
-func (c *Client) keep(conn net.Conn) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.kept = append(c.kept, conn)
 }
 
 // spent sums over the client and all its peers.

@@ -45,8 +45,7 @@ type Server struct {
 	Time time.Duration // how long each measurement lasts
 
 	mu       sync.Mutex
-	fault    error
-	kept     []net.Conn
+	fault    string
 	received []*atomic.Int64
 }
 
@@ -73,37 +72,23 @@ func (s *Server) Answer(q Question) (a Answer, err error) {
 		for _, n := range s.received {
 			a.Received = append(a.Received, n.Load())
 		}
-		a.Fault = s.faultText()
+		a.Fault = s.fault
 	case AskFault:
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		a.Fault = s.faultText()
+		a.Fault = s.fault
 	default:
 		err = fmt.Errorf("unknown question %q", q)
 	}
 	return a, err
 }
 
-func (s *Server) faultText() string {
-	if s.fault == nil {
-		return ""
-	}
-	return s.fault.Error()
-}
-
 func (s *Server) fail(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.fault == nil && !errors.Is(err, io.EOF) {
-		s.fault = err
+	if s.fault == "" && err != nil && !errors.Is(err, io.EOF) {
+		s.fault = err.Error()
 	}
-}
-
-// keep stops the garbage collector from closing a connection.
-func (s *Server) keep(conn net.Conn) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.kept = append(s.kept, conn)
 }
 
 func (s *Server) newCounter() *atomic.Int64 {

@@ -51,12 +51,24 @@ func sendOpening(conn net.Conn, m mode, size int) error {
 	return err
 }
 
+var kept struct {
+	sync.Mutex
+	conns []net.Conn
+}
+
+// keep stops the garbage collector from closing a connection before the process ends.
+func keep(conn net.Conn) {
+	kept.Lock()
+	defer kept.Unlock()
+	kept.conns = append(kept.conns, conn)
+}
+
 func (c *Client) open(peer Peer, m mode, size int) (net.Conn, error) {
 	conn, err := c.dial(peer)
 	if err != nil {
 		return nil, err
 	}
-	c.keep(conn)
+	keep(conn)
 	return conn, sendOpening(conn, m, size)
 }
 
@@ -118,14 +130,14 @@ func (s *Server) handleStream(conn net.Conn) error {
 	case modePeekingSink:
 		return peekAndCount(rnet.Lending(conn), s.newCounter())
 	case modeIdle, modeIdleReading:
-		s.keep(conn)
+		keep(conn)
 		err := echoOnce(conn, make([]byte, size))
 		if err == nil && m == modeIdleReading {
 			_, err = conn.Read(opening[:])
 		}
 		return err
 	case modeStalled:
-		s.keep(conn)
+		keep(conn)
 		return nil
 	}
 	return fmt.Errorf("unknown stream mode %d", m)
