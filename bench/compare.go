@@ -64,9 +64,9 @@ func compare(o options, out io.Writer) (err error) {
 // An entry is one contender's progress through the rounds of a workload.
 type entry struct {
 	report.Row
-	spec   trial.Spec
-	chosen map[string]int
-	out    bool
+	spec    trial.Spec
+	chosen  map[string]int
+	dropped bool // skipped or failed, so it runs no more rounds
 }
 
 // interleave gives every contender one trial in each round, and starts each
@@ -80,7 +80,7 @@ func interleave(o options, w work.Workload, run func(trial.Spec) trial.Result) (
 	for round := range o.rounds {
 		for turn := range entries {
 			e := &entries[(round+turn)%len(entries)]
-			if e.out {
+			if e.dropped {
 				continue
 			}
 			if o.profileDir != "" {
@@ -103,10 +103,10 @@ func interleave(o options, w work.Workload, run func(trial.Spec) trial.Result) (
 func (e *entry) record(result trial.Result, round int) {
 	switch {
 	case result.Skipped != "":
-		e.out, e.Note = true, "not run: "+result.Skipped
+		e.dropped, e.Note = true, "not run: "+result.Skipped
 	case result.Failed != "":
 		// The rounds that happened to pass would flatter it.
-		e.out, e.Rounds, e.Note = true, nil, fmt.Sprintf("FAILED in round %d: %s", round+1, result.Failed)
+		e.dropped, e.Rounds, e.Note = true, nil, fmt.Sprintf("FAILED in round %d: %s", round+1, result.Failed)
 	default:
 		e.Rounds = append(e.Rounds, result.Figures)
 		e.spec.ToolCount = result.ToolCount

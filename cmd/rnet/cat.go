@@ -42,15 +42,15 @@ that resets before it has sent anything, as rnet doctor does, does not count.
 				return errAllowOnClient
 			}
 			if *listen {
-				return inv.explain(listenAndCat(inv, *opts, addrs[0], *quit))
+				return inv.orInterrupted(listenAndCat(inv, *opts, addrs[0], *quit))
 			}
 			conn, err := opts.Dial(inv.stop, addrs[0])
 			if err != nil {
-				return inv.explain(err)
+				return inv.orInterrupted(err)
 			}
 			in := newInput(os.Stdin, func() {})
 			in.commit()
-			return inv.explain(cat(inv, conn, in, *quit))
+			return inv.orInterrupted(cat(inv, conn, in, *quit))
 		}
 	},
 }

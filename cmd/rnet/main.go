@@ -174,8 +174,8 @@ func watchSignals() (stop, abort context.Context) {
 	return stop, abort
 }
 
-// explain replaces an error that a signal brought about.
-func (inv *invocation) explain(err error) error {
+// orInterrupted replaces an error that a signal brought about.
+func (inv *invocation) orInterrupted(err error) error {
 	if err == nil {
 		return nil
 	}

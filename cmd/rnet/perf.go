@@ -89,7 +89,7 @@ standard error.
 				return err
 			}
 			p.opts.Log = inv.log
-			return inv.explain(act(inv, addrs))
+			return inv.orInterrupted(act(inv, addrs))
 		}
 	},
 }

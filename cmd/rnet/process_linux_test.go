@@ -139,7 +139,7 @@ func listenTCP(t *testing.T) *net.TCPListener {
 	return ln.(*net.TCPListener)
 }
 
-func guarded(t *testing.T, conn net.Conn, err error) *net.TCPConn {
+func withHangGuard(t *testing.T, conn net.Conn, err error) *net.TCPConn {
 	t.Helper()
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
@@ -151,13 +151,13 @@ func acceptTCP(t *testing.T, ln *net.TCPListener) *net.TCPConn {
 	t.Helper()
 	require.NoError(t, ln.SetDeadline(time.Now().Add(hangGuard)))
 	conn, err := ln.Accept()
-	return guarded(t, conn, err)
+	return withHangGuard(t, conn, err)
 }
 
 func dialTCP(t *testing.T, address string) *net.TCPConn {
 	t.Helper()
 	conn, err := net.Dial("tcp", address)
-	return guarded(t, conn, err)
+	return withHangGuard(t, conn, err)
 }
 
 func send(t *testing.T, w io.Writer, message string) {

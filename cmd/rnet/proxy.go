@@ -38,7 +38,7 @@ SIGTERM resets them.`,
 			}
 			ln, err := opts.Listen(inv.stop, addrs[0])
 			if err != nil {
-				return inv.explain(err)
+				return inv.orInterrupted(err)
 			}
 			inv.announce(addrs[0].Network, ln)
 			p.Log = inv.log

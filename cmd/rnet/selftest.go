@@ -61,11 +61,11 @@ that -allow admits.`,
 				defer cfg.NoSRQ.Close()
 			}
 			if !*listen {
-				return inv.explain(runSelftest(inv, &cfg, addrs))
+				return inv.orInterrupted(runSelftest(inv, &cfg, addrs))
 			}
 			server, ln, err := cfg.Listen(inv.stop, addrs[0].HostPort, inv.log)
 			if err != nil {
-				return inv.explain(err)
+				return inv.orInterrupted(err)
 			}
 			inv.announce("tcp", ln) // the client takes a bare HOST:PORT
 			return server.Serve(inv.stop, ln)

@@ -146,7 +146,7 @@ func requireTurnedAway(t *testing.T, address string) {
 		require.ErrorIs(t, err, syscall.ECONNRESET)
 		return
 	}
-	requireReset(t, guarded(t, conn, nil))
+	requireReset(t, withHangGuard(t, conn, nil))
 }
 
 func TestProxyKeepsEndings(t *testing.T) {

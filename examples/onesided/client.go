@@ -58,7 +58,7 @@ func (c *client) connect(ctx context.Context, provider ibv.Provider, server neti
 	c.add(qp)
 	c.qp = qp.(ibv.OneSidedQP) // DeviceAttr.Atomics promises it
 
-	answer, err := endpoint.Connect(ctx, terms)
+	answer, err := endpoint.Connect(ctx, connParams)
 	if refusal, ok := errors.AsType[*ibv.RejectError](err); ok {
 		if reason := bytes.TrimRight(refusal.PrivateData, "\x00"); len(reason) > 0 {
 			return fmt.Errorf("%w: %q", err, reason)

@@ -25,9 +25,9 @@ import (
 )
 
 const (
-	maxClients   = 16
-	visitTimeout = time.Minute
-	additions    = 100
+	maxClients    = 16
+	clientTimeout = time.Minute
+	additions     = 100
 )
 
 func main() {
@@ -55,7 +55,7 @@ func run(listen, connect netip.AddrPort) error {
 	defer stop()
 	switch {
 	case connect.IsValid():
-		return visit(ctx, provider, connect, os.Stdout)
+		return runClient(ctx, provider, connect, os.Stdout)
 	case !listen.IsValid():
 		return runBoth(ctx, provider, os.Stdout)
 	}
@@ -77,14 +77,14 @@ func runBoth(ctx context.Context, provider ibv.Provider, out io.Writer) error {
 	ctx, stop := context.WithCancel(ctx)
 	served := make(chan error, 1)
 	go func() { served <- serve(ctx, ln, maxClients, os.Stderr) }()
-	err = visit(ctx, provider, addr, out)
+	err = runClient(ctx, provider, addr, out)
 	stop()
 	return errors.Join(err, <-served)
 }
 
-// visit is all that a client does. Others may be using the counter too.
-func visit(ctx context.Context, provider ibv.Provider, server netip.AddrPort, out io.Writer) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, visitTimeout)
+// runClient is all that a client does. Others may be using the counter too.
+func runClient(ctx context.Context, provider ibv.Provider, server netip.AddrPort, out io.Writer) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, clientTimeout)
 	defer cancel()
 	c, err := dial(ctx, provider, server)
 	if err != nil {

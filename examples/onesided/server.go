@@ -23,8 +23,8 @@ type grant struct {
 	Counter, Buffer ibv.RemoteAddr
 }
 
-// terms allow one READ or atomic at a time in each direction.
-var terms = ibv.ConnParams{Retry: 6, ResponderDepth: 1, InitiatorDepth: 1}
+// connParams allow one READ or atomic at a time in each direction.
+var connParams = ibv.ConnParams{Retry: 6, ResponderDepth: 1, InitiatorDepth: 1}
 
 // A cleanup closes things in the reverse order of their making.
 type cleanup []io.Closer
@@ -85,7 +85,7 @@ func serve(ctx context.Context, ln ibv.Listener, limit int, complaints io.Writer
 		}
 		clients.Go(func() {
 			peer := request.RemoteAddr()
-			if err := errors.Join(s.host(ctx, request), request.Close()); err != nil {
+			if err := errors.Join(s.serveClient(ctx, request), request.Close()); err != nil {
 				logger.Printf("client %v: %v", peer, err)
 			}
 		})
@@ -118,8 +118,8 @@ func (s *store) open(dev ibv.Device, limit int) (err error) {
 	return nil
 }
 
-// host lends a client a buffer until it leaves. Its key is then worthless.
-func (s *store) host(ctx context.Context, request ibv.Endpoint) (err error) {
+// serveClient lends a client a buffer until it leaves. Its key is then worthless.
+func (s *store) serveClient(ctx context.Context, request ibv.Endpoint) (err error) {
 	if request.Device() != s.dev {
 		return errors.Join(errors.New("came by another device"), request.Reject([]byte("the counter is on another device")))
 	}
@@ -136,7 +136,7 @@ func (s *store) host(ctx context.Context, request ibv.Endpoint) (err error) {
 
 	ctx, leave := context.WithCancel(ctx)
 	defer leave()
-	params := terms
+	params := connParams
 	params.OnEvent = func(event ibv.Event) {
 		if event.Type != ibv.EventEstablished {
 			leave()

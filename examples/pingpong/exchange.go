@@ -16,7 +16,7 @@ import (
 )
 
 // The client sends its addresses, the server connects its QPs and sends its
-// own, and the client says farewell. The dialects differ in how many addresses
+// own, and the client confirms. The dialects differ in how many addresses
 // each end sends.
 type dialect string
 
@@ -29,9 +29,9 @@ const (
 )
 
 const (
-	tableSize  = 256
-	recordSize = 52
-	farewell   = "done\x00"
+	tableSize    = 256
+	recordSize   = 52
+	confirmation = "done\x00"
 
 	exchangeTimeout = time.Minute
 	// detectTimeout is how long a client waits for an answer to one address. An
@@ -97,7 +97,7 @@ func (x *exchange) asClient(d dialect) error {
 	if err := x.connect(x.remote); err != nil {
 		return err
 	}
-	_, err := io.WriteString(x.conn, farewell)
+	_, err := io.WriteString(x.conn, confirmation)
 	return err
 }
 
@@ -124,21 +124,21 @@ func (x *exchange) asServer() error {
 	if err := x.sendUpTo(records); err != nil {
 		return err
 	}
-	next, err := x.in.Peek(len(farewell))
-	if err == nil && records == 1 && string(next) != farewell {
+	next, err := x.in.Peek(len(confirmation))
+	if err == nil && records == 1 && string(next) != confirmation {
 		if err := x.receiveUpTo(tableSize); err != nil {
 			return err
 		}
 		if err := x.sendUpTo(tableSize); err != nil {
 			return err
 		}
-		next, err = x.in.Peek(len(farewell))
+		next, err = x.in.Peek(len(confirmation))
 	}
 	if err != nil {
 		return fmt.Errorf("the peer did not confirm: %w", err)
 	}
-	if string(next) != farewell {
-		return fmt.Errorf("the peer confirmed with %q, not %q", next, farewell)
+	if string(next) != confirmation {
+		return fmt.Errorf("the peer confirmed with %q, not %q", next, confirmation)
 	}
 	return nil
 }

@@ -32,7 +32,7 @@ func main() {
 	}
 	provider, err := rdmacore.New()
 	if err == nil {
-		err = run(context.Background(), provider, opts, opts.meet, os.Stdout)
+		err = run(context.Background(), provider, opts, opts.connectTCP, os.Stdout)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "pingpong:", err)
@@ -40,8 +40,8 @@ func main() {
 	}
 }
 
-// meet makes the TCP connection on which the two ends exchange addresses.
-func (o options) meet() (net.Conn, error) {
+// connectTCP makes the TCP connection on which the two ends exchange addresses.
+func (o options) connectTCP() (net.Conn, error) {
 	address := net.JoinHostPort(o.server, strconv.Itoa(o.tcpPort))
 	if o.isClient() {
 		return net.DialTimeout("tcp", address, exchangeTimeout)
@@ -54,7 +54,7 @@ func (o options) meet() (net.Conn, error) {
 	return ln.Accept()
 }
 
-func run(ctx context.Context, provider ibv.DeviceOpener, opts options, meet func() (net.Conn, error), out io.Writer) (err error) {
+func run(ctx context.Context, provider ibv.DeviceOpener, opts options, connectTCP func() (net.Conn, error), out io.Writer) (err error) {
 	p := &player{options: opts}
 	defer func() { err = errors.Join(err, p.close()) }()
 	if err := p.open(provider); err != nil {
@@ -62,7 +62,7 @@ func run(ctx context.Context, provider ibv.DeviceOpener, opts options, meet func
 	}
 	printAddresses(out, "local address: ", p.local)
 
-	conn, err := meet()
+	conn, err := connectTCP()
 	if err != nil {
 		return err
 	}

@@ -161,7 +161,7 @@ func TestLimitEventRefills(t *testing.T) {
 			synctest.Wait() // for the events too
 			server.lanes[0].awaited = receiveID
 			// The 11th receive raises the event, and the 12th at the latest hears it.
-			require.Less(t, server.taken, 12)
+			require.Less(t, server.consumed, 12)
 		}
 		assert.Equal(t, 4, server.limitEvents)
 	})

@@ -98,13 +98,13 @@ func (p *player) onReceive(c *ibv.Completion) error {
 		_, err := p.byQP[c.QP].qp.PostRecv(p.receives[:1])
 		return err
 	}
-	p.taken++
+	p.consumed++
 	switch {
-	case p.low.Load():
-		p.low.Store(false)
+	case p.limitReached.Load():
+		p.limitReached.Store(false)
 		p.limitEvents++
 		return errors.Join(p.refill(), p.armLimit())
-	case p.depth-p.taken <= p.qps:
+	case p.depth-p.consumed <= p.qps:
 		return p.refill()
 	}
 	return nil
@@ -113,13 +113,13 @@ func (p *player) onReceive(c *ibv.Completion) error {
 // onSRQEvent only leaves word, since a handler must not call the provider.
 func (p *player) onSRQEvent(event ibv.Event) {
 	if event.Type == ibv.EventSRQLimit {
-		p.low.Store(true)
+		p.limitReached.Store(true)
 	}
 }
 
 func (p *player) refill() error {
-	n, err := p.srq.PostRecv(p.receives[:p.taken])
-	p.taken -= n
+	n, err := p.srq.PostRecv(p.receives[:p.consumed])
+	p.consumed -= n
 	return err
 }
 

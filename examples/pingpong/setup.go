@@ -36,10 +36,10 @@ type player struct {
 
 	// receives all name one buffer, since nobody looks at the messages.
 	receives []ibv.RecvRequest
-	// taken counts the receives that have completed since the last refill.
-	taken       int
-	low         atomic.Bool
-	limitEvents int
+	// consumed counts the receives that have completed since the last refill.
+	consumed     int
+	limitReached atomic.Bool
+	limitEvents  int
 }
 
 // A lane is a QP, with one message on its way at a time.
@@ -55,7 +55,7 @@ func (p *player) open(provider ibv.DeviceOpener) (err error) {
 		return err
 	}
 	p.emulated = p.dev.Attr().Emulated
-	home, err := p.portAddress()
+	portAddr, err := p.portAddress()
 	if err != nil {
 		return err
 	}
@@ -90,14 +90,14 @@ func (p *player) open(provider ibv.DeviceOpener) (err error) {
 	p.receives = slices.Repeat([]ibv.RecvRequest{{ID: receiveID, SGE: incoming}}, p.depth)
 	p.byQP = map[uint32]*lane{}
 	for range p.qps {
-		if err := p.addLane(manual, outgoing, home); err != nil {
+		if err := p.addLane(manual, outgoing, portAddr); err != nil {
 			return fmt.Errorf("create QP %d of %d: %w", len(p.lanes)+1, p.qps, err)
 		}
 	}
 	if p.srq == nil {
 		return nil
 	}
-	p.taken = p.depth
+	p.consumed = p.depth
 	if err := p.refill(); err != nil {
 		return err
 	}

@@ -60,8 +60,8 @@ func (c *client) jobs() []job {
 		{"http-close", 1, c.post(c.oneShot)},
 		{"grpc", 4, c.call},
 		{"grpc-stream", 1, c.exchange},
-		{"half-close", 1, c.visit(endHalfClose)},
-		{"reset", 1, c.visit(endReset)},
+		{"half-close", 1, c.echoOnNewConn(endHalfClose)},
+		{"reset", 1, c.echoOnNewConn(endReset)},
 	}
 }
 
@@ -125,8 +125,8 @@ func (c *client) exchange(ctx context.Context, payload []byte) (_ []byte, err er
 	return response.GetPayload().GetBody(), err
 }
 
-// visit echoes over a connection of its own.
-func (c *client) visit(end ending) func(context.Context, []byte) ([]byte, error) {
+// echoOnNewConn echoes over a connection of its own.
+func (c *client) echoOnNewConn(end ending) func(context.Context, []byte) ([]byte, error) {
 	return func(ctx context.Context, payload []byte) (reply []byte, err error) {
 		dialed, err := c.dial(ctx, c.server.Echo)
 		if err != nil {

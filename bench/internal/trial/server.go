@@ -31,7 +31,7 @@ func playServer(parent *child.Channel) error {
 		if err != nil {
 			return err
 		}
-		if err := child.Send(parent, s.obey(cmd)); err != nil {
+		if err := child.Send(parent, s.handle(cmd)); err != nil {
 			return err
 		}
 	}
@@ -62,7 +62,7 @@ func (s *server) start(r request) (address string, err error) {
 	return ln.Addr().String(), err
 }
 
-func (s *server) obey(cmd command) (r reply) {
+func (s *server) handle(cmd command) (r reply) {
 	var err error
 	switch {
 	case s.tool == nil:

@@ -23,7 +23,7 @@ func (c *Client) measureRoundTrips(size int) (stats.Figures, error) {
 		return nil, err
 	}
 	message, reply := pattern(size), bytes.Repeat([]byte{confirmRequest}, size)
-	f, err := c.measure(2*size, &lane{op: func() error { return exchange(conn, message, reply) }})
+	f, err := c.measure(2*size, &worker{op: func() error { return exchange(conn, message, reply) }})
 	if err == nil && c.Contender.Reach != contender.Simulated && !bytes.Equal(message, reply) {
 		return nil, errWrongEcho
 	}
@@ -35,7 +35,7 @@ func (c *Client) measureWrites(size int) (stats.Figures, error) {
 	if err != nil {
 		return nil, err
 	}
-	return c.measure(size, (&sender{conn: conn, message: pattern(size)}).lane())
+	return c.measure(size, (&sender{conn: conn, message: pattern(size)}).worker())
 }
 
 // fanout has one goroutine write to each peer in turn.
@@ -51,7 +51,7 @@ func fanout(peers int) Workload {
 			senders[i] = sender{conn: conn, message: message}
 		}
 		turn := 0
-		return c.measure(len(message), &lane{
+		return c.measure(len(message), &worker{
 			op: func() error {
 				turn = (turn + 1) % peers
 				return senders[turn].write()

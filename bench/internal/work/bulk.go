@@ -41,7 +41,7 @@ func bulk(size int, m mode, sendOn func(net.Conn) func() (int, error)) Workload 
 			return nil, err
 		}
 		send, sent := sendOn(conn), int64(0)
-		return c.measure(size, &lane{
+		return c.measure(size, &worker{
 			op: func() error {
 				n, err := send()
 				sent += int64(n)

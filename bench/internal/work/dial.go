@@ -15,7 +15,7 @@ import (
 const settleLimit = 10 * time.Second
 
 func dialRate() Workload {
-	return dialing(func(c *Client) (stats.Figures, error) { return c.measure(0, &lane{op: c.cycle()}) })
+	return dialing(func(c *Client) (stats.Figures, error) { return c.measure(0, &worker{op: c.cycle()}) })
 }
 
 // dialCycles runs n cycles, and reports what they leave behind.

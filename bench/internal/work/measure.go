@@ -31,8 +31,8 @@ var clockCost = sync.OnceValue(func() time.Duration {
 // clockShare keeps a batch's two readings to 1% of its time.
 const clockShare = 200
 
-// A lane is one goroutine's work.
-type lane struct {
+// A worker is one goroutine's work.
+type worker struct {
 	op func() error
 	// confirm waits until the receiver has everything written so far. It is nil
 	// when op itself waits for an answer, and only then is op's time a latency.
@@ -46,48 +46,48 @@ type lane struct {
 // run works in batches, and reads the clock only around the last operation of
 // each. Batches vary in length, or they could beat against something periodic
 // in the contender and always or never time it.
-func (l *lane) run(until time.Duration) error {
+func (w *worker) run(until time.Duration) error {
 	cost := clockCost()
 	for done := false; !done; {
-		batch := rand.IntN(2*l.untimed + 1)
+		batch := rand.IntN(2*w.untimed + 1)
 		for range batch {
-			if err := l.op(); err != nil {
+			if err := w.op(); err != nil {
 				return err
 			}
 		}
 		start := now()
-		if err := l.op(); err != nil {
+		if err := w.op(); err != nil {
 			return err
 		}
 		end := now()
-		l.latency.Add(end - start - cost)
-		l.ops += int64(batch) + 1
+		w.latency.Add(end - start - cost)
+		w.ops += int64(batch) + 1
 		done = end >= until
 	}
-	if l.confirm != nil {
-		return l.confirm()
+	if w.confirm != nil {
+		return w.confirm()
 	}
 	return nil
 }
 
 // warmUp also fixes the length of the batches, so that an operation's chance of
 // being timed does not depend on how the measurement goes.
-func (l *lane) warmUp(d time.Duration) error {
+func (w *worker) warmUp(d time.Duration) error {
 	start := now()
-	if err := l.run(start + d); err != nil {
+	if err := w.run(start + d); err != nil {
 		return err
 	}
-	perOp := max((now()-start)/time.Duration(l.ops), 1)
+	perOp := max((now()-start)/time.Duration(w.ops), 1)
 	// These operations each paid for two readings.
 	perOp = max(perOp-2*clockCost(), perOp/4, 1)
-	l.untimed, l.ops, l.latency = int(clockShare*clockCost()/perOp), 0, histogram.Of[uint32]{}
+	w.untimed, w.ops, w.latency = int(clockShare*clockCost()/perOp), 0, histogram.Of[uint32]{}
 	return nil
 }
 
-// measure runs the lanes at once. Each operation moves size bytes, and 0 means
+// measure runs the workers at once. Each operation moves size bytes, and 0 means
 // that bytes are not the point.
-func (c *Client) measure(size int, lanes ...*lane) (stats.Figures, error) {
-	if err := inParallel(len(lanes), func(i int) error { return lanes[i].warmUp(c.Time / 5) }); err != nil {
+func (c *Client) measure(size int, workers ...*worker) (stats.Figures, error) {
+	if err := inParallel(len(workers), func(i int) error { return workers[i].warmUp(c.Time / 5) }); err != nil {
 		return nil, err
 	}
 	before, err := c.spent()
@@ -95,7 +95,7 @@ func (c *Client) measure(size int, lanes ...*lane) (stats.Figures, error) {
 		return nil, err
 	}
 	start := now()
-	if err := inParallel(len(lanes), func(i int) error { return lanes[i].run(start + c.Time) }); err != nil {
+	if err := inParallel(len(workers), func(i int) error { return workers[i].run(start + c.Time) }); err != nil {
 		return nil, err
 	}
 	elapsed := now() - start
@@ -106,14 +106,14 @@ func (c *Client) measure(size int, lanes ...*lane) (stats.Figures, error) {
 
 	var ops float64
 	var latency histogram.Of[uint32]
-	for _, l := range lanes {
-		ops += float64(l.ops)
-		latency.Merge(&l.latency)
+	for _, w := range workers {
+		ops += float64(w.ops)
+		latency.Merge(&w.latency)
 	}
 	var f stats.Figures
 	f.Add(stats.TimePerOp, float64(elapsed)/ops)
 	f.Add(stats.Rate, ops/elapsed.Seconds())
-	if lanes[0].confirm != nil {
+	if workers[0].confirm != nil {
 		f.Add(stats.Throughput, ops*float64(size)/elapsed.Seconds())
 	} else {
 		addPercentiles(&f, &latency)

@@ -25,8 +25,8 @@ const yamuxMessage = 64 << 10
 // httpRequests gives each caller a keep-alive connection of its own.
 func httpRequests(callers int) Workload {
 	run := func(c *Client) (stats.Figures, error) {
-		lanes := make([]*lane, callers)
-		for i := range lanes {
+		workers := make([]*worker, callers)
+		for i := range workers {
 			transport := &http.Transport{
 				DialContext: func(context.Context, string, string) (net.Conn, error) { return c.dial(c.Peers[0]) },
 			}
@@ -34,12 +34,12 @@ func httpRequests(callers int) Workload {
 			if err != nil {
 				return nil, err
 			}
-			lanes[i] = &lane{op: func() error { return get(transport, request) }}
-			if err := lanes[i].op(); err != nil {
+			workers[i] = &worker{op: func() error { return get(transport, request) }}
+			if err := workers[i].op(); err != nil {
 				return nil, err
 			}
 		}
-		return c.measure(0, lanes...)
+		return c.measure(0, workers...)
 	}
 	serve := func(_ *Server, ln net.Listener) error {
 		body := pattern(smallMessage)
@@ -78,11 +78,11 @@ func grpcCalls(callers int) Workload {
 			_, err := client.Check(context.Background(), &grpc_health_v1.HealthCheckRequest{})
 			return err
 		}
-		lanes := make([]*lane, callers)
-		for i := range lanes {
-			lanes[i] = &lane{op: call}
+		workers := make([]*worker, callers)
+		for i := range workers {
+			workers[i] = &worker{op: call}
 		}
-		return c.measure(0, lanes...)
+		return c.measure(0, workers...)
 	}
 	serve := func(_ *Server, ln net.Listener) error {
 		server := grpc.NewServer()
@@ -105,8 +105,8 @@ func yamuxBulk(streams int) Workload {
 			return nil, err
 		}
 		message := pattern(yamuxMessage)
-		lanes := make([]*lane, streams)
-		for i := range lanes {
+		workers := make([]*worker, streams)
+		for i := range workers {
 			stream, err := session.Open()
 			if err != nil {
 				return nil, err
@@ -114,9 +114,9 @@ func yamuxBulk(streams int) Workload {
 			if err := sendOpening(stream, modeSink, len(message)); err != nil {
 				return nil, err
 			}
-			lanes[i] = (&sender{conn: stream, message: message}).lane()
+			workers[i] = (&sender{conn: stream, message: message}).worker()
 		}
-		return c.measure(len(message), lanes...)
+		return c.measure(len(message), workers...)
 	}
 	serve := func(s *Server, ln net.Listener) error {
 		return s.accept(ln, func(conn net.Conn) error {

@@ -105,7 +105,7 @@ func (s *sender) confirm() error {
 	return nil
 }
 
-func (s *sender) lane() *lane { return &lane{op: s.write, confirm: s.confirm} }
+func (s *sender) worker() *worker { return &worker{op: s.write, confirm: s.confirm} }
 
 func serveStreams(s *Server, ln net.Listener) error { return s.accept(ln, s.handleStream) }
 

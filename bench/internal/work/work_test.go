@@ -90,13 +90,13 @@ func TestCommitSendsExactlyTheSize(t *testing.T) {
 	assert.EqualValues(t, size, received.Load())
 }
 
-func TestLaneCountsEveryOperationAndThenConfirms(t *testing.T) {
+func TestWorkerCountsEveryOperationAndThenConfirms(t *testing.T) {
 	var calls, confirmed int64
-	l := lane{untimed: 50, op: func() error { calls++; return nil }, confirm: func() error { confirmed = calls; return nil }}
+	w := worker{untimed: 50, op: func() error { calls++; return nil }, confirm: func() error { confirmed = calls; return nil }}
 	for range 20 {
-		require.NoError(t, l.run(0))
+		require.NoError(t, w.run(0))
 	}
-	assert.Equal(t, calls, l.ops)
+	assert.Equal(t, calls, w.ops)
 	assert.Equal(t, calls, confirmed)
 	assert.Greater(t, calls, int64(20))
 }

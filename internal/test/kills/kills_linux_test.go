@@ -56,7 +56,7 @@ func TestKillsAtRandomMoments(t *testing.T) {
 	require.NoError(t, err)
 	s := &survivor{t: t, ln: ln, victims: make([]victim, count)}
 	for i := range s.victims {
-		s.victims[i].ripe = make(chan struct{})
+		s.victims[i].dueForKill = make(chan struct{})
 	}
 	served := testbed.Go(func() error {
 		serve(ln, s.handle)
@@ -112,7 +112,7 @@ func (s *survivor) outlive(number int, listenAt string) error {
 	}
 	var stalled error
 	if afterBytes {
-		stalled = within(v.ripe, "no traffic")
+		stalled = within(v.dueForKill, "no traffic")
 	} else {
 		time.Sleep(time.Duration(killer.Int64N(int64(4*time.Millisecond))) >> killer.IntN(4))
 	}

@@ -75,14 +75,14 @@ type victim struct {
 	address string
 	// doomed is set just before the kill. Until then nothing may fail.
 	doomed atomic.Bool
-	// ripe is closed when awaited has counted down to zero.
-	awaited atomic.Int64
-	ripe    chan struct{}
+	// dueForKill is closed when awaited has counted down to zero.
+	awaited    atomic.Int64
+	dueForKill chan struct{}
 }
 
 func (v *victim) progress(n int) {
 	if left := v.awaited.Add(int64(-n)); left <= 0 && left+int64(n) > 0 {
-		close(v.ripe)
+		close(v.dueForKill)
 	}
 }
 

@@ -66,7 +66,7 @@ func playPeer() {
 			os.Exit(0)
 		}
 		var r reply
-		if err := p.obey(c, &r); err != nil {
+		if err := p.handle(c, &r); err != nil {
 			r.Err = err.Error()
 		}
 		r.Conns = len(p.await(0))
@@ -74,7 +74,7 @@ func playPeer() {
 	}
 }
 
-func (p *peer) obey(c command, r *reply) error {
+func (p *peer) handle(c command, r *reply) error {
 	switch c.Verb {
 	case limit:
 		return unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: uint64(c.Count), Max: uint64(c.Count)})

@@ -51,9 +51,9 @@ func (d Device) protocol() string {
 	return ""
 }
 
-// renewal is the fix, if any, that a device needs after its interface was down.
+// recreateFix is the fix, if any, that a device needs after its interface was down.
 // Soft-RoCE makes no connections from then on, though its port is active.
-func (d Device) renewal() []string {
+func (d Device) recreateFix() []string {
 	if d.softRoCEOn == "" {
 		return nil
 	}

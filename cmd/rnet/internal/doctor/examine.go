@@ -194,7 +194,7 @@ func (e examination) checkPort(d Device, p Port) bool {
 		} else if !infiniBand && link.Name != "" && !link.Up {
 			fix = bringUp
 		}
-		e.problem("port", Fail, PortDown, fmt.Sprintf("%s is %s (link %s)", name, p.State, p.PhysicalState), append([]string{fix}, d.renewal()...)...)
+		e.problem("port", Fail, PortDown, fmt.Sprintf("%s is %s (link %s)", name, p.State, p.PhysicalState), append([]string{fix}, d.recreateFix()...)...)
 	case link.Name == "":
 		fix := []string{"# Docker: --network host; Kubernetes: hostNetwork, or an SR-IOV or macvlan interface"}
 		if infiniBand {

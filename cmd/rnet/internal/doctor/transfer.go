@@ -42,7 +42,7 @@ func (e examination) checkTransfer(ctx context.Context, d Device, p Port) (short
 		return err
 	}
 	fix := fmt.Sprintf("rping -s -a %[1]v -C 1 & sleep 1; rping -c -a %[1]v -C 1  # if this works, report a bug with rnet selftest", p.address())
-	e.recordTransfer("rdma", " through "+portName(d, p), err, append(d.renewal(), fix)...)
+	e.recordTransfer("rdma", " through "+portName(d, p), err, append(d.recreateFix(), fix)...)
 	return nil
 }
 

@@ -84,15 +84,15 @@ func (t Trial) Run(ctx context.Context) (Result, error) {
 			flows = append(flows, &flow{target: target.Name, conn: conn, req: req})
 		}
 	}
-	tape()
+	patternBytes()
 
-	var over atomic.Bool
+	var timeUp atomic.Bool
 	var running sync.WaitGroup
 	start, startCPU := time.Now(), usage.CPU()
-	defer time.AfterFunc(t.Duration, func() { over.Store(true) }).Stop()
+	defer time.AfterFunc(t.Duration, func() { timeUp.Store(true) }).Stop()
 	for _, f := range flows {
 		running.Go(func() {
-			if err := run(f, &over); err != nil {
+			if err := run(f, &timeUp); err != nil {
 				fail(fmt.Errorf("%s: %w", f.target, err))
 			}
 			f.ended = time.Now()
@@ -104,7 +104,7 @@ func (t Trial) Run(ctx context.Context) (Result, error) {
 	}
 	result := t.result(flows, start, usage.CPU()-startCPU)
 	for _, f := range flows {
-		running.Go(func() { leave(f.conn) })
+		running.Go(func() { awaitRelease(f.conn) })
 	}
 	running.Wait()
 	return result, nil
@@ -136,23 +136,23 @@ func (t Trial) watch(flows []*flow, start time.Time, running *sync.WaitGroup) {
 	}
 }
 
-func (f *flow) send(over *atomic.Bool) error {
+func (f *flow) send(timeUp *atomic.Bool) error {
 	for next := f.req.messages(); ; {
 		n, err := f.conn.Write(next())
 		if err != nil {
 			return err
 		}
-		if sent := f.bytes.Add(int64(n)); over.Load() {
+		if sent := f.bytes.Add(int64(n)); timeUp.Load() {
 			return FinishSink(f.conn, sent)
 		}
 	}
 }
 
-func (f *flow) receive(over *atomic.Bool) error {
+func (f *flow) receive(timeUp *atomic.Bool) error {
 	verify, askedToStop := f.req.verifier(), false
 	err := readAll(f.conn, make([]byte, readSize), func(got []byte) error {
 		f.bytes.Add(int64(len(got)))
-		if !askedToStop && over.Load() {
+		if !askedToStop && timeUp.Load() {
 			askedToStop = true
 			return cmp.Or(verify(got), f.conn.CloseWrite())
 		}
@@ -164,7 +164,7 @@ func (f *flow) receive(over *atomic.Bool) error {
 	return err
 }
 
-func (f *flow) pingPong(over *atomic.Bool) error {
+func (f *flow) pingPong(timeUp *atomic.Bool) error {
 	f.trips = new(histogram.Of[uint64])
 	next, verify, buf := f.req.messages(), f.req.verifier(), make([]byte, f.req.Size)
 	for {
@@ -177,7 +177,7 @@ func (f *flow) pingPong(over *atomic.Bool) error {
 		}
 		f.trips.Add(time.Since(sent))
 		f.bytes.Add(int64(len(buf)))
-		if err := verify(buf); err != nil || over.Load() {
+		if err := verify(buf); err != nil || timeUp.Load() {
 			return err
 		}
 	}

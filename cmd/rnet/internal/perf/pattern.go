@@ -10,8 +10,8 @@ import (
 // period is prime, so that no lost, repeated or swapped segment lines up with it.
 const period = 1048573
 
-// tape holds enough periods for any message to be one slice of it.
-var tape = sync.OnceValue(func() []byte {
+// patternBytes holds enough periods for any message to be one slice of it.
+var patternBytes = sync.OnceValue(func() []byte {
 	one := make([]byte, period)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(one)
 	return bytes.Repeat(one, MaxSize/period+2)
@@ -27,7 +27,7 @@ type Pattern struct {
 func (p *Pattern) Next(n int) []byte {
 	at := (int64(p.start) + p.done) % period
 	p.done += int64(n)
-	return tape()[at:][:n]
+	return patternBytes()[at:][:n]
 }
 
 // Verify fails unless got is the next bytes.

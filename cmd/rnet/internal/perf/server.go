@@ -204,11 +204,11 @@ func sink(conn rnet.Conn, req Request, buf []byte) error {
 }
 
 func source(conn rnet.Conn, req Request, buf []byte) error {
-	var enough atomic.Bool
+	var stopped atomic.Bool
 	var watching sync.WaitGroup
 	watching.Go(func() {
 		_, _ = conn.Read(buf)
-		enough.Store(true)
+		stopped.Store(true)
 	})
 	defer watching.Wait()
 	for next := req.messages(); ; {
@@ -216,7 +216,7 @@ func source(conn rnet.Conn, req Request, buf []byte) error {
 			endpoint.Reset(conn)
 			return err
 		}
-		if enough.Load() {
+		if stopped.Load() {
 			return nil
 		}
 	}

@@ -62,13 +62,13 @@ func (t Target) Ask(ctx context.Context, req Request) ([]byte, error) {
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { endpoint.Reset(conn) })()
-	leave(conn)
+	awaitRelease(conn)
 	return reply, nil
 }
 
-// leave waits until the server has let go of conn, so that conn does not count
+// awaitRelease waits until the server has let go of conn, so that conn does not count
 // against the server's limits in the next test.
-func leave(conn rnet.Conn) {
+func awaitRelease(conn rnet.Conn) {
 	_ = conn.CloseWrite()
 	_, _ = conn.Read(make([]byte, 1)) // the test's outcome is known already
 }

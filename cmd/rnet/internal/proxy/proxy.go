@@ -59,10 +59,10 @@ func (p *Proxy) Serve(stop, abort context.Context, ln net.Listener) error {
 }
 
 func (p *Proxy) forward(ctx context.Context, client rnet.Conn, log *slog.Logger) error {
-	near := endpoint.NewStream(client)
+	accepted := endpoint.NewStream(client)
 	target, err := p.Dial(ctx)
 	if err != nil {
-		near.Reset()
+		accepted.Reset()
 		return err
 	}
 	log = log.With("from", rnet.TransportOf(client).String(), "to", rnet.TransportOf(target).String())
@@ -70,7 +70,7 @@ func (p *Proxy) forward(ctx context.Context, client rnet.Conn, log *slog.Logger)
 		log = log.With("fallback", why.Error())
 	}
 	log.Debug("connected")
-	up, down, err := relay(ctx, near, endpoint.NewStream(target))
+	up, down, err := relay(ctx, accepted, endpoint.NewStream(target))
 	log.Debug("closed", "sent", up, "received", down)
 	return err
 }

@@ -14,9 +14,9 @@ import (
 
 const (
 	bufferSize = 64 << 10
-	// lastWords is how long the bytes of an end that has stopped reading may
+	// deliveryTimeout is how long the bytes of an end that has stopped reading may
 	// wait for the other end to take them.
-	lastWords = 10 * time.Second
+	deliveryTimeout = 10 * time.Second
 )
 
 var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
@@ -51,7 +51,7 @@ func pump(dst, src *endpoint.Stream, fail context.CancelCauseFunc) (copied int64
 		n, err := src.Read(buf[:])
 		if n > 0 {
 			if _, err := dst.Write(buf[:n]); err != nil {
-				src.LimitWrites(lastWords)
+				src.LimitWrites(deliveryTimeout)
 				if !errors.Is(err, syscall.EPIPE) && !errors.Is(err, syscall.ECONNRESET) {
 					fail(err)
 				}
