@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
 // Payloads are from one byte to 1<<maxSizeBits, about as many in each octave.
@@ -26,20 +28,22 @@ type job struct {
 // A load runs jobs until it is stopped. Every worker does at least one operation.
 type load struct {
 	// pause is read-locked during each operation.
-	pause  sync.RWMutex
-	failed chan error
+	pause sync.RWMutex
+	// running ends at the first failure, or at stop.
+	running context.Context
 
 	jobs    []job
 	counts  []atomic.Int64
 	bytes   atomic.Int64
 	noise   []byte
 	cancel  context.CancelFunc
-	workers sync.WaitGroup
+	workers *errgroup.Group
 }
 
 func startLoad(jobs []job, rate int) *load {
-	running, cancel := context.WithCancel(context.Background())
-	l := &load{failed: make(chan error, 1), jobs: jobs, counts: make([]atomic.Int64, len(jobs)), cancel: cancel}
+	ctx, cancel := context.WithCancel(context.Background())
+	l := &load{jobs: jobs, counts: make([]atomic.Int64, len(jobs)), cancel: cancel}
+	l.workers, l.running = errgroup.WithContext(ctx)
 	l.noise = make([]byte, 2<<maxSizeBits)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(l.noise)
 	workers := 0
@@ -48,26 +52,22 @@ func startLoad(jobs []job, rate int) *load {
 	}
 	for i, j := range jobs {
 		for range j.workers {
-			l.workers.Go(func() { l.work(running, i, time.Duration(workers)*time.Second/time.Duration(rate)) })
+			l.workers.Go(func() error { return l.work(i, time.Duration(workers)*time.Second/time.Duration(rate)) })
 		}
 	}
 	return l
 }
 
-func (l *load) work(running context.Context, job int, period time.Duration) {
+func (l *load) work(job int, period time.Duration) error {
 	ticker := time.NewTicker(period)
 	defer ticker.Stop()
 	for {
 		if err := l.operate(job); err != nil {
-			select {
-			case l.failed <- fmt.Errorf("%s: %w", l.jobs[job].name, err):
-			default:
-			}
-			return
+			return fmt.Errorf("%s: %w", l.jobs[job].name, err)
 		}
 		select {
-		case <-running.Done():
-			return
+		case <-l.running.Done():
+			return nil
 		case <-ticker.C:
 		}
 	}
@@ -91,17 +91,10 @@ func (l *load) operate(job int) error {
 	return nil
 }
 
-// stop lets the operations under way finish, and returns a failure that was not
-// yet taken from failed.
+// stop lets the operations under way finish, and returns the first failure.
 func (l *load) stop() error {
 	l.cancel()
-	l.workers.Wait()
-	select {
-	case err := <-l.failed:
-		return err
-	default:
-		return nil
-	}
+	return l.workers.Wait()
 }
 
 func (l *load) String() string {

@@ -96,8 +96,8 @@ func soak(o options, out io.Writer) (err error) {
 	for due := time.Duration(0); due < o.time; {
 		due = min(due+o.every, o.time)
 		select {
-		case err := <-l.failed:
-			return err
+		case <-l.running.Done():
+			return l.stop()
 		case <-time.After(due - time.Since(start)):
 		}
 		l.pause.Lock()
