@@ -11,8 +11,8 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/doctor"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 	"github.com/rsock-go/rnet/cmd/rnet/internal/selftest"
-	"github.com/rsock-go/rnet/cmd/rnet/internal/text"
 	"github.com/rsock-go/rnet/ibv/rdmacore"
+	"github.com/rsock-go/rnet/internal/leaf/units"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -61,11 +61,11 @@ that -allow admits.`,
 				defer cfg.NoSRQ.Close()
 			}
 			if !*listen {
-				return inv.explain(runSelftest(inv, &cfg, addrs))
+				return inv.orInterrupted(runSelftest(inv, &cfg, addrs))
 			}
 			server, ln, err := cfg.Listen(inv.stop, addrs[0].HostPort, inv.log)
 			if err != nil {
-				return inv.explain(err)
+				return inv.orInterrupted(err)
 			}
 			inv.announce("tcp", ln) // the client takes a bare HOST:PORT
 			return server.Serve(inv.stop, ln)
@@ -78,7 +78,7 @@ func runSelftest(inv *invocation, cfg *selftest.Config, addrs []endpoint.Address
 	if !inv.json {
 		fmt.Fprintln(&inv.out, "== This host")
 		cfg.Host.Print(&inv.out, "")
-		fmt.Fprintf(&inv.out, "\n== Checks on %v: %s hashed, %d connections\n", cfg.Transport, text.Size(cfg.Bytes), cfg.Conns)
+		fmt.Fprintf(&inv.out, "\n== Checks on %v: %s hashed, %d connections\n", cfg.Transport, units.ExactBytes(cfg.Bytes), cfg.Conns)
 		done = func(c selftest.Check) { fmt.Fprintln(&inv.out, c) }
 	}
 	var report *selftest.Report

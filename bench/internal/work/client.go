@@ -7,8 +7,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/bench/internal/contender"
-	"github.com/rsock-go/rnet/bench/internal/usage"
+	"github.com/rsock-go/rnet/internal/leaf/census"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
 // A Peer is a server process, as the client sees it.
@@ -29,7 +31,6 @@ type Client struct {
 
 	mu     sync.Mutex
 	chosen map[string]int
-	kept   []net.Conn
 }
 
 // Chosen counts the connections by transport, for a contender that chooses.
@@ -41,29 +42,22 @@ func (c *Client) Chosen() map[string]int {
 
 func (c *Client) dial(peer Peer) (net.Conn, error) {
 	conn, err := c.Contender.Dial(peer.Address())
-	if err == nil && c.Contender.Chosen != nil {
+	if err == nil && c.Contender.Negotiates {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if c.chosen == nil {
 			c.chosen = map[string]int{}
 		}
-		c.chosen[c.Contender.Chosen(conn)]++
+		c.chosen[rnet.TransportOf(conn).String()]++
 	}
 	return conn, err
 }
 
-// keep stops the garbage collector from closing a connection.
-func (c *Client) keep(conn net.Conn) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.kept = append(c.kept, conn)
-}
-
 // spent sums over the client and all its peers.
-func (c *Client) spent() (usage.Spent, error) {
-	total, err := usage.ReadSpent()
+func (c *Client) spent() (total usage.Spent, err error) {
+	total = usage.ReadSpent()
 	if c.Contender.Reach == contender.Simulated {
-		return total, err // the peers are in this process
+		return total, nil // the peers are in this process
 	}
 	for _, peer := range c.Peers {
 		answer, failure := peer.Ask(AskSpent)
@@ -74,12 +68,26 @@ func (c *Client) spent() (usage.Spent, error) {
 	return total, err
 }
 
+// Held is what one end holds.
+type Held struct {
+	usage.Held
+	VerbsObjects int64
+}
+
+func readHeld() (held Held, err error) {
+	held.Held, err = usage.ReadHeld()
+	for _, n := range census.Open() {
+		held.VerbsObjects += n
+	}
+	return held, err
+}
+
 // ends is what the client and its first peer hold.
-type ends struct{ client, server usage.Held }
+type ends struct{ client, server Held }
 
 func (c *Client) held() (ends, error) {
 	answer, remote := c.Peers[0].Ask(AskHeld)
-	own, local := usage.ReadHeld()
+	own, local := readHeld()
 	return ends{own, answer.Held}, errors.Join(remote, local)
 }
 

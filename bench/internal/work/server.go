@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rsock-go/rnet/bench/internal/usage"
+	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
 // A Question asks a server for one part of an [Answer].
@@ -28,7 +28,7 @@ const (
 // An Answer is a server's state.
 type Answer struct {
 	Spent usage.Spent `json:",omitzero"`
-	Held  usage.Held  `json:",omitzero"`
+	Held  Held        `json:",omitzero"`
 	// IdleCPU is from [usage.IdleCPU], so the answer takes the server's Time.
 	IdleCPU float64 `json:",omitzero"`
 	// Received is the bytes read so far from each counted sender, at time At of
@@ -45,8 +45,7 @@ type Server struct {
 	Time time.Duration // how long each measurement lasts
 
 	mu       sync.Mutex
-	fault    error
-	kept     []net.Conn
+	fault    string
 	received []*atomic.Int64
 }
 
@@ -59,13 +58,13 @@ func (s *Server) Serve(w Workload, ln net.Listener) {
 func (s *Server) Answer(q Question) (a Answer, err error) {
 	switch q {
 	case AskSpent:
-		a.Spent, err = usage.ReadSpent()
+		a.Spent = usage.ReadSpent()
 	case AskHeld:
-		a.Held, err = usage.ReadHeld()
+		a.Held, err = readHeld()
 	case AskIdleCPU:
-		a.IdleCPU, err = usage.IdleCPU(s.Time)
+		a.IdleCPU = usage.IdleCPU(s.Time)
 	case AskRNR:
-		a.RNR = usage.ReadRNR()
+		a.RNR = readRNR(deviceClass)
 	case AskProgress:
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -73,37 +72,23 @@ func (s *Server) Answer(q Question) (a Answer, err error) {
 		for _, n := range s.received {
 			a.Received = append(a.Received, n.Load())
 		}
-		a.Fault = s.faultText()
+		a.Fault = s.fault
 	case AskFault:
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		a.Fault = s.faultText()
+		a.Fault = s.fault
 	default:
 		err = fmt.Errorf("unknown question %q", q)
 	}
 	return a, err
 }
 
-func (s *Server) faultText() string {
-	if s.fault == nil {
-		return ""
-	}
-	return s.fault.Error()
-}
-
 func (s *Server) fail(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.fault == nil && !errors.Is(err, io.EOF) {
-		s.fault = err
+	if s.fault == "" && err != nil && !errors.Is(err, io.EOF) {
+		s.fault = err.Error()
 	}
-}
-
-// keep stops the garbage collector from closing a connection.
-func (s *Server) keep(conn net.Conn) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.kept = append(s.kept, conn)
 }
 
 func (s *Server) newCounter() *atomic.Int64 {

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -46,7 +47,7 @@ type survivor struct {
 func TestKillsAtRandomMoments(t *testing.T) {
 	count := *killCount
 	if count == 0 {
-		if count = 1000; raceEnabled || testing.Short() {
+		if count = 1000; race.Enabled || testing.Short() {
 			count = 150
 		}
 	}
@@ -55,7 +56,7 @@ func TestKillsAtRandomMoments(t *testing.T) {
 	require.NoError(t, err)
 	s := &survivor{t: t, ln: ln, victims: make([]victim, count)}
 	for i := range s.victims {
-		s.victims[i].ripe = make(chan struct{})
+		s.victims[i].dueForKill = make(chan struct{})
 	}
 	served := testbed.Go(func() error {
 		serve(ln, s.handle)
@@ -111,7 +112,7 @@ func (s *survivor) outlive(number int, listenAt string) error {
 	}
 	var stalled error
 	if afterBytes {
-		stalled = within(v.ripe, "no traffic")
+		stalled = within(v.dueForKill, "no traffic")
 	} else {
 		time.Sleep(time.Duration(killer.Int64N(int64(4*time.Millisecond))) >> killer.IntN(4))
 	}
@@ -190,9 +191,9 @@ func TestStoppedPeerIsNotDead(t *testing.T) {
 	stopped := make(chan error, 1)
 	stop := sync.OnceFunc(func() {
 		var info unix.Siginfo
-		err := v.cmd.Process.Signal(syscall.SIGSTOP)
+		err := v.Cmd.Process.Signal(syscall.SIGSTOP)
 		for waiting := err == nil; waiting; waiting = errors.Is(err, unix.EINTR) {
-			err = unix.Waitid(unix.P_PID, v.cmd.Process.Pid, &info, unix.WSTOPPED, nil)
+			err = unix.Waitid(unix.P_PID, v.Cmd.Process.Pid, &info, unix.WSTOPPED, nil)
 		}
 		stopped <- err
 	})
@@ -206,7 +207,7 @@ func TestStoppedPeerIsNotDead(t *testing.T) {
 		require.FailNow(t, "a transfer ended while its peer was stopped", "%v", err)
 	case <-time.After(pause):
 	}
-	require.NoError(t, v.cmd.Process.Signal(syscall.SIGCONT))
+	require.NoError(t, v.Cmd.Process.Signal(syscall.SIGCONT))
 
 	assert.NoError(t, testbed.Await(t, busyDone), "in mid-stream at the stop")
 	assert.NoError(t, testbed.Await(t, lateDone), "begun during the stop")

@@ -8,13 +8,16 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
 var rdmaConns = flag.Int("rdma-conns", 200, "connections to hold on an RDMA device under 8 MiB of locked memory")
 
 // The bounds for a whole process, whatever its number of connections.
-const maxThreads, maxGoroutines = 32, 32
+const maxThreads, maxGoroutines int64 = 32, 32
+
+func kibEach(bytes int64, count int) float64 { return float64(bytes) / 1024 / float64(count) }
 
 func TestTenThousandIdleConnections(t *testing.T) {
 	if testbed.AdapterPromised() {
@@ -22,16 +25,16 @@ func TestTenThousandIdleConnections(t *testing.T) {
 	}
 	const maxResidentKiB = 16
 	counts := []int{100, 1000, 10000}
-	if raceEnabled {
+	if race.Enabled {
 		counts[2] = 3000 // every one has a goroutine while it carries data
 	}
-	p := newPair(startChild(t, self(t)), startChild(t, self(t)), "shm", "127.0.0.1:0")
+	p := newPair(startPeer(t, peerCommand()), startPeer(t, peerCommand()), "shm", "127.0.0.1:0")
 	empty := p.measure()
 	for _, count := range counts {
 		p.client.do(p.dialUpTo(count))
 		p.carry(count, 4096)
 		for end, got := range p.measure() {
-			each := float64(got.ResidentKiB-empty[end].ResidentKiB) / float64(count)
+			each := kibEach(got.Resident-empty[end].Resident, count)
 			t.Logf("%5d connections, %-8s %6.1f KiB resident each, %d threads, %d goroutines",
 				count, endNames[end], each, got.Threads, got.Goroutines)
 			require.Equal(t, count, got.Conns)
@@ -54,9 +57,9 @@ func TestUnderMemlockLimit(t *testing.T) {
 	const container, small = 8 << 20, 1 << 20
 	asUser := ordinaryUser(t)
 	limited := func(t *testing.T, limits [2]int) pair {
-		var ends [2]*child
+		var ends [2]*peerProcess
 		for i := range ends {
-			ends[i] = startChild(t, asUser())
+			ends[i] = startPeer(t, asUser())
 			ends[i].do(command{Verb: limit, Count: limits[i]})
 		}
 		return newPair(ends[0], ends[1], "rdma", netip.AddrPortFrom(testbed.AdapterHosts()[0], 0).String())
@@ -69,11 +72,11 @@ func TestUnderMemlockLimit(t *testing.T) {
 		p.carry(count, 4096)
 		for end, got := range p.measure() {
 			t.Logf("%d connections, %-8s %d KiB pinned (%.1f each), %.1f KiB resident each, %d threads, %d goroutines",
-				count, endNames[end], got.PinnedKiB, float64(got.PinnedKiB)/float64(count),
-				float64(got.ResidentKiB-empty[end].ResidentKiB)/float64(count), got.Threads, got.Goroutines)
+				count, endNames[end], got.Pinned>>10, kibEach(got.Pinned, count),
+				kibEach(got.Resident-empty[end].Resident, count), got.Threads, got.Goroutines)
 			assert.Equal(t, count, got.Conns)
-			assert.Positive(t, got.PinnedKiB)
-			assert.LessOrEqual(t, got.PinnedKiB, container>>10)
+			assert.Positive(t, got.Pinned)
+			assert.LessOrEqual(t, got.Pinned, int64(container))
 			assert.LessOrEqual(t, got.Goroutines, maxGoroutines)
 		}
 	})
