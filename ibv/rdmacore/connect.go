@@ -11,22 +11,13 @@ import (
 	"unsafe"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
-// maxRetry is one short of the field's range, as Soft-RoCE takes 7 for endless.
-const maxRetry = 6
-
-func checkPrivateData(data []byte) error {
-	return checkRange("private data length", len(data), 0, ibv.MaxPrivateData)
-}
-
 // begin checks the terms, moves between the stages and returns the terms in C.
 func (e *endpoint) begin(from, to stage, params ibv.ConnParams) (*queuePair, *abi.ConnParam, error) {
-	if err := errors.Join(checkPrivateData(params.PrivateData),
-		checkRange("Retry", int(params.Retry), 0, maxRetry),
-		checkRange("RNRRetry", int(params.RNRRetry), 0, ibv.EndlessRNRRetry),
-	); err != nil {
+	if err := check.ConnParams(params); err != nil {
 		return nil, nil, err
 	}
 	e.mu.Lock()

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
@@ -40,10 +41,7 @@ type completionQueue struct {
 var _ ibv.ResizableCQ = (*completionQueue)(nil)
 
 func (d *device) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
-	if err := errors.Join(d.err(),
-		checkRange("CQ size", cfg.Entries, 1, d.attr.MaxCQEntries),
-		checkRange("completion vector", cfg.Vector, 0, d.attr.CompletionVectors-1),
-	); err != nil {
+	if err := errors.Join(d.err(), check.CQ(cfg, d.attr)); err != nil {
 		return nil, err
 	}
 	channel, err := lib.createCompChannel.create(addrOf(d.context))
@@ -177,7 +175,7 @@ func (q *completionQueue) Wait() error {
 func (q *completionQueue) Wake() { _ = q.file.SetReadDeadline(pastDeadline) }
 
 func (q *completionQueue) Resize(entries int) error {
-	if err := checkRange("CQ size", entries, 1, q.device.attr.MaxCQEntries); err != nil {
+	if err := check.Range("CQ size", entries, 1, q.device.attr.MaxCQEntries); err != nil {
 		return err
 	}
 	return explainPinning(lib.resizeCQ.run(q.handle, uintptr(entries)))

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
@@ -152,7 +153,7 @@ func (d *device) Release() {
 	}
 }
 
-func (d *device) checkPort(port int) error { return checkRange("port", port, 1, d.attr.Ports) }
+func (d *device) checkPort(port int) error { return check.Range("port", port, 1, d.attr.Ports) }
 
 func (d *device) QueryPort(port int) (ibv.PortAttr, error) {
 	if err := d.checkPort(port); err != nil {
@@ -179,7 +180,7 @@ func (d *device) QueryPort(port int) (ibv.PortAttr, error) {
 func (d *device) QueryGID(port, index int) (ibv.GID, error) {
 	attr, err := d.QueryPort(port)
 	if err == nil {
-		err = checkRange("GID index", index, 0, attr.GIDs-1)
+		err = check.Range("GID index", index, 0, attr.GIDs-1)
 	}
 	if err != nil {
 		return ibv.GID{}, err
@@ -192,7 +193,7 @@ func (d *device) QueryGID(port, index int) (ibv.GID, error) {
 func (d *device) QueryPKey(port, index int) (uint16, error) {
 	attr, err := d.QueryPort(port)
 	if err == nil {
-		err = checkRange("partition key index", index, 0, attr.PKeys-1)
+		err = check.Range("partition key index", index, 0, attr.PKeys-1)
 	}
 	if err != nil {
 		return 0, err

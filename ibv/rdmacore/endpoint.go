@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
@@ -174,7 +175,7 @@ func (e *endpoint) notifyEstablished() {
 }
 
 func (e *endpoint) Reject(privateData []byte) error {
-	if err := checkPrivateData(privateData); err != nil {
+	if err := check.ConnParams(ibv.ConnParams{PrivateData: privateData}); err != nil {
 		return err
 	}
 	if !e.advance(stageRequested, stageEnded) {

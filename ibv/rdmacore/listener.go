@@ -5,7 +5,6 @@ package rdmacore
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -13,11 +12,11 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 const (
-	defaultBacklog = 1024
 	// kernelBacklog covers only requests that the loop has not fetched. Past it
 	// they are dropped in silence, so the real limit is kept here.
 	kernelBacklog = 1024
@@ -58,10 +57,7 @@ type listener struct {
 
 // Listen implements [ibv.Provider].
 func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listener, error) {
-	if !addr.IsValid() {
-		return nil, invalid("no address to listen on")
-	}
-	if err := checkRange("Backlog", opts.Backlog, 0, math.MaxInt); err != nil {
+	if err := check.Listen(addr, opts); err != nil {
 		return nil, err
 	}
 	if err := ready(thisHost.checkCM); err != nil {
@@ -70,7 +66,7 @@ func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listen
 	if ip := addr.Addr().WithZone(""); ip.IsUnspecified() {
 		addr = withIP(addr, ip)
 	}
-	opts.Backlog = cmp.Or(opts.Backlog, defaultBacklog)
+	opts.Backlog = cmp.Or(opts.Backlog, check.DefaultBacklog)
 	l := &listener{opts: opts, nudges: make(chan struct{}, 1), changes: make(chan struct{}, 1), closing: make(chan struct{})}
 	l.changed.L = &l.mu
 	onChange := func() { signal(l.changes) }

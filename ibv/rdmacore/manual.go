@@ -9,6 +9,7 @@ import (
 	"math"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
@@ -34,7 +35,7 @@ func (pd *protectionDomain) CreateQP(cfg ibv.QPConfig) (ibv.ManualQP, error) {
 }
 
 func (q *manualQP) Init(a ibv.InitAttr) error {
-	if err := errors.Join(q.device.checkPort(a.Port), checkRange("partition key index", a.PKeyIndex, 0, math.MaxUint16)); err != nil {
+	if err := errors.Join(q.device.checkPort(a.Port), check.Range("partition key index", a.PKeyIndex, 0, math.MaxUint16)); err != nil {
 		return err
 	}
 	err := q.modify(&abi.QPAttr{
@@ -50,9 +51,9 @@ func (q *manualQP) Init(a ibv.InitAttr) error {
 func (q *manualQP) ReadyToReceive(a ibv.ReceiveAttr) error {
 	mtu, err := mtuCode(a.MTU)
 	if err = errors.Join(err,
-		checkRange("GID index", a.GIDIndex, 0, math.MaxUint8),
-		checkRange("service level", int(a.ServiceLevel), 0, 15),
-		checkRange("QP number", int(a.QP), 0, sequenceMask),
+		check.Range("GID index", a.GIDIndex, 0, math.MaxUint8),
+		check.Range("service level", int(a.ServiceLevel), 0, 15),
+		check.Range("QP number", int(a.QP), 0, sequenceMask),
 	); err != nil {
 		return err
 	}
@@ -71,7 +72,7 @@ func (q *manualQP) ReadyToReceive(a ibv.ReceiveAttr) error {
 }
 
 func (q *manualQP) ReadyToSend(a ibv.SendAttr) error {
-	if err := errors.Join(checkRange("Retry", int(a.Retry), 0, 7), checkRange("RNRRetry", int(a.RNRRetry), 0, 7)); err != nil {
+	if err := errors.Join(check.Range("Retry", int(a.Retry), 0, 7), check.Range("RNRRetry", int(a.RNRRetry), 0, 7)); err != nil {
 		return err
 	}
 	return q.modify(&abi.QPAttr{

@@ -29,12 +29,12 @@ func New() (*Provider, error) {
 	return &Provider{}, nil
 }
 
-// ready makes the libraries fit to call if the host passes check.
-func ready(check func() error) error {
+// ready makes the libraries fit to call if the host passes checkHost.
+func ready(checkHost func() error) error {
 	if err := load(); err != nil {
 		return err
 	}
-	if err := check(); err != nil {
+	if err := checkHost(); err != nil {
 		return err
 	}
 	if err := checkBubble(); err != nil {
@@ -129,11 +129,4 @@ func (*Provider) OpenDevice(name string) (ibv.Device, error) {
 // invalid reports a caller's mistake.
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), syscall.EINVAL)
-}
-
-func checkRange(what string, value, low, high int) error {
-	if value < low || value > high {
-		return invalid("%s is %d, outside %d to %d", what, value, low, high)
-	}
-	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
@@ -60,15 +61,13 @@ func (pd *protectionDomain) initAttr(cfg ibv.QPConfig) (abi.QPInitAttr, error) {
 	var recvErr error
 	if cfg.SRQ == nil {
 		attr.MaxRecvWR, attr.MaxRecvSGE = uint32(max(1, cfg.RecvDepth)), 1
-		recvErr = checkRange("receive depth", cfg.RecvDepth, 0, d.attr.MaxRecvDepth)
+		recvErr = check.Range("receive depth", cfg.RecvDepth, 0, d.attr.MaxRecvDepth)
 	} else if srq, ok := cfg.SRQ.(*sharedQueue); ok && srq.device == d {
 		attr.SRQ = srq.handle
 	} else {
 		recvErr = invalid("the SRQ is another device's")
 	}
-	return attr, errors.Join(d.err(), checkBubble(), recvErr,
-		checkRange("send depth", cfg.SendDepth, 1, d.attr.MaxSendDepth),
-		checkRange("gather list length", cfg.MaxSGE, 0, d.attr.MaxSGE))
+	return attr, errors.Join(d.err(), checkBubble(), recvErr, check.SendQueue(cfg, d.attr))
 }
 
 func (pd *protectionDomain) createQP(cfg ibv.QPConfig, onFirstPacket func()) (*queuePair, error) {

@@ -8,6 +8,7 @@ import (
 	"unsafe"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
@@ -23,7 +24,7 @@ func (pd *protectionDomain) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	if d.attr.MaxSRQDepth == 0 {
 		return nil, fmt.Errorf("%s has no shared receive queues: %w", d.attr.Name, errors.ErrUnsupported)
 	}
-	if err := errors.Join(d.err(), checkRange("SRQ depth", cfg.Depth, 1, d.attr.MaxSRQDepth)); err != nil {
+	if err := errors.Join(d.err(), check.Range("SRQ depth", cfg.Depth, 1, d.attr.MaxSRQDepth)); err != nil {
 		return nil, err
 	}
 	attr := abi.SRQInitAttr{Attr: abi.SRQAttr{MaxWR: uint32(cfg.Depth), MaxSGE: 1}}
@@ -52,7 +53,7 @@ func (q *sharedQueue) PostRecv(requests []ibv.RecvRequest) (int, error) {
 
 // ArmLimit passes on EOPNOTSUPP and ENOSYS, which match errors.ErrUnsupported.
 func (q *sharedQueue) ArmLimit(limit int) error {
-	if err := checkRange("SRQ limit", limit, 0, q.depth); err != nil {
+	if err := check.Range("SRQ limit", limit, 0, q.depth); err != nil {
 		return err
 	}
 	attr := abi.SRQAttr{Limit: uint32(limit)}

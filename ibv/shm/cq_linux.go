@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -48,8 +49,8 @@ type sendCompletion struct {
 }
 
 func (l *link) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
-	if cfg.Entries < 1 || cfg.Entries > maxCQEntries || cfg.Vector != 0 {
-		return nil, invalid("a CQ has 1 to %d entries and vector 0, not %d and %d", maxCQEntries, cfg.Entries, cfg.Vector)
+	if err := check.CQ(cfg, l.Attr()); err != nil {
+		return nil, err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()

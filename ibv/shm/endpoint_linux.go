@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -133,15 +134,12 @@ func (e *endpoint) PrivateData() []byte {
 // message encodes this end's terms.
 func (e *endpoint) message(kind controlKind, params ibv.ConnParams) (controlMessage, error) {
 	m := controlMessage{id: e.id, kind: kind, rnrRetry: params.RNRRetry, sourcePort: uint16(e.sourcePort.Load())}
-	switch {
-	case len(params.PrivateData) > ibv.MaxPrivateData:
-		return m, invalid("%d bytes of private data are more than %d", len(params.PrivateData), ibv.MaxPrivateData)
-	case params.RNRRetry > ibv.EndlessRNRRetry || params.Retry > 6 || params.RNRDelay < 0:
-		return m, invalid("Retry, RNRRetry or RNRDelay is out of range")
-	}
 	m.rnrMicros = uint32((min(params.RNRDelay, maxRNRDelay) + time.Microsecond - 1) / time.Microsecond)
 	m.privateLen = uint8(copy(m.private[:], params.PrivateData))
-	return m, nil
+	if params.RNRDelay < 0 {
+		return m, invalid("RNRDelay is negative")
+	}
+	return m, check.ConnParams(params)
 }
 
 func (e *endpoint) takeTerms(m *controlMessage) {

@@ -13,11 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 const (
-	defaultBacklog   = 1024
 	maxBacklog       = 1 << 16
 	maxHandshakes    = 256
 	acceptRetryDelay = 10 * time.Millisecond
@@ -53,15 +53,12 @@ type listener struct {
 // Listen takes the abstract socket name for addr. Ports are a space of their
 // own, apart from TCP's.
 func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listener, error) {
-	switch {
-	case !addr.IsValid():
-		return nil, invalid("no address to listen on")
-	case opts.Backlog < 0:
-		return nil, invalid("Backlog is negative")
+	if err := check.Listen(addr, opts); err != nil {
+		return nil, err
 	}
 	ln := &listener{
 		provider:   p,
-		requests:   make(chan *endpoint, min(cmp.Or(opts.Backlog, defaultBacklog), maxBacklog)),
+		requests:   make(chan *endpoint, min(cmp.Or(opts.Backlog, check.DefaultBacklog), maxBacklog)),
 		done:       make(chan struct{}),
 		seats:      make(chan struct{}, maxHandshakes),
 		handshakes: map[*socket]struct{}{},

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -53,13 +54,11 @@ func (e *endpoint) CreateQP(domain ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
 	p, _ := domain.(*pd)
 	c, _ := cfg.CQ.(*cq)
 	s, _ := cfg.SRQ.(*srq)
-	switch {
-	case p == nil || c == nil || s == nil || p.link != l || c.link != l || s.pd.link != l:
+	if p == nil || c == nil || s == nil || p.link != l || c.link != l || s.pd.link != l {
 		return nil, invalid("a QP needs a PD, a CQ and an SRQ of its endpoint's device")
-	case cfg.SendDepth < 1 || cfg.SendDepth > maxSendDepth:
-		return nil, invalid("SendDepth is from 1 to %d, not %d", maxSendDepth, cfg.SendDepth)
-	case cfg.MaxSGE < 0 || cfg.MaxSGE > maxSGE:
-		return nil, invalid("MaxSGE is from 0 to %d, not %d", maxSGE, cfg.MaxSGE)
+	}
+	if err := check.SendQueue(cfg, l.Attr()); err != nil {
+		return nil, err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
