@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
 // A linkAddr is an address of this host with the index of its interface. A
@@ -58,7 +60,7 @@ var readLinkAddrs = func() ([]linkAddr, error) {
 // An addressWatch hears of changes to the links and addresses of the network
 // namespace that it was made in.
 type addressWatch struct {
-	file      pollFile
+	file      pollfile.File
 	namespace presence
 }
 
@@ -99,7 +101,7 @@ func (w *addressWatch) join() error {
 	}
 	runtime.LockOSThread() // The thread ends with the goroutine.
 	var failure error
-	err := w.file.raw.Control(func(socket uintptr) {
+	err := w.file.Raw.Control(func(socket uintptr) {
 		var namespace int
 		if namespace, failure = unix.IoctlRetInt(int(socket), unix.SIOCGSKNS); failure == nil {
 			failure = errors.Join(unix.Setns(namespace, unix.CLONE_NEWNET), unix.Close(namespace))

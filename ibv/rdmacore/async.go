@@ -111,7 +111,7 @@ func (d *device) readEvents() {
 		lib.ackAsyncEvent.call(uintptr(unsafe.Pointer(&event)))
 		return true
 	}
-	for d.async.raw.Read(fetch) == nil && failure == nil {
+	for d.async.Raw.Read(fetch) == nil && failure == nil {
 		switch port := int(int32(event.Element)); {
 		case event.Type == abi.IBV_EVENT_PORT_ACTIVE:
 			d.publish(ibv.Event{Type: ibv.EventPortUp, Port: port})

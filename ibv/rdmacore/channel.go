@@ -10,6 +10,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
@@ -29,7 +30,7 @@ type cmEvent struct {
 // goroutine may be destroying, and the loop never waits for an adapter.
 type cmChannel struct {
 	raw  *abi.EventChannel
-	file pollFile
+	file pollfile.File
 	// ids is keyed by tokens, which unlike addresses are never used twice.
 	ids map[uint64]*cmID
 }
@@ -111,7 +112,7 @@ func (c *cmChannel) readEvents() {
 		// worth another try.
 		return err == nil || !errors.Is(err, syscall.EAGAIN) && !changedIDs()
 	}
-	for c.file.raw.Read(fetch) == nil {
+	for c.file.Raw.Read(fetch) == nil {
 		if err != nil {
 			time.Sleep(fetchPause)
 		} else if target != nil {

@@ -6,13 +6,13 @@ import (
 	"errors"
 	"math/bits"
 	"net"
-	"os"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
@@ -32,7 +32,7 @@ type completionQueue struct {
 	lost atomic.Bool
 
 	channel *abi.CompChannel
-	file    pollFile
+	file    pollfile.File
 	// fetch is fetchEvent, bound once so that Wait allocates nothing.
 	fetch   func(uintptr) bool
 	unacked atomic.Uint32
@@ -158,21 +158,16 @@ func (q *completionQueue) fetchEvent(uintptr) bool {
 }
 
 func (q *completionQueue) Wait() error {
-	err := q.file.raw.Read(q.fetch)
-	switch {
+	switch err := q.file.Wait(q.fetch); {
 	case q.closed.Load():
 		return net.ErrClosed
-	case err == nil:
-		return nil
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		// A Wake that this erases came during the present Wait.
-		_ = q.file.SetReadDeadline(noDeadline)
-		return nil
+	case err != nil:
+		return &ibv.EventError{Event: ibv.Event{Type: ibv.EventDeviceRemoved}}
 	}
-	return &ibv.EventError{Event: ibv.Event{Type: ibv.EventDeviceRemoved}}
+	return nil
 }
 
-func (q *completionQueue) Wake() { _ = q.file.SetReadDeadline(pastDeadline) }
+func (q *completionQueue) Wake() { q.file.Wake() }
 
 func (q *completionQueue) Resize(entries int) error {
 	if err := check.Range("CQ size", entries, 1, q.device.attr.MaxCQEntries); err != nil {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
@@ -28,7 +29,7 @@ type device struct {
 	traits   traits
 	iWARP    bool
 	presence presence
-	async    pollFile
+	async    pollfile.File
 	refs     atomic.Int64
 
 	// dead is closed, after death is set, when the device fails or is removed.

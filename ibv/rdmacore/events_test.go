@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
 func TestDeviceEndFailsABlockedWait(t *testing.T) {
@@ -28,7 +29,7 @@ func TestDeviceEndFailsABlockedWait(t *testing.T) {
 	require.NoError(t, err)
 
 	d := &device{dead: make(chan struct{}), subscribers: map[*subscriber]struct{}{}, queues: map[uintptr]func(int32){}}
-	cq := &completionQueue{object: object{device: d}, pollEntry: abs.addr, armEntry: abs.addr, file: pollFile{silent, raw}}
+	cq := &completionQueue{object: object{device: d}, pollEntry: abs.addr, armEntry: abs.addr, file: pollfile.File{File: silent, Raw: raw}}
 	d.route(cq.handle, cq.onAsync)
 	d.Subscribe(func(ibv.Event) { assert.NoError(t, cq.Arm(), "subscribers hear first") })
 	cq.fetch = func(uintptr) bool {

@@ -12,6 +12,9 @@ import (
 	"unsafe"
 
 	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
 // A function is an entry point of a C library. A Go pointer among its arguments
@@ -174,6 +177,19 @@ func (f *function) run(args ...uintptr) error {
 		errno = errnoOf(int32(result))
 	}
 	return f.failure(errno)
+}
+
+// newPollFile hands a duplicate of a library's descriptor to Go's poller, so that
+// each side closes its own.
+func newPollFile(fd int32, name string) (pollfile.File, error) {
+	if err := unix.SetNonblock(int(fd), true); err != nil {
+		return pollfile.File{}, os.NewSyscallError("fcntl", err)
+	}
+	duplicate, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return pollfile.File{}, explainDescriptors(os.NewSyscallError("fcntl", err))
+	}
+	return pollfile.New(duplicate, name)
 }
 
 // errnoOf reads an error number, which some drivers negate.

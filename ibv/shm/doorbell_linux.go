@@ -2,12 +2,11 @@ package shm
 
 import (
 	"errors"
-	"os"
-	"syscall"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
 // A bell is the waiting half of a doorbell: an epoll instance, itself watched
@@ -18,8 +17,7 @@ import (
 type bell struct {
 	state *bellState
 	fd    int
-	file  *os.File
-	raw   syscall.RawConn
+	file  pollfile.File
 	seen  uint32
 	// rang is hasRung, bound once so that wait allocates nothing.
 	rang func(uintptr) bool
@@ -35,22 +33,17 @@ func (b *bell) open(state *bellState) error {
 		return systemError("fcntl", err)
 	}
 	b.state, b.fd, b.rang = state, fd, b.hasRung
-	b.file, b.raw, err = pollable(fd)
+	b.file, err = pollable(fd)
 	return err
 }
 
 // pollable hands a non-blocking descriptor to Go's poller, or closes it.
-func pollable(fd int) (*os.File, syscall.RawConn, error) {
-	file := os.NewFile(uintptr(fd), "shm")
-	raw, err := file.SyscallConn()
-	if err == nil {
-		err = file.SetDeadline(time.Time{}) // fails if the poller refused it
-	}
+func pollable(fd int) (pollfile.File, error) {
+	file, err := pollfile.New(fd, "shm")
 	if err != nil {
-		_ = file.Close()
-		return nil, nil, shortOf(epollWatches, err)
+		err = shortOf(epollWatches, err)
 	}
-	return file, raw, nil
+	return file, err
 }
 
 func (b *bell) hasRung(epoll uintptr) bool {
@@ -71,22 +64,9 @@ func (b *bell) arm()    { b.state.armed.Store(1) }
 func (b *bell) disarm() { b.state.armed.Store(0) }
 
 // wait parks until the bell has rung, or wake was called, since the last wait.
-func (b *bell) wait() error {
-	err := b.raw.Read(b.rang)
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return b.file.SetReadDeadline(time.Time{})
-	}
-	return err
-}
-
-// wake ends the present wait or the next, without a system call.
-func (b *bell) wake() { _ = b.file.SetReadDeadline(time.Unix(1, 0)) }
-
-func (b *bell) close() {
-	if b.file != nil {
-		_ = b.file.Close()
-	}
-}
+func (b *bell) wait() error { return b.file.Wait(b.rang) }
+func (b *bell) wake()       { b.file.Wake() }
+func (b *bell) close()      { _ = b.file.Close() }
 
 // claim disarms the bell, and says whether it falls to the caller to ring it.
 func (s *bellState) claim() bool { return s.armed.Load() != 0 && s.armed.Swap(0) != 0 }

@@ -49,7 +49,7 @@ func (ns namespace) serves(s *socket) (found bool) {
 		return false
 	}
 	defer closeAll(probe)
-	_ = s.raw.Control(func(fd uintptr) {
+	_ = s.file.Raw.Control(func(fd uintptr) {
 		marked, err := unix.Getsockname(int(fd))
 		found = err == nil && errors.Is(unix.Bind(probe, marked), unix.EADDRINUSE)
 	})

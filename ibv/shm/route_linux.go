@@ -136,7 +136,7 @@ func (s *socket) withZone(addr netip.Addr, zone uint32) netip.Addr {
 		return addr
 	}
 	text := strconv.FormatUint(uint64(zone), 10)
-	_ = s.raw.Control(func(fd uintptr) {
+	_ = s.file.Raw.Control(func(fd uintptr) {
 		var request unix.Ifreq
 		if request.SetUint32(zone); unix.IoctlIfreq(int(fd), unix.SIOCGIFNAME, &request) == nil {
 			text = request.Name()

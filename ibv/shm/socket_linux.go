@@ -3,17 +3,16 @@ package shm
 import (
 	"errors"
 	"io"
-	"os"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
 // A socket is a Unix socket in Go's poller.
 type socket struct {
-	file *os.File
-	raw  syscall.RawConn
+	file pollfile.File
 	// signed says that SO_PEERCRED cannot be believed, so messages bring their
 	// sender's credentials. sender has those of the last, and belongs to the reader.
 	signed bool
@@ -27,11 +26,11 @@ func openSocket(kind int) (int, error) {
 
 // newSocket takes over fd, even when it fails.
 func newSocket(fd int, signed bool) (*socket, error) {
-	file, raw, err := pollable(fd)
+	file, err := pollable(fd)
 	if err != nil {
 		return nil, err
 	}
-	return &socket{file: file, raw: raw, signed: signed}, nil
+	return &socket{file: file, signed: signed}, nil
 }
 
 // send never waits: no end sends more than three small messages.
@@ -41,7 +40,7 @@ func (s *socket) send(message []byte, fds ...int) error {
 		rights = unix.UnixRights(fds...)
 	}
 	var err error
-	if s.raw.Control(func(fd uintptr) {
+	if s.file.Raw.Control(func(fd uintptr) {
 		err = unix.Sendmsg(int(fd), message, rights, nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
 	}) != nil || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
 		return io.EOF
@@ -59,7 +58,7 @@ func (s *socket) receive() (message []byte, fds []int, err error) {
 		rights = append(rights, make([]byte, unix.CmsgSpace(unix.SizeofUcred))...)
 	}
 	var n, rightsLen, flags int
-	if waitErr := s.raw.Read(func(fd uintptr) bool {
+	if waitErr := s.file.Raw.Read(func(fd uintptr) bool {
 		withoutLingering(func() { // descriptors that do not fit are dropped here
 			n, rightsLen, flags, _, err = unix.Recvmsg(int(fd), message, rights, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
 		})
@@ -92,7 +91,7 @@ func (s *socket) receive() (message []byte, fds []int, err error) {
 // patience for that. It looks even if the time ran out in a pause of this process.
 func (s *socket) awaitMessage(patience time.Duration) bool {
 	_ = s.file.SetReadDeadline(time.Now().Add(patience))
-	_ = s.raw.Read(func(fd uintptr) bool { return ready(fd, unix.POLLIN) })
+	_ = s.file.Raw.Read(func(fd uintptr) bool { return ready(fd, unix.POLLIN) })
 	_ = s.file.SetReadDeadline(time.Time{})
 	return s.reports(unix.POLLIN)
 }
@@ -103,7 +102,7 @@ func (s *socket) hungUp() bool { return s.reports(unix.POLLRDHUP) }
 // reports is also true of a socket that is closed.
 func (s *socket) reports(events int16) bool {
 	result := true
-	_ = s.raw.Control(func(fd uintptr) { result = ready(fd, events) })
+	_ = s.file.Raw.Control(func(fd uintptr) { result = ready(fd, events) })
 	return result
 }
 
@@ -118,13 +117,13 @@ func ready(fd uintptr, events int16) bool {
 
 // shutdown takes effect even while a forked child holds a copy of the socket.
 func (s *socket) shutdown() {
-	_ = s.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
+	_ = s.file.Raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
 }
 
 // stopReading ends the present receive or accept, waits for it, and fails later ones.
 func (s *socket) stopReading() {
-	_ = s.file.SetReadDeadline(time.Unix(1, 0))
-	_ = s.raw.Read(func(uintptr) bool { return true })
+	s.file.Wake()
+	_ = s.file.Raw.Read(func(uintptr) bool { return true })
 }
 
 // close also drops the descriptors in unread messages. That falls to the file's
@@ -136,7 +135,7 @@ func (s *socket) close() {
 }
 
 func (s *socket) peerCredentials() (credentials *unix.Ucred, err error) {
-	if closed := s.raw.Control(func(fd uintptr) {
+	if closed := s.file.Raw.Control(func(fd uintptr) {
 		credentials, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
 	}); closed != nil {
 		return nil, closed
@@ -147,7 +146,7 @@ func (s *socket) peerCredentials() (credentials *unix.Ucred, err error) {
 func (s *socket) accept() (*socket, error) {
 	var conn int
 	var err error
-	if closed := s.raw.Read(func(fd uintptr) bool {
+	if closed := s.file.Raw.Read(func(fd uintptr) bool {
 		conn, _, err = unix.Accept4(int(fd), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 		return !errors.Is(err, unix.EAGAIN)
 	}); closed != nil {
