@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
@@ -111,7 +112,7 @@ func readHostAddrs() (hostAddrs, error) {
 	}
 	links, err := net.Interfaces()
 	if err != nil {
-		return nil, explainDescriptors(err)
+		return nil, limit.ExplainDescriptors(err)
 	}
 	names := make(map[uint32]string, len(links))
 	for _, link := range links {

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
@@ -27,7 +28,7 @@ type linkAddr struct {
 var readLinkAddrs = func() ([]linkAddr, error) {
 	table, err := syscall.NetlinkRIB(unix.RTM_GETADDR, unix.AF_UNSPEC)
 	if err != nil {
-		return nil, explainDescriptors(os.NewSyscallError("netlinkrib", err))
+		return nil, limit.ExplainDescriptors(os.NewSyscallError("netlinkrib", err))
 	}
 	messages, err := syscall.ParseNetlinkMessage(table)
 	if err != nil {
@@ -70,7 +71,7 @@ const threadNamespace = "/proc/thread-self/ns/net"
 func watchAddresses(onChange func()) (*addressWatch, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
-		return nil, explainDescriptors(os.NewSyscallError("socket", err))
+		return nil, limit.ExplainDescriptors(os.NewSyscallError("socket", err))
 	}
 	defer func() { _ = unix.Close(fd) }()
 	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR

@@ -14,6 +14,7 @@ import (
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
@@ -42,7 +43,7 @@ func commandError(name string, errno syscall.Errno) error {
 	if errno == syscall.EACCES {
 		return fmt.Errorf("%w (%w)", err, errCredentials)
 	}
-	return explainDescriptors(err)
+	return limit.ExplainDescriptors(err)
 }
 
 // lib is filled once, by load.
@@ -74,7 +75,7 @@ func load() error {
 	defer loading.Unlock()
 	if !loading.done {
 		loading.err = openLibraries()
-		loading.done = !isShortage(loading.err)
+		loading.done = !limit.Named(loading.err)
 	}
 	return loading.err
 }
@@ -187,7 +188,7 @@ func newPollFile(fd int32, name string) (pollfile.File, error) {
 	}
 	duplicate, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
-		return pollfile.File{}, explainDescriptors(os.NewSyscallError("fcntl", err))
+		return pollfile.File{}, limit.ExplainDescriptors(os.NewSyscallError("fcntl", err))
 	}
 	return pollfile.New(duplicate, name)
 }

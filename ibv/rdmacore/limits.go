@@ -11,25 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 )
-
-// explainDescriptors names the limit behind a lack of descriptors, and leaves
-// other errors alone.
-func explainDescriptors(err error) error {
-	switch {
-	case isShortage(err):
-	case errors.Is(err, syscall.EMFILE):
-		return &ibv.LimitError{Limit: "file descriptors", Remedy: "raise RLIMIT_NOFILE (ulimit -n)", Err: err}
-	case errors.Is(err, syscall.ENFILE):
-		return &ibv.LimitError{Limit: "the host's open files", Remedy: "raise fs.file-max", Err: err}
-	}
-	return err
-}
-
-func isShortage(err error) bool {
-	_, ok := errors.AsType[*ibv.LimitError](err)
-	return ok
-}
 
 // libraryDescriptors is the most that the libraries need at once to find and
 // open a device.
@@ -41,7 +24,7 @@ func unlessOutOfDescriptors(err error) error {
 	for range libraryDescriptors {
 		fd, probe := unix.Eventfd(0, unix.EFD_CLOEXEC)
 		if probe != nil {
-			if probe = explainDescriptors(probe); isShortage(probe) {
+			if probe = limit.ExplainDescriptors(probe); limit.Named(probe) {
 				return probe
 			}
 			break
@@ -52,8 +35,8 @@ func unlessOutOfDescriptors(err error) error {
 }
 
 func limited(resource int) bool {
-	var limit unix.Rlimit
-	return unix.Getrlimit(resource, &limit) != nil || limit.Cur != unix.RLIM_INFINITY
+	var allowed unix.Rlimit
+	return unix.Getrlimit(resource, &allowed) != nil || allowed.Cur != unix.RLIM_INFINITY
 }
 
 // explainMapping names the limit behind a failure of mmap.

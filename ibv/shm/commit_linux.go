@@ -23,7 +23,7 @@ func commit(pages []byte) error {
 	if err == nil || !errors.Is(err, unix.EFAULT) && !errors.Is(err, unix.ENOMEM) && touch(pages) {
 		return nil
 	}
-	return shortOf(commitLimit, unix.ENOMEM)
+	return commitLimit.Reached(unix.ENOMEM)
 }
 
 // touch stands in for MADV_POPULATE_WRITE before Linux 5.14. It writes, since

@@ -41,7 +41,7 @@ func (b *bell) open(state *bellState) error {
 func pollable(fd int) (pollfile.File, error) {
 	file, err := pollfile.New(fd, "shm")
 	if err != nil {
-		err = shortOf(epollWatches, err)
+		err = epollWatches.Reached(err)
 	}
 	return file, err
 }
@@ -88,7 +88,7 @@ func (r *ringer) open(state *bellState, epoll int) error {
 		return violation("its doorbell is not an epoll instance")
 	}
 	if errors.Is(err, unix.ENOSPC) {
-		return shortOf(epollWatches, systemError("epoll_ctl", err))
+		return epollWatches.Reached(systemError("epoll_ctl", err))
 	}
 	return systemError("epoll_ctl", err)
 }

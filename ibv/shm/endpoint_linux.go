@@ -67,7 +67,7 @@ func (l *link) dial(r route, bound netip.AddrPort) (*endpoint, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.endpoints) >= maxEndpoints {
-		return nil, shortOf(connections, unix.ENOMEM)
+		return nil, connections.Reached(unix.ENOMEM)
 	}
 	e := &endpoint{link: l, portBound: bound.Port() != 0}
 	port, err := l.leasePort(&e.lease, r, bound)
@@ -100,7 +100,7 @@ func (l *link) leasePort(holder *lease, r route, bound netip.AddrPort) (uint16, 
 	}
 	port, ok := table.choose(holder, r, 0, l.ephemeral)
 	if !ok {
-		return 0, shortOf(sourcePorts, unix.EADDRNOTAVAIL)
+		return 0, sourcePorts.Reached(unix.EADDRNOTAVAIL)
 	}
 	return port, nil
 }

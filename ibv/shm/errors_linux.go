@@ -6,6 +6,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 )
 
 // violation describes a breach of the protocol by the peer. It matches EPROTO.
@@ -25,18 +27,10 @@ func exhausted(format string, args ...any) error {
 
 // systemError wraps a failed call, and names the limit behind it if it has one.
 func systemError(call string, err error) error {
-	err = os.NewSyscallError(call, err)
-	switch {
-	case errors.Is(err, unix.ENFILE):
-		return shortOf(hostFiles, err)
-	case outOfDescriptors(err):
-		return shortOf(descriptors, err)
-	}
-	return err
+	return limit.ExplainDescriptors(os.NewSyscallError(call, err))
 }
 
-// outOfDescriptors includes ETOOMANYREFS: descriptors in flight count against
-// RLIMIT_NOFILE too.
+// outOfDescriptors includes ETOOMANYREFS, which descriptors in flight give.
 func outOfDescriptors(err error) bool {
 	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) || errors.Is(err, unix.ETOOMANYREFS)
 }

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 )
 
 const (
@@ -59,11 +60,11 @@ const (
 	refusedPair
 )
 
-var verdictLimits = map[verdict]limit{
-	refusedLinks: links, refusedDescriptors: descriptors, refusedAddressSpace: addressSpace,
+var verdictLimits = map[verdict]limit.Limit{
+	refusedLinks: links, refusedDescriptors: limit.Descriptors, refusedAddressSpace: addressSpace,
 	refusedMappings: mappings, refusedFileSize: fileSize, refusedLockedMemory: lockedMemory,
 	refusedCommit: commitLimit, refusedWatches: epollWatches, refusedConnections: connections,
-	refusedPorts: sourcePorts, refusedHostFiles: hostFiles,
+	refusedPorts: sourcePorts, refusedHostFiles: limit.HostFiles,
 }
 
 func (v verdict) err() error {
@@ -89,7 +90,7 @@ func (v verdict) err() error {
 func verdictOn(err error) (v verdict, tell bool) {
 	if shortage, ok := errors.AsType[*ibv.LimitError](err); ok {
 		for v, what := range verdictLimits {
-			if what.name == shortage.Limit {
+			if what.Name == shortage.Limit {
 				return v, true
 			}
 		}

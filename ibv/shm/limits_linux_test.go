@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 )
 
 func requireLimit(t *testing.T, err error, name, remedy string) {
@@ -44,7 +45,7 @@ func TestEitherEndNamesTheLimitThatItMet(t *testing.T) {
 	for _, c := range []struct {
 		resource int
 		value    func(pid int) uint64
-		limit    limit
+		limit    limit.Limit
 		remedy   string
 	}{
 		{unix.RLIMIT_AS, func(pid int) uint64 { return mapped(pid) + spare }, addressSpace, "ulimit -v"},
@@ -56,11 +57,11 @@ func TestEitherEndNamesTheLimitThatItMet(t *testing.T) {
 			if suffix != "" {
 				pid = server.Process.Pid
 			}
-			t.Run(c.limit.name+suffix, func(t *testing.T) {
+			t.Run(c.limit.Name+suffix, func(t *testing.T) {
 				restore := setLimit(t, pid, c.resource, c.value(pid))
 				_, err := newOffice(t).dial(newProvider(), anySource, server.addr)
 				restore()
-				requireLimit(t, err, c.limit.name+suffix, c.remedy)
+				requireLimit(t, err, c.limit.Name+suffix, c.remedy)
 				if suffix != "" {
 					require.ErrorIs(t, err, syscall.ECONNREFUSED)
 				}
@@ -92,16 +93,16 @@ func TestTooManyMappingsAreNotBlamedOnAddressSpace(t *testing.T) {
 	}
 	_, _, err := createRegion(regionSeals)
 	require.NoError(t, unix.Munmap(stripes))
-	requireLimit(t, err, mappings.name, "vm.max_map_count")
+	requireLimit(t, err, mappings.Name, "vm.max_map_count")
 }
 
 func TestEveryLimitOfAListenerReachesTheDialer(t *testing.T) {
 	for _, what := range verdictLimits {
 		dialing, accepted := socketPair()
-		accepted.refuse(shortOf(what, unix.ENOMEM))
+		accepted.refuse(what.Reached(unix.ENOMEM))
 		accepted.close()
 		l := newLink(newProvider(), dialing, place{})
-		requireLimit(t, l.meetListener(), what.name+" at the shm listener", what.remedy)
+		requireLimit(t, l.meetListener(), what.Name+" at the shm listener", what.Remedy)
 		l.unpin()
 	}
 }

@@ -173,7 +173,7 @@ func (ln *listener) beginHandshake(l *link) error {
 		return net.ErrClosed // end of file says that nobody listens
 	case len(ln.links)+len(ln.handshakes) >= maxLinks:
 		<-ln.seats
-		return shortOf(links, unix.ENOMEM)
+		return links.Reached(unix.ENOMEM)
 	}
 	ln.handshakes[l.socket] = struct{}{}
 	ln.workers.Go(func() { ln.handshake(l) })

@@ -137,7 +137,7 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 			r.pages, ok = l.memory.reserve(roundUp(size, os.Getpagesize()))
 		}
 		if !ok {
-			return nil, shortOf(receiveMemory, unix.ENOMEM)
+			return nil, receiveMemory.Reached(unix.ENOMEM)
 		}
 		if err := l.preparePages(r.pages); err != nil {
 			l.releasePages(r.pages)

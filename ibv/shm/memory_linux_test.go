@@ -108,7 +108,7 @@ func TestHostThatCommitsNoMoreRefusesWhatIsNew(t *testing.T) {
 		for step := range int32(steps) {
 			allowance.Store(step)
 			_, err := c.dialer.Resolve(bounded(t), ln.Addr(), ibv.DialOptions{})
-			requireLimit(t, err, commitLimit.name+c.suffix, "vm.overcommit_ratio")
+			requireLimit(t, err, commitLimit.Name+c.suffix, "vm.overcommit_ratio")
 		}
 	}
 
@@ -116,7 +116,7 @@ func TestHostThatCommitsNoMoreRefusesWhatIsNew(t *testing.T) {
 	r := newRigWith(t, stingy, listenWith(t, strictProvider()))
 	r.connect(endless)
 	_, err := r.dialer.pd.AllocMR(1, ibv.AccessLocalWrite)
-	requireLimit(t, err, commitLimit.name, "vm.overcommit_ratio")
+	requireLimit(t, err, commitLimit.Name, "vm.overcommit_ratio")
 	require.ErrorIs(t, err, syscall.ENOMEM)
 	require.Equal(t, []span{{len(r.dialer.mr.Bytes()), arenaSize}}, r.dialer.memory.free)
 	r.carries()
@@ -155,7 +155,7 @@ func TestReceiveBufferThatFaultsEndsThatLinkOnly(t *testing.T) {
 			r.dialer.send(a, 0, 0, make([]byte, c.size))
 			r.server.post(1, 1)
 			require.Empty(t, r.server.pollOnce())
-			requireLimit(t, receiveFrom(t, victim.removed).Cause, commitLimit.name, "vm.overcommit_ratio")
+			requireLimit(t, receiveFrom(t, victim.removed).Cause, commitLimit.Name, "vm.overcommit_ratio")
 			newRigOn(t, r.listener).carries()
 		})
 	}
@@ -201,7 +201,7 @@ func TestRegionFitsTheLimitAfterMlockall(t *testing.T) {
 	require.NoError(t, err)
 	r.unmap()
 	_, err = create(64 << 10)
-	requireLimit(t, err, lockedMemory.name, "RLIMIT_MEMLOCK")
+	requireLimit(t, err, lockedMemory.Name, "RLIMIT_MEMLOCK")
 }
 
 func TestLinkLocksLittleAfterMlockall(t *testing.T) {

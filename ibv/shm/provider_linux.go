@@ -155,7 +155,7 @@ func (p *Provider) joinSetup(ns namespace, dst netip.AddrPort) (s *setup, joined
 		}
 	}
 	if len(p.links)+len(p.setups) >= maxLinks {
-		return nil, false, shortOf(links, unix.ENOMEM)
+		return nil, false, links.Reached(unix.ENOMEM)
 	}
 	sock, n, err := connect(dst)
 	if err != nil {

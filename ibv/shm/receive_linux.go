@@ -187,7 +187,7 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 			if _, ok := guarded.Copy(l.own.arena[r.offset:], s.payload[:length]); !ok {
 				n--
 				rx.broken.Store(true)
-				l.end(shortOf(commitLimit, unix.ENOMEM))
+				l.end(commitLimit.Reached(unix.ENOMEM))
 				break
 			}
 		}

@@ -31,7 +31,7 @@ func createRegion(seals int) (region, int, error) {
 	// Asking first spares the process a SIGXFSZ.
 	var allowed unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_FSIZE, &allowed) == nil && allowed.Cur < regionSize {
-		return region{}, -1, shortOf(fileSize, unix.EFBIG)
+		return region{}, -1, fileSize.Reached(unix.EFBIG)
 	}
 	fd, err := unix.MemfdCreate("rnet-shm", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {

@@ -201,7 +201,7 @@ func (l *link) publish(num uint32, list []ibv.SGE, size int) outcome {
 		if !holds(into, fault) {
 			return unreadable
 		}
-		l.end(shortOf(commitLimit, unix.ENOMEM))
+		l.end(commitLimit.Reached(unix.ENOMEM))
 		return noReceive
 	}
 	s.qp, s.length = num, uint32(size)
