@@ -82,8 +82,24 @@ func (c *cq) checkSize(entries int) error {
 	return nil
 }
 
-// setSize pins the new ring before it lets go of the old, as adapters do.
-func (c *cq) setSize(entries int) error {
+// enter begins one of the calls that must not overlap, given how many were
+// under way with this one.
+func (c *cq) enter(name string, callers int32) error {
+	if callers > 1 {
+		return c.dev.f.violation("concurrent %s: another Poll, Arm or Resize of the CQ is under way", name)
+	}
+	return c.dev.enter(name, c.closed)
+}
+
+// Resize pins the new ring before it lets go of the old, as adapters do.
+func (c *cq) Resize(entries int) error {
+	callers := c.callers.Add(1)
+	defer c.callers.Add(-1)
+	c.dev.f.mu.Lock()
+	defer c.dev.f.mu.Unlock()
+	if err := c.enter("CQ.Resize", callers); err != nil {
+		return err
+	}
 	if err := c.checkSize(entries); err != nil {
 		return err
 	}
@@ -94,26 +110,6 @@ func (c *cq) setSize(entries int) error {
 	c.dev.host.unpin(c.ring.pinned)
 	c.size, c.ring.pinned = entries, pinned
 	return nil
-}
-
-// enter begins one of the calls that must not overlap, given how many were
-// under way with this one.
-func (c *cq) enter(name string, callers int32) error {
-	if callers > 1 {
-		return c.dev.f.violation("concurrent %s: another Poll, Arm or Resize of the CQ is under way", name)
-	}
-	return c.dev.enter(name, c.closed)
-}
-
-func (c *cq) Resize(entries int) error {
-	callers := c.callers.Add(1)
-	defer c.callers.Add(-1)
-	c.dev.f.mu.Lock()
-	defer c.dev.f.mu.Unlock()
-	if err := c.enter("CQ.Resize", callers); err != nil {
-		return err
-	}
-	return c.setSize(entries)
 }
 
 func (c *cq) Poll(into []ibv.Completion) (int, error) {

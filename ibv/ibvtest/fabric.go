@@ -5,9 +5,9 @@ import (
 	"hash/maphash"
 	"math/rand/v2"
 	"net/netip"
+	"runtime/debug"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -20,11 +20,6 @@ const (
 	// maxReports keeps a violation in a loop from flooding the test's log.
 	maxReports = 10
 )
-
-var kindNames = [...]string{
-	census.Device: "device", census.Listener: "listener", census.Endpoint: "endpoint",
-	census.PD: "PD", census.MR: "MR", census.CQ: "CQ", census.SRQ: "SRQ", census.QP: "QP",
-}
 
 // A Fabric is a simulated network in which every host can reach every other.
 type Fabric struct {
@@ -43,7 +38,7 @@ type Fabric struct {
 	byAddr   map[netip.Addr]*port
 	regions  []*mr // by half their keys; no key is used twice
 	spare    []*request
-	open     [len(kindNames)]int
+	open     [census.Kinds]int
 	reports  int
 	ended    bool
 }
@@ -101,14 +96,14 @@ func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
 
 // violation fails the test and returns the error for the caller.
 func (f *Fabric) violation(format string, args ...any) error {
-	err := fmt.Errorf("ibvtest: %s: %w", fmt.Sprintf(format, args...), syscall.EINVAL)
+	err := invalid(format, args...)
 	switch {
 	case f.ended:
 	case f.cfg.OnViolation != nil:
 		f.cfg.OnViolation(err)
 	case f.reports < maxReports:
 		f.reports++
-		f.t.Errorf("%v (seed %d)\n%s", err, f.cfg.Seed, callers())
+		f.t.Errorf("%v (seed %d)\n%s", err, f.cfg.Seed, debug.Stack())
 	}
 	return err
 }
@@ -133,7 +128,7 @@ func (f *Fabric) end() {
 	for _, h := range f.hosts {
 		h.resume()
 	}
-	for pause := time.Millisecond; f.open != [len(kindNames)]int{} && pause < closeGrace; pause *= 2 {
+	for pause := time.Millisecond; f.open != [census.Kinds]int{} && pause < closeGrace; pause *= 2 {
 		f.mu.Unlock()
 		time.Sleep(pause)
 		f.mu.Lock()
@@ -141,7 +136,7 @@ func (f *Fabric) end() {
 	var left []string
 	for kind, n := range f.open {
 		if n > 0 {
-			left = append(left, fmt.Sprint(n, " ", kindNames[kind]))
+			left = append(left, fmt.Sprint(n, " ", census.Kind(kind)))
 		}
 		// This test answers for the leak, so the process's census does not.
 		for range n {

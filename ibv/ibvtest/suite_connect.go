@@ -60,7 +60,7 @@ func checkDevice(e *end) {
 	assert.Positive(t, min(attr.CompletionVectors, attr.MaxQP, attr.MaxCQ, attr.MaxCQEntries, attr.MaxSendDepth))
 	assert.Positive(t, max(attr.MaxRecvDepth, attr.MaxSRQDepth))
 	assert.GreaterOrEqual(t, attr.MaxSGE, 2)
-	assert.True(t, attr.OneSided || !attr.Atomics)
+	assert.True(t, attr.OneSided || !attr.Atomics, "atomics are one-sided")
 	port, err := e.dev.QueryPort(e.endpoint.Port())
 	require.NoError(t, err)
 	assert.True(t, port.Active)

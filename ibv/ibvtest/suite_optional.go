@@ -53,12 +53,12 @@ func checkQPAccess(x *fixture, a, b *manualEnd) {
 func checkCapabilities(x *fixture) {
 	t := x.t
 	client, _ := x.connect()
+	checkDevice(client)
 	attr := client.attr
 	_, oneSided := client.qp.(ibv.OneSidedQP)
 	assert.Equal(t, attr.OneSided, oneSided, "DeviceAttr.OneSided against the QP's methods")
 	assert.Equal(t, attr.OneSided, attr.MaxInitiatorDepth > 0, "DeviceAttr.OneSided against MaxInitiatorDepth")
 	assert.Equal(t, attr.OneSided, attr.MaxReadSGE > 0, "DeviceAttr.OneSided against MaxReadSGE")
-	assert.True(t, attr.OneSided || !attr.Atomics, "atomics are one-sided")
 	if attr.MaxSRQDepth == 0 {
 		_, err := client.pd.CreateSRQ(ibv.SRQConfig{Depth: 1})
 		assert.Error(t, err)
@@ -66,9 +66,6 @@ func checkCapabilities(x *fixture) {
 
 	port, err := client.dev.QueryPort(client.endpoint.Port())
 	require.NoError(t, err)
-	assert.True(t, port.Active)
-	_, err = client.dev.QueryPort(attr.Ports + 1)
-	assert.Error(t, err)
 	tables, ok := client.dev.(ibv.PortTables)
 	require.Equal(t, port.GIDs > 0, ok, "PortAttr.GIDs against the device's methods")
 	if ok {

@@ -5,14 +5,13 @@ import (
 	"math"
 	"net"
 	"runtime"
-	"runtime/debug"
-	"slices"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/race"
 )
 
 func checkSendRecv(x *fixture) {
@@ -204,7 +203,7 @@ func checkWait(x *fixture) {
 }
 
 func checkNoAllocations(x *fixture) {
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if race.Enabled {
 		x.t.Skip("the race detector makes sync.Pool allocate")
 	}
 	client, server := x.connect()

@@ -3,7 +3,6 @@ package ibvtest
 import (
 	"context"
 	"slices"
-	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -35,10 +34,9 @@ type side struct {
 	qps       []ibv.QP
 	endpoints []ibv.Endpoint
 
-	used      int
-	lastID    uint64
-	early     []ibv.Completion // polled while waiting for another
-	stopGuard func()
+	used   int
+	lastID uint64
+	early  []ibv.Completion // polled while waiting for another
 }
 
 // An end is one end of a connection.
@@ -56,19 +54,6 @@ func (s *side) open(dev ibv.Device) {
 	require.NoError(s.t, err)
 	s.cq, err = dev.CreateCQ(ibv.CQConfig{Entries: suiteEntries})
 	require.NoError(s.t, err)
-
-	var guard sync.WaitGroup
-	guard.Add(1)
-	stop := context.AfterFunc(s.ctx, func() {
-		defer guard.Done()
-		s.cq.Wake()
-	})
-	s.stopGuard = func() {
-		if !stop() {
-			guard.Wait()
-		}
-	}
-
 	if s.attr.MaxRecvDepth == 0 || s.wantSRQ && s.attr.MaxSRQDepth > 0 {
 		s.srqEvents = newEventLog()
 		s.srq, err = s.pd.CreateSRQ(ibv.SRQConfig{Depth: 2 * suiteDepth, OnEvent: s.srqEvents.record})
@@ -79,9 +64,6 @@ func (s *side) open(dev ibv.Device) {
 
 // close may be called early, for a side that is not dialing.
 func (s *side) close() {
-	if s.stopGuard != nil {
-		s.stopGuard()
-	}
 	for _, q := range s.qps {
 		assert.NoError(s.t, q.Close())
 	}
@@ -166,19 +148,14 @@ func (s *side) poll() (ibv.Completion, bool) {
 
 // next sleeps until there is a completion.
 func (s *side) next() ibv.Completion {
-	for armed := false; ; armed = !armed {
-		if c, ok := s.poll(); ok {
-			return c
-		}
-		if armed {
-			s.wait()
-		} else {
-			require.NoError(s.t, s.cq.Arm())
-		}
-	}
+	var into [1]ibv.Completion
+	_, err := ibv.WaitCompletions(s.ctx, s.cq, into[:])
+	require.NoError(s.t, err, "no completion came")
+	return into[0]
 }
 
 func (s *side) wait() {
+	defer context.AfterFunc(s.ctx, s.cq.Wake)()
 	require.NoError(s.t, s.cq.Wait())
 	require.NoError(s.t, s.ctx.Err(), "nothing ended the Wait")
 }

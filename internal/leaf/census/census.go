@@ -17,13 +17,16 @@ const (
 	CQ
 	SRQ
 	QP
-	kinds
+	// Kinds is their number.
+	Kinds
 )
 
 var (
-	names = [kinds]string{"device", "listener", "endpoint", "PD", "MR", "CQ", "SRQ", "QP"}
-	open  [kinds]atomic.Int64
+	names = [Kinds]string{"device", "listener", "endpoint", "PD", "MR", "CQ", "SRQ", "QP"}
+	open  [Kinds]atomic.Int64
 )
+
+func (k Kind) String() string { return names[k] }
 
 // Opened records a new object.
 func Opened(k Kind) { open[k].Add(1) }
