@@ -13,21 +13,18 @@ import (
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
-type subscriber struct{ handler func(ibv.Event) }
-
 func (d *device) Subscribe(handler func(ibv.Event)) (cancel func()) {
-	s := &subscriber{handler}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.err() != nil {
 		go emit(handler, d.death)
 	} else {
-		d.subscribers[s] = struct{}{}
+		d.subscribers[&handler] = struct{}{}
 	}
 	return func() {
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		delete(d.subscribers, s)
+		delete(d.subscribers, &handler)
 	}
 }
 
@@ -56,8 +53,8 @@ func (d *device) publish(event ibv.Event) {
 	}
 	subscribers := slices.Collect(maps.Keys(d.subscribers))
 	d.mu.Unlock()
-	for _, s := range subscribers {
-		emit(s.handler, event)
+	for _, handler := range subscribers {
+		emit(*handler, event)
 	}
 	for _, onEvent := range queues {
 		onEvent(abi.IBV_EVENT_DEVICE_FATAL)

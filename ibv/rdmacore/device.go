@@ -39,7 +39,7 @@ type device struct {
 	expectsLastWQE atomic.Bool
 
 	mu          sync.Mutex
-	subscribers map[*subscriber]struct{}
+	subscribers map[*func(ibv.Event)]struct{}
 	queues      map[uintptr]func(event int32)
 }
 
@@ -71,7 +71,7 @@ func openDevice(dev *abi.Device) (*device, error) {
 		iWARP:       dev.Transport == abi.IBV_TRANSPORT_IWARP,
 		presence:    presenceOf(dev),
 		dead:        make(chan struct{}),
-		subscribers: map[*subscriber]struct{}{},
+		subscribers: map[*func(ibv.Event)]struct{}{},
 		queues:      map[uintptr]func(int32){},
 	}
 	if d.presence.gone() {

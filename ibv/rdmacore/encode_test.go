@@ -39,6 +39,15 @@ func TestInlineSizesDescendToZero(t *testing.T) {
 	assert.Equal(t, []uint32{220, 128, 64, 32, 16}, sizes)
 }
 
+func TestAccessFlagsAreTheLibrarys(t *testing.T) {
+	for access, flag := range map[ibv.Access]uint32{
+		ibv.AccessLocalWrite: abi.IBV_ACCESS_LOCAL_WRITE, ibv.AccessRemoteWrite: abi.IBV_ACCESS_REMOTE_WRITE,
+		ibv.AccessRemoteRead: abi.IBV_ACCESS_REMOTE_READ, ibv.AccessRemoteAtomic: abi.IBV_ACCESS_REMOTE_ATOMIC, 0xf0: 0,
+	} {
+		assert.Equal(t, flag, accessFlags(access))
+	}
+}
+
 func TestMTUCodes(t *testing.T) {
 	code, err := mtuCode(4096)
 	require.NoError(t, err)

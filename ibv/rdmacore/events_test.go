@@ -28,7 +28,7 @@ func TestDeviceEndFailsABlockedWait(t *testing.T) {
 	raw, err := silent.SyscallConn()
 	require.NoError(t, err)
 
-	d := &device{dead: make(chan struct{}), subscribers: map[*subscriber]struct{}{}, queues: map[uintptr]func(int32){}}
+	d := &device{dead: make(chan struct{}), subscribers: map[*func(ibv.Event)]struct{}{}, queues: map[uintptr]func(int32){}}
 	cq := &completionQueue{object: object{device: d}, pollEntry: abs.addr, armEntry: abs.addr, file: pollfile.File{File: silent, Raw: raw}}
 	d.route(cq.handle, cq.onAsync)
 	d.Subscribe(func(ibv.Event) { assert.NoError(t, cq.Arm(), "subscribers hear first") })

@@ -44,6 +44,7 @@ type listener struct {
 	watch           *addressWatch
 	nudges, changes chan struct{}
 	closing         chan struct{}
+	close           sync.Once
 	running         sync.WaitGroup
 
 	mu       sync.Mutex
@@ -247,14 +248,12 @@ func (l *listener) dropAdmitted(unwanted func(*endpoint) bool) {
 	}
 }
 
-// markClosed turns new requests away, and says whether it was the first to.
-func (l *listener) markClosed() bool {
+// markClosed turns new requests away, and ends Accept.
+func (l *listener) markClosed() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	first := !l.closed
 	l.closed = true
 	l.changed.Broadcast()
-	return first
 }
 
 func (l *listener) closeQueues() {
@@ -284,14 +283,12 @@ func (l *listener) Accept() (ibv.Endpoint, error) {
 func (l *listener) Addr() netip.AddrPort { return l.addr }
 
 func (l *listener) Close() error {
-	first := l.markClosed()
-	if first {
+	l.close.Do(func() {
+		l.markClosed()
 		close(l.closing)
-	}
-	l.running.Wait()
-	if first {
+		l.running.Wait()
 		l.watch.close()
 		census.Closed(census.Listener)
-	}
+	})
 	return nil
 }

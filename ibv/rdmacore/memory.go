@@ -42,20 +42,10 @@ func mapMemory(size int) ([]byte, error) {
 	return memory, explainMapping(err)
 }
 
-func accessFlags(access ibv.Access) (flags uint32) {
-	if access&ibv.AccessLocalWrite != 0 {
-		flags |= abi.IBV_ACCESS_LOCAL_WRITE
-	}
-	if access&ibv.AccessRemoteWrite != 0 {
-		flags |= abi.IBV_ACCESS_REMOTE_WRITE
-	}
-	if access&ibv.AccessRemoteRead != 0 {
-		flags |= abi.IBV_ACCESS_REMOTE_READ
-	}
-	if access&ibv.AccessRemoteAtomic != 0 {
-		flags |= abi.IBV_ACCESS_REMOTE_ATOMIC
-	}
-	return flags
+// accessFlags relies on ibv.Access having the bits of libibverbs.
+func accessFlags(access ibv.Access) uint32 {
+	return uint32(access) & (abi.IBV_ACCESS_LOCAL_WRITE | abi.IBV_ACCESS_REMOTE_WRITE |
+		abi.IBV_ACCESS_REMOTE_READ | abi.IBV_ACCESS_REMOTE_ATOMIC)
 }
 
 func (pd *protectionDomain) AllocMR(size int, access ibv.Access) (ibv.MR, error) {

@@ -22,24 +22,18 @@ var addrTimeoutsMillis = [...]uintptr{20, 180, 2800}
 
 const routeTimeoutMillis = 2000
 
-// A routeError matches ibv.ErrNoRoute and the errno that TCP would give.
+// A routeError matches ibv.ErrNoRoute and the errno that TCP would give:
+// EHOSTUNREACH after a timeout, and otherwise ENETUNREACH.
 type routeError struct {
-	reason   string
-	timedOut bool
-}
-
-func (e *routeError) errno() syscall.Errno {
-	if e.timedOut {
-		return syscall.EHOSTUNREACH
-	}
-	return syscall.ENETUNREACH
+	errno  syscall.Errno
+	reason string
 }
 
 func (e *routeError) Error() string {
-	return fmt.Sprintf("%v (%v: %s)", e.errno(), ibv.ErrNoRoute, e.reason)
+	return fmt.Sprintf("%v (%v: %s)", e.errno, ibv.ErrNoRoute, e.reason)
 }
 
-func (e *routeError) Unwrap() []error { return []error{ibv.ErrNoRoute, e.errno()} }
+func (e *routeError) Unwrap() []error { return []error{ibv.ErrNoRoute, e.errno} }
 
 // A tcpPortsError is a route that [ibv.Path.AvoidTCPPorts] rules out.
 type tcpPortsError struct{ device string }
@@ -57,10 +51,11 @@ func stepError(step string, cause error) error {
 			return cause
 		}
 	}
-	return &routeError{
-		reason:   fmt.Sprintf("%s: %v", step, cause),
-		timedOut: errors.Is(cause, syscall.ETIMEDOUT) || errors.Is(cause, syscall.EHOSTUNREACH),
+	errno := syscall.ENETUNREACH
+	if errors.Is(cause, syscall.ETIMEDOUT) || errors.Is(cause, syscall.EHOSTUNREACH) {
+		errno = syscall.EHOSTUNREACH
 	}
+	return &routeError{errno, fmt.Sprintf("%s: %v", step, cause)}
 }
 
 // Resolve implements [ibv.Provider]. With a Path that names a device or port and
@@ -154,13 +149,13 @@ func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path
 	if ruledOut != nil {
 		return nil, ruledOut
 	}
-	return nil, &routeError{reason: fmt.Sprintf("no RDMA address of this host can stand in for %v", dst.Addr())}
+	return nil, &routeError{syscall.ENETUNREACH, fmt.Sprintf("no RDMA address of this host can stand in for %v", dst.Addr())}
 }
 
 func resolveWithRetries(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) (*endpoint, error) {
 	for attempt := 0; ; attempt++ {
 		e, err := resolveOnce(ctx, src, dst, path, addrTimeoutsMillis[attempt])
-		if route, ok := errors.AsType[*routeError](err); !ok || !route.timedOut || attempt == len(addrTimeoutsMillis)-1 {
+		if route, ok := errors.AsType[*routeError](err); !ok || route.errno != syscall.EHOSTUNREACH || attempt == len(addrTimeoutsMillis)-1 {
 			return e, err
 		}
 	}
@@ -238,7 +233,7 @@ func (r *resolver) checkPath(path ibv.Path) error {
 	if r.id.follows(path) {
 		return r.id.checkTCPPorts(path)
 	}
-	return &routeError{reason: fmt.Sprintf("the route leaves by %s port %d, which the path rules out",
+	return &routeError{syscall.ENETUNREACH, fmt.Sprintf("the route leaves by %s port %d, which the path rules out",
 		nameOf(r.id.raw.Verbs.Device), r.id.raw.Port)}
 }
 

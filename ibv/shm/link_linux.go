@@ -61,7 +61,7 @@ func newLink(p *Provider, s *socket, at place) *link {
 	l.endpoints = map[uint32]*endpoint{}
 	l.subscribers = map[*func(ibv.Event)]struct{}{}
 	l.rx.qps = map[uint32]*qp{}
-	l.memory.init()
+	l.memory.regions, l.memory.free = map[uint32]*mr{}, []span{{0, arenaSize}}
 	l.pin()
 	return l
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -34,7 +35,6 @@ type listener struct {
 	ephemeral *ephemeralPorts
 	requests  chan *endpoint
 	closing   sync.Once
-	done      chan struct{}
 	workers   sync.WaitGroup
 
 	// seats has an entry for each unfinished rendezvous. While a dialer waits for
@@ -59,7 +59,6 @@ func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.List
 	ln := &listener{
 		provider:   p,
 		requests:   make(chan *endpoint, min(cmp.Or(opts.Backlog, check.DefaultBacklog), maxBacklog)),
-		done:       make(chan struct{}),
 		seats:      make(chan struct{}, maxHandshakes),
 		handshakes: map[*socket]struct{}{},
 		links:      map[*link]struct{}{},
@@ -135,13 +134,10 @@ func (ln *listener) serve(spare int) {
 		case outOfDescriptors(err) && spare >= 0:
 			closeAll(spare)
 			spare = -1
+		case errors.Is(err, os.ErrDeadlineExceeded): // from Close
+			return
 		default:
-			select {
-			case <-ln.done:
-				return
-			default:
-				nap(acceptRetryDelay)
-			}
+			nap(acceptRetryDelay)
 		}
 	}
 }
@@ -265,7 +261,6 @@ func (ln *listener) Close() error {
 		}
 		ln.mu.Unlock()
 
-		close(ln.done)
 		ln.binding.socket.stopReading()
 		ln.workers.Wait()
 		ln.binding.close()

@@ -26,11 +26,6 @@ type memory struct {
 // A span includes start and not end.
 type span struct{ start, end int }
 
-func (m *memory) init() {
-	m.regions = map[uint32]*mr{}
-	m.free = []span{{0, arenaSize}}
-}
-
 func (m *memory) reserve(size int) (span, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -128,12 +128,10 @@ func (r *region) locked() bool {
 	return errors.Is(unix.Msync(r.headerPages, unix.MS_INVALIDATE), unix.EBUSY)
 }
 
+// unmap passes over what is not mapped.
 func (r *region) unmap() {
-	for _, mapping := range [...][]byte{r.headerPages, r.arena} {
-		if mapping != nil {
-			_ = unix.Munmap(mapping)
-		}
-	}
+	_ = unix.Munmap(r.headerPages)
+	_ = unix.Munmap(r.arena)
 }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
