@@ -19,10 +19,10 @@ type cq struct {
 	size    int
 	ring    ring
 	qps     int
-	entries fifo[entry]
+	entries fifo[cqEntry]
 
-	// callers is counted outside the lock, to catch calls that overlap.
-	callers atomic.Int32
+	// activeCalls is counted outside the lock, to catch calls that overlap.
+	activeCalls atomic.Int32
 	// idle says that Poll would find nothing and change nothing, so that a
 	// spinning poller does not fight the sender for the lock.
 	idle atomic.Bool
@@ -30,13 +30,13 @@ type cq struct {
 	changed                         sync.Cond
 	notify                          func()
 	armed, notified, woken, waiting bool
-	// owed says that a notification is on its way, or has yet to end a Wait.
-	owed         bool
-	dead, closed bool
+	// notificationPending says that a notification is on its way, or has yet to end a Wait.
+	notificationPending bool
+	dead, closed        bool
 }
 
-// An entry is a completion, and what polling it gives back.
-type entry struct {
+// A cqEntry is a completion, and what polling it gives back.
+type cqEntry struct {
 	ibv.Completion
 	qp *qp
 	// region holds the buffer of a receive, and is nil for a send.
@@ -84,8 +84,8 @@ func (c *cq) checkSize(entries int) error {
 
 // enter begins one of the calls that must not overlap, given how many were
 // under way with this one.
-func (c *cq) enter(name string, callers int32) error {
-	if callers > 1 {
+func (c *cq) enter(name string, activeCalls int32) error {
+	if activeCalls > 1 {
 		return c.dev.f.violation("concurrent %s: another Poll, Arm or Resize of the CQ is under way", name)
 	}
 	return c.dev.enter(name, c.closed)
@@ -93,11 +93,11 @@ func (c *cq) enter(name string, callers int32) error {
 
 // Resize pins the new ring before it lets go of the old, as adapters do.
 func (c *cq) Resize(entries int) error {
-	callers := c.callers.Add(1)
-	defer c.callers.Add(-1)
+	activeCalls := c.activeCalls.Add(1)
+	defer c.activeCalls.Add(-1)
 	c.dev.f.mu.Lock()
 	defer c.dev.f.mu.Unlock()
-	if err := c.enter("CQ.Resize", callers); err != nil {
+	if err := c.enter("CQ.Resize", activeCalls); err != nil {
 		return err
 	}
 	if err := c.checkSize(entries); err != nil {
@@ -114,24 +114,24 @@ func (c *cq) Resize(entries int) error {
 
 func (c *cq) Poll(into []ibv.Completion) (int, error) {
 	f, h := c.dev.f, c.dev.host
-	if c.idle.Load() && c.callers.Load() == 0 && h.failIn.Load() == 0 {
+	if c.idle.Load() && c.activeCalls.Load() == 0 && h.callsToFailure.Load() == 0 {
 		h.idlePolls.Add(1)
 		return 0, nil
 	}
-	callers := c.callers.Add(1)
-	defer c.callers.Add(-1)
+	activeCalls := c.activeCalls.Add(1)
+	defer c.activeCalls.Add(-1)
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	h.counters.Polls++
 	// The ring of a device that is gone can still be read.
-	if callers > 1 || c.closed {
-		return 0, c.enter("CQ.Poll", callers)
+	if activeCalls > 1 || c.closed {
+		return 0, c.enter("CQ.Poll", activeCalls)
 	}
 	if err := h.call("CQ.Poll"); err != nil {
 		c.kill()
 		return 0, err
 	}
-	f.hurry(8)
+	f.maybeRunEarly(8)
 	if c.dead {
 		return 0, errDeadCQ
 	}
@@ -140,7 +140,7 @@ func (c *cq) Poll(into []ibv.Completion) (int, error) {
 		e := c.entries.pop()
 		into[i] = e.Completion
 		e.qp.unpolled--
-		e.giveBack()
+		e.release()
 	}
 	if n == 0 && c.entries.len == 0 && !f.delayed {
 		c.idle.Store(true)
@@ -148,8 +148,8 @@ func (c *cq) Poll(into []ibv.Completion) (int, error) {
 	return n, nil
 }
 
-// giveBack frees the slots and buffers that the entry stands for.
-func (e *entry) giveBack() {
+// release frees the slots and buffers that the entry stands for.
+func (e *cqEntry) release() {
 	if e.region == nil {
 		e.qp.retire(e.through, true)
 		return
@@ -161,16 +161,16 @@ func (e *entry) giveBack() {
 
 func (c *cq) Arm() error {
 	f := c.dev.f
-	callers := c.callers.Add(1)
-	defer c.callers.Add(-1)
+	activeCalls := c.activeCalls.Add(1)
+	defer c.activeCalls.Add(-1)
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	c.dev.host.counters.Arms++
-	if err := c.enter("CQ.Arm", callers); err != nil {
+	if err := c.enter("CQ.Arm", activeCalls); err != nil {
 		return err
 	}
-	f.hurry(2)
-	c.armed = !c.owed
+	f.maybeRunEarly(2)
+	c.armed = !c.notificationPending
 	return nil
 }
 
@@ -191,7 +191,7 @@ func (c *cq) Wait() error {
 		return net.ErrClosed
 	}
 	if c.notified && !h.paused {
-		c.notified, c.owed = false, false
+		c.notified, c.notificationPending = false, false
 		h.counters.Wakeups++
 	}
 	return nil
@@ -227,7 +227,7 @@ func (c *cq) Close() error {
 }
 
 // add queues a completion. A dead CQ keeps it too, unseen, until its QP closes.
-func (c *cq) add(e entry) {
+func (c *cq) add(e cqEntry) {
 	f := c.dev.f
 	if c.entries.len >= c.size && !c.dead {
 		_ = f.violation("CQ overrun: all %d entries are in use", c.size)
@@ -244,7 +244,7 @@ func (c *cq) add(e entry) {
 		c.idle.Store(false)
 	}
 	if c.armed && !c.dead {
-		c.armed, c.owed = false, true
+		c.armed, c.notificationPending = false, true
 		f.later(c.notify)
 	}
 }
@@ -258,7 +258,7 @@ func (c *cq) erase(q *qp) {
 		if e := c.entries.pop(); e.qp != q {
 			c.entries.push(e)
 		} else if e.region != nil {
-			e.giveBack()
+			e.release()
 		}
 	}
 }

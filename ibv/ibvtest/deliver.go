@@ -65,7 +65,7 @@ func (q *qp) takeBuffer() buffer {
 func (q *qp) deliverSend(r *request) ibv.Status {
 	peer := q.peer
 	b := peer.takeBuffer()
-	e := entry{Completion: ibv.Completion{ID: b.id, Op: ibv.OpRecv, Len: uint32(r.size)}, qp: peer, region: b.region}
+	e := cqEntry{Completion: ibv.Completion{ID: b.id, Op: ibv.OpRecv, Len: uint32(r.size)}, qp: peer, region: b.region}
 	if r.size > len(b.mem) {
 		e.Status = ibv.StatusLocalLength
 		peer.cq.add(e)
@@ -112,7 +112,7 @@ func (q *qp) respond(r *request) ibv.Status {
 	if r.op == ibv.OpWriteImmediate {
 		b := q.takeBuffer()
 		done := ibv.Completion{ID: b.id, Op: ibv.OpRecvImmediate, Len: uint32(r.size), Immediate: r.immediate}
-		q.cq.add(entry{Completion: done, qp: q, region: b.region})
+		q.cq.add(cqEntry{Completion: done, qp: q, region: b.region})
 	}
 	return ibv.StatusSuccess
 }

@@ -42,4 +42,12 @@
 // precede EventEstablished, EventDisconnected can precede the last send
 // completion, a completion can land between Poll and Arm, and Wait can return
 // for no reason.
+//
+// # Files
+//
+//   - The network: fabric, host and device, as config and personality describe
+//     them. schedule has the delays, faults the failures and rings the pinned memory.
+//   - Connections: route, listener, endpoint, handshake, tcpports and manual.
+//   - A request goes through post, transmit and deliver, into receive and cq.
+//   - The files named suite hold [RunSuite], which uses only package ibv's interfaces.
 package ibvtest

@@ -80,8 +80,8 @@ func (e *endpoint) CreateQP(domain ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
 	return q, nil
 }
 
-// agree begins Connect or Accept.
-func (e *endpoint) agree(name string, asDialer bool, params ibv.ConnParams) error {
+// beginHandshake checks and keeps the terms of Connect or Accept.
+func (e *endpoint) beginHandshake(name string, asDialer bool, params ibv.ConnParams) error {
 	if err := e.dev.enter(name, e.closed); err != nil {
 		return err
 	}
@@ -111,7 +111,7 @@ func (e *endpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, 
 	})()
 	e.f.mu.Lock()
 	defer e.f.mu.Unlock()
-	if err := e.agree("Connect", true, params); err != nil {
+	if err := e.beginHandshake("Connect", true, params); err != nil {
 		return nil, err
 	}
 	if e.f.cfg.IPv4Only && e.remote.Addr().Is6() {
@@ -137,7 +137,7 @@ func (e *endpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, 
 func (e *endpoint) Accept(params ibv.ConnParams) error {
 	e.f.mu.Lock()
 	defer e.f.mu.Unlock()
-	if err := e.agree("Accept", false, params); err != nil {
+	if err := e.beginHandshake("Accept", false, params); err != nil {
 		return err
 	}
 	// The dialer's withdrawal may or may not have arrived by now.

@@ -74,7 +74,7 @@ func (f *Fabric) Host(addrs ...netip.Addr) *Host {
 	defer f.mu.Unlock()
 	h := &Host{f: f, listeners: map[uint16][]*listener{}, dialers: map[uint16]int{}, tcpServers: map[uint16]bool{}}
 	for i, addr := range addrs {
-		addr = plain(addr)
+		addr = canonical(addr)
 		if !addr.IsValid() || addr.IsUnspecified() || addr.IsLoopback() || f.byAddr[addr] != nil {
 			f.t.Fatalf("ibvtest: address %v is taken, or not one that a device can have", addr)
 		}
@@ -92,7 +92,7 @@ func (f *Fabric) Host(addrs ...netip.Addr) *Host {
 	return h
 }
 
-func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
+func canonical(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
 
 // violation fails the test and returns the error for the caller.
 func (f *Fabric) violation(format string, args ...any) error {

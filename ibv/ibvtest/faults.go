@@ -14,7 +14,7 @@ import (
 func (h *Host) FailCall(n int) {
 	h.f.mu.Lock()
 	defer h.f.mu.Unlock()
-	h.failIn.Store(int64(n))
+	h.callsToFailure.Store(int64(n))
 }
 
 // Pause stops the host's process as seen from outside. Its devices still
@@ -35,10 +35,10 @@ func (h *Host) Resume() {
 
 func (h *Host) resume() {
 	h.paused = false
-	for _, changed := range h.held {
+	for _, changed := range h.pausedWaits {
 		changed.Broadcast()
 	}
-	h.held = nil
+	h.pausedWaits = nil
 	h.startDispatch()
 }
 
@@ -77,7 +77,7 @@ func (h *Host) Inject(addr netip.Addr, fault ibv.EventType) {
 		p.down, event.Port = fault == ibv.EventPortDown, p.num
 		d.publish(event)
 	case ibv.EventDeviceFatal, ibv.EventDeviceRemoved:
-		d.lose(event)
+		d.remove(event)
 	case ibv.EventAddrChange:
 		for e := range d.eachEndpoint {
 			if e.port == p {
@@ -129,7 +129,7 @@ func (h *Host) FailQP(local, remote netip.AddrPort) bool {
 }
 
 func (h *Host) ownPort(addr netip.Addr) *port {
-	p := h.f.byAddr[plain(addr)]
+	p := h.f.byAddr[canonical(addr)]
 	if p == nil || p.adapter.host != h {
 		_ = h.f.violation("the host has no address %v", addr)
 		return nil
@@ -145,8 +145,8 @@ func (h *Host) eachDevice(yield func(*device) bool) {
 	}
 }
 
-// lose takes the device and its adapter away.
-func (d *device) lose(event ibv.Event) {
+// remove takes the device and its adapter away.
+func (d *device) remove(event ibv.Event) {
 	d.dead, d.adapter.absent, d.adapter.device = true, true, nil
 	d.publish(event)
 	for _, c := range d.cqs {
@@ -181,7 +181,7 @@ func (f *Fabric) linksChanged() {
 	for _, h := range f.hosts {
 		for d := range h.eachDevice {
 			for q := range d.eachQP {
-				q.reconsider()
+				q.recheckObstacle()
 			}
 			for e := range d.eachEndpoint {
 				if e.state == connecting && e.peer != nil && !e.linked() {

@@ -22,12 +22,12 @@ type Host struct {
 	// tcpServers are the ports that HoldTCPPort has taken.
 	tcpServers map[uint16]bool
 
-	counters  Counters
-	idlePolls atomic.Int64 // those that took no lock, and are not in counters
-	failIn    atomic.Int64 // calls until the one that fails; 0 for none
+	counters       Counters
+	idlePolls      atomic.Int64 // those that took no lock, and are not in counters
+	callsToFailure atomic.Int64 // calls until the one that fails; 0 for none
 
 	paused, vanished bool
-	held             []*sync.Cond // waits that only the pause holds up
+	pausedWaits      []*sync.Cond // waits that only the pause holds up
 	events           fifo[pendingEvent]
 	dispatching      bool
 }
@@ -86,7 +86,7 @@ func (h *Host) OpenDevice(name string) (ibv.Device, error) {
 // call counts a fallible call, and fails it if its turn has come.
 func (h *Host) call(name string) error {
 	h.counters.Calls++
-	if h.failIn.Load() > 0 && h.failIn.Add(-1) == 0 {
+	if h.callsToFailure.Load() > 0 && h.callsToFailure.Add(-1) == 0 {
 		return fmt.Errorf("ibvtest: injected failure of %s: %w", name, syscall.EIO)
 	}
 	return nil
@@ -114,7 +114,7 @@ func (h *Host) await(changed *sync.Cond, ready, interrupted func() bool) {
 			if !h.paused {
 				return
 			}
-			h.held = append(h.held, changed)
+			h.pausedWaits = append(h.pausedWaits, changed)
 		}
 		changed.Wait()
 	}

@@ -35,7 +35,7 @@ func (h *Host) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listener
 	if err := h.call("Listen"); err != nil {
 		return nil, err
 	}
-	ip, num := plain(addr.Addr()), addr.Port()
+	ip, num := canonical(addr.Addr()), addr.Port()
 	if opts.Backlog < 0 {
 		return nil, invalid("backlog of %d", opts.Backlog)
 	}

@@ -73,7 +73,7 @@ func (q manualQP) ReadyToReceive(attr ibv.ReceiveAttr) error {
 	q.mtu, q.responderDepth, q.rnrDelay = attr.MTU, attr.ResponderDepth, attr.RNRDelay
 	q.setState(ibv.StateReadyToReceive)
 	if q.peer != nil {
-		q.peer.reconsider()
+		q.peer.recheckObstacle()
 	}
 	return nil
 }

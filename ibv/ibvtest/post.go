@@ -87,11 +87,11 @@ func (f *Fabric) watch(r *request) {
 }
 
 func (q *qp) PostSend(requests []ibv.SendRequest) (int, error) {
-	callers := q.callers.Add(1)
-	defer q.callers.Add(-1)
+	activeCalls := q.activeCalls.Add(1)
+	defer q.activeCalls.Add(-1)
 	q.f.mu.Lock()
 	defer q.f.mu.Unlock()
-	if err := q.enterPost("PostSend", callers); err != nil {
+	if err := q.enterPost("PostSend", activeCalls); err != nil {
 		return 0, err
 	}
 	defer q.ringDoorbell()
@@ -108,11 +108,11 @@ func (q *qp) PostSend(requests []ibv.SendRequest) (int, error) {
 }
 
 func (q *qp) PostOneSided(requests []ibv.OneSidedRequest) (int, error) {
-	callers := q.callers.Add(1)
-	defer q.callers.Add(-1)
+	activeCalls := q.activeCalls.Add(1)
+	defer q.activeCalls.Add(-1)
 	q.f.mu.Lock()
 	defer q.f.mu.Unlock()
-	if err := q.enterPost("PostOneSided", callers); err != nil {
+	if err := q.enterPost("PostOneSided", activeCalls); err != nil {
 		return 0, err
 	}
 	defer q.ringDoorbell()
@@ -152,9 +152,9 @@ func (q *qp) checkOneSided(req *ibv.OneSidedRequest) error {
 	return nil
 }
 
-func (q *qp) enterPost(name string, callers int32) error {
+func (q *qp) enterPost(name string, activeCalls int32) error {
 	q.dev.host.counters.Doorbells++
-	if callers > 1 {
+	if activeCalls > 1 {
 		return q.f.violation("concurrent posts to one send queue")
 	}
 	if err := q.dev.enter(name, q.closed); err != nil {
@@ -240,7 +240,7 @@ func (q *qp) ringDoorbell() {
 	if q.failed {
 		q.flush()
 	} else {
-		q.kick()
+		q.startSending()
 	}
 }
 
@@ -255,7 +255,7 @@ func (q *qp) complete(status ibv.Status) {
 	if op == ibv.OpProbe || op == ibv.OpWriteImmediate {
 		op = ibv.OpWrite
 	}
-	q.cq.add(entry{Completion: ibv.Completion{ID: r.id, Status: status, Op: op}, qp: q, through: q.completed})
+	q.cq.add(cqEntry{Completion: ibv.Completion{ID: r.id, Status: status, Op: op}, qp: q, through: q.completed})
 }
 
 // retire gives the program back the slots and buffers before request number end.

@@ -45,7 +45,7 @@ type qp struct {
 	// left, and those before completed are over but may not be polled yet.
 	sq                           fifo[*request]
 	retired, completed, executed uint64
-	callers                      atomic.Int32
+	activeCalls                  atomic.Int32
 	// socket holds copies of the iWARP sends that are buffered locally.
 	socket   fifo[*request]
 	draining bool // the socket outlives the QP, for a graceful disconnect
@@ -143,8 +143,8 @@ func (q *qp) Query() (ibv.QPAttr, error) {
 }
 
 func (q *qp) PostRecv(requests []ibv.RecvRequest) (int, error) {
-	callers := q.rq.callers.Add(1)
-	defer q.rq.callers.Add(-1)
+	activeCalls := q.rq.activeCalls.Add(1)
+	defer q.rq.activeCalls.Add(-1)
 	q.f.mu.Lock()
 	defer q.f.mu.Unlock()
 	if err := q.dev.enter("QP.PostRecv", q.closed); err != nil {
@@ -159,7 +159,7 @@ func (q *qp) PostRecv(requests []ibv.RecvRequest) (int, error) {
 	if err := q.refusesPosts(); err != nil {
 		return 0, err
 	}
-	n, err := q.rq.post(requests, callers)
+	n, err := q.rq.post(requests, activeCalls)
 	if q.failed {
 		q.flush()
 	}
@@ -189,7 +189,7 @@ func (q *qp) fail() error {
 	if err := q.dev.enter("QP.Flush", q.closed); err != nil {
 		return err
 	}
-	q.f.hurry(2)
+	q.f.maybeRunEarly(2)
 	q.enterError()
 	return nil
 }
@@ -221,7 +221,7 @@ func (q *qp) leaveConnection() {
 		}
 	}
 	if q.peer != nil {
-		q.peer.reconsider()
+		q.peer.recheckObstacle()
 	}
 }
 
@@ -239,7 +239,7 @@ func (q *qp) flush() {
 	}
 	for q.srq == nil && q.rq.buffers.len > 0 {
 		b := q.rq.buffers.pop()
-		q.cq.add(entry{Completion: ibv.Completion{ID: b.id, Status: ibv.StatusFlushed}, qp: q, region: b.region})
+		q.cq.add(cqEntry{Completion: ibv.Completion{ID: b.id, Status: ibv.StatusFlushed}, qp: q, region: b.region})
 	}
 }
 
@@ -250,7 +250,7 @@ func (q *qp) Close() error {
 	if q.closed {
 		return nil
 	}
-	q.f.hurry(2)
+	q.f.maybeRunEarly(2)
 	q.closed = true
 	q.setState(ibv.StateError)
 	q.cq.erase(q)

@@ -12,11 +12,11 @@ import (
 
 // A recvQueue is a QP's own receive queue, or the inside of an SRQ.
 type recvQueue struct {
-	pd      *pd
-	depth   int
-	slots   int // posted, and not yet polled
-	buffers fifo[buffer]
-	callers atomic.Int32
+	pd          *pd
+	depth       int
+	slots       int // posted, and not yet polled
+	buffers     fifo[buffer]
+	activeCalls atomic.Int32
 	// waiters are the senders that found no buffer, in the order of their turns.
 	waiters fifo[waiter]
 }
@@ -34,9 +34,9 @@ type waiter struct {
 }
 
 // post takes receives, given how many posts were under way with this one.
-func (r *recvQueue) post(requests []ibv.RecvRequest, callers int32) (int, error) {
+func (r *recvQueue) post(requests []ibv.RecvRequest, activeCalls int32) (int, error) {
 	dev := r.pd.dev
-	if callers > 1 {
+	if activeCalls > 1 {
 		return 0, dev.f.violation("concurrent posts to one receive queue")
 	}
 	for i := range requests {
@@ -128,14 +128,14 @@ func (s *srq) enter(name string) error {
 
 func (s *srq) PostRecv(requests []ibv.RecvRequest) (int, error) {
 	f := s.pd.dev.f
-	callers := s.callers.Add(1)
-	defer s.callers.Add(-1)
+	activeCalls := s.activeCalls.Add(1)
+	defer s.activeCalls.Add(-1)
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if err := s.enter("SRQ.PostRecv"); err != nil {
 		return 0, err
 	}
-	n, err := s.post(requests, callers)
+	n, err := s.post(requests, activeCalls)
 	s.offer()
 	return n, err
 }

@@ -20,7 +20,7 @@ func (h *Host) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOpt
 	if err := h.call("Resolve"); err != nil {
 		return nil, err
 	}
-	to, from := plain(dst.Addr()), plain(opts.Source.Addr())
+	to, from := canonical(dst.Addr()), canonical(opts.Source.Addr())
 	switch to {
 	case netip.IPv4Unspecified():
 		to = netip.AddrFrom4([4]byte{127, 0, 0, 1})

@@ -225,24 +225,24 @@ func TestReleaseBeforeObjects(t *testing.T) {
 func TestConcurrentCalls(t *testing.T) {
 	for name, prepare := range map[string]func(*end) (*atomic.Int32, func() error){
 		"concurrent CQ.Poll": func(e *end) (*atomic.Int32, func() error) {
-			return &e.cq.(*cq).callers, func() error { _, err := e.cq.Poll(nil); return err }
+			return &e.cq.(*cq).activeCalls, func() error { _, err := e.cq.Poll(nil); return err }
 		},
 		"one send queue": func(e *end) (*atomic.Int32, func() error) {
-			return &e.qp.(*qp).callers, func() error { _, err := e.qp.PostSend(nil); return err }
+			return &e.qp.(*qp).activeCalls, func() error { _, err := e.qp.PostSend(nil); return err }
 		},
 		"one receive queue": func(e *end) (*atomic.Int32, func() error) {
-			return &e.qp.(*qp).rq.callers, func() error { _, err := e.qp.PostRecv(nil); return err }
+			return &e.qp.(*qp).rq.activeCalls, func() error { _, err := e.qp.PostRecv(nil); return err }
 		},
 	} {
 		inLab(t, Config{}, func(l *lab) {
 			client, _ := l.connect()
-			callers, call := prepare(client)
+			activeCalls, call := prepare(client)
 			// Holding the lock keeps both calls under way.
 			var calls sync.WaitGroup
 			l.clientHost.f.mu.Lock()
 			calls.Go(func() { _ = call() })
 			calls.Go(func() { _ = call() })
-			for callers.Load() < 2 {
+			for activeCalls.Load() < 2 {
 				runtime.Gosched()
 			}
 			l.clientHost.f.mu.Unlock()

@@ -99,9 +99,9 @@ func (f *Fabric) inOrder(line *fifo[func()], run func()) {
 // chance is true once in n times, and never on a fabric without delay.
 func (f *Fabric) chance(n int) bool { return f.delayed && f.rand.IntN(n) == 0 }
 
-// hurry sometimes runs delayed tasks early. A synctest clock stands still
+// maybeRunEarly sometimes runs delayed tasks early. A synctest clock stands still
 // while the program runs, so nothing else could happen between two of its calls.
-func (f *Fabric) hurry(oneIn int) {
+func (f *Fabric) maybeRunEarly(oneIn int) {
 	if !f.chance(oneIn) {
 		return
 	}

@@ -22,8 +22,8 @@ const (
 	refused
 )
 
-// kick makes the QP send what it can.
-func (q *qp) kick() {
+// startSending makes the QP send what it can.
+func (q *qp) startSending() {
 	if !q.f.delayed {
 		for q.step() {
 			continue
@@ -38,7 +38,7 @@ func (q *qp) sendSome() {
 	q.sendDue = false
 	for q.step() {
 		if q.f.chance(2) {
-			q.kick()
+			q.startSending()
 			return
 		}
 	}
@@ -192,11 +192,11 @@ func (q *qp) blockFor(why obstacle, limit time.Duration, status ibv.Status) {
 	})
 }
 
-// reconsider looks at an obstacle again after the peer or the link has changed.
-func (q *qp) reconsider() {
+// recheckObstacle looks at an obstacle again after the peer or the link has changed.
+func (q *qp) recheckObstacle() {
 	if q.blocked == noAnswer && q.reaches() || q.blocked == noReceive && !q.reaches() {
 		q.block(noObstacle)
-		q.kick()
+		q.startSending()
 	}
 }
 
@@ -216,5 +216,5 @@ func (q *qp) takeTurn() {
 	q.hasTurn = true
 	q.step()
 	q.hasTurn = false
-	q.kick()
+	q.startSending()
 }

@@ -62,7 +62,7 @@ var readLinkAddrs = func() ([]linkAddr, error) {
 // namespace that it was made in.
 type addressWatch struct {
 	file      pollfile.File
-	namespace presence
+	namespace sysfsEntry
 }
 
 const threadNamespace = "/proc/thread-self/ns/net"
@@ -92,12 +92,12 @@ func watchAddresses(onChange func()) (*addressWatch, error) {
 			onChange()
 		}
 	}()
-	return &addressWatch{file, presenceAt(threadNamespace)}, nil
+	return &addressWatch{file, sysfsEntryAt(threadNamespace)}, nil
 }
 
 // join moves the calling goroutine, for good, to the watch's namespace.
 func (w *addressWatch) join() error {
-	if w == nil || presenceAt(threadNamespace) == w.namespace {
+	if w == nil || sysfsEntryAt(threadNamespace) == w.namespace {
 		return nil
 	}
 	runtime.LockOSThread() // The thread ends with the goroutine.

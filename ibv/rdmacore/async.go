@@ -73,9 +73,9 @@ func (d *device) err() error {
 	}
 }
 
-// route sends a queue's events to onEvent, or nowhere, and returns where they
+// setQueueHandler sends a queue's events to onEvent, or nowhere, and returns where they
 // went before.
-func (d *device) route(handle uintptr, onEvent func(int32)) func(int32) {
+func (d *device) setQueueHandler(handle uintptr, onEvent func(int32)) func(int32) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	previous := d.queues[handle]
@@ -114,7 +114,7 @@ func (d *device) readEvents() {
 			d.publish(ibv.Event{Type: ibv.EventPortUp, Port: port})
 		case event.Type == abi.IBV_EVENT_PORT_ERR:
 			d.publish(ibv.Event{Type: ibv.EventPortDown, Port: port})
-		case event.Type == abi.IBV_EVENT_DEVICE_FATAL && d.presence.gone():
+		case event.Type == abi.IBV_EVENT_DEVICE_FATAL && d.sysfsEntry.gone():
 			d.removed()
 		case event.Type == abi.IBV_EVENT_DEVICE_FATAL:
 			d.publish(ibv.Event{Type: ibv.EventDeviceFatal})

@@ -32,8 +32,8 @@ type bindings struct {
 	onLoss func()
 
 	bound map[linkAddr]*binding
-	// holder keeps the port, without listening, while no address does.
-	holder *cmID
+	// portHolder keeps the port, without listening, while no address does.
+	portHolder *cmID
 }
 
 type binding struct {
@@ -55,9 +55,11 @@ func (b *binding) moved() bool {
 	return errors.Is(err, syscall.ENODEV) || err == nil && probe.raw.Verbs != b.id.raw.Verbs
 }
 
-// wide says whether the listener takes every address of its families. A dial to
-// loopback goes to one of those.
-func (b *bindings) wide() bool { return b.addr.Addr().IsUnspecified() || b.addr.Addr().IsLoopback() }
+// onEveryAddress says whether the listener takes every address of its families. A
+// dial to loopback goes to one of those.
+func (b *bindings) onEveryAddress() bool {
+	return b.addr.Addr().IsUnspecified() || b.addr.Addr().IsLoopback()
+}
 
 func (b *bindings) dualStack() bool {
 	return b.addr.Addr() == netip.IPv6Unspecified() && !b.opts.IPv6Only
@@ -84,10 +86,10 @@ func (b *bindings) open() error {
 // openOnce fails if another listener has the port, or if devices refuse and none
 // serves. While the port may still move, one device's clash with TCP is enough.
 func (b *bindings) openOnce(mayMove bool) error {
-	if !b.wide() {
+	if !b.onEveryAddress() {
 		return b.bind(linkAddr{ip: b.addr.Addr()})
 	}
-	if err := b.hold(); err != nil {
+	if err := b.holdPort(); err != nil {
 		return err
 	}
 	var refusal error
@@ -122,8 +124,8 @@ type deviceRefusal struct{ error }
 
 func (e *deviceRefusal) Unwrap() error { return e.error }
 
-// hold binds the wildcard, which finds a clash or a free port on all addresses.
-func (b *bindings) hold() error {
+// holdPort binds the wildcard, which finds a clash or a free port on all addresses.
+func (b *bindings) holdPort() error {
 	id, err := newID(nil)
 	if err != nil {
 		return err
@@ -139,7 +141,7 @@ func (b *bindings) hold() error {
 		id.close()
 		return err
 	}
-	b.holder = id
+	b.portHolder = id
 	b.settlePort(id)
 	return nil
 }
@@ -149,7 +151,7 @@ func (b *bindings) settlePort(id *cmID) {
 }
 
 func (b *bindings) wanted() ([]linkAddr, error) {
-	if !b.wide() {
+	if !b.onEveryAddress() {
 		return []linkAddr{{ip: b.addr.Addr()}}, nil
 	}
 	all, err := readLinkAddrs()
@@ -172,7 +174,7 @@ func (b *bindings) refresh() (failures []error) {
 		}
 	}
 	if err == nil {
-		err = ready(thisHost.checkCM)
+		err = prepareLibraries(thisHost.checkCM)
 	}
 	if err != nil {
 		return []error{err}
@@ -183,7 +185,7 @@ func (b *bindings) refresh() (failures []error) {
 		return []error{err}
 	}
 	defer idle.close()
-	b.releaseHolder()
+	b.releasePortHolder()
 	for _, addr := range wanted {
 		if b.bound[addr] != nil {
 			continue
@@ -195,8 +197,8 @@ func (b *bindings) refresh() (failures []error) {
 			failures = append(failures, err)
 		}
 	}
-	if len(b.bound) == 0 && b.wide() {
-		if err := b.hold(); err != nil {
+	if len(b.bound) == 0 && b.onEveryAddress() {
+		if err := b.holdPort(); err != nil {
 			failures = append(failures, err)
 		}
 	}
@@ -230,12 +232,12 @@ func (b *bindings) listenOn(id *cmID, addr linkAddr) error {
 	path := b.opts.Path
 	err := setOption(id, abi.RDMA_OPTION_ID_AFONLY, int32(1))
 	if err == nil {
-		err = id.tune(path)
+		err = id.setPathOptions(path)
 	}
 	if err != nil {
 		return err
 	}
-	if b.wide() {
+	if b.onEveryAddress() {
 		err = id.bindRaw(sockaddrOn(withIP(b.addr, addr.ip), addr.link))
 	} else {
 		err = id.bind(b.addr)
@@ -245,7 +247,7 @@ func (b *bindings) listenOn(id *cmID, addr linkAddr) error {
 		return err
 	case id.raw.Verbs == nil:
 		return fmt.Errorf("%w (no RDMA device has %v)", syscall.EADDRNOTAVAIL, addr.ip)
-	case !id.follows(path):
+	case !id.matchesPath(path):
 		return fmt.Errorf("%w (%v is on %s port %d, which the path rules out)",
 			syscall.EADDRNOTAVAIL, addr.ip, nameOf(id.raw.Verbs.Device), id.raw.Port)
 	}
@@ -258,15 +260,15 @@ func (b *bindings) listenOn(id *cmID, addr linkAddr) error {
 	return nil
 }
 
-func (b *bindings) releaseHolder() {
-	if b.holder != nil {
-		b.holder.close()
-		b.holder = nil
+func (b *bindings) releasePortHolder() {
+	if b.portHolder != nil {
+		b.portHolder.close()
+		b.portHolder = nil
 	}
 }
 
 func (b *bindings) close() {
-	b.releaseHolder()
+	b.releasePortHolder()
 	for _, binding := range b.bound {
 		binding.id.close()
 	}

@@ -15,8 +15,8 @@ import (
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
-// begin checks the terms, moves between the stages and returns the terms in C.
-func (e *endpoint) begin(from, to stage, params ibv.ConnParams) (*queuePair, *abi.ConnParam, error) {
+// beginHandshake checks the terms, moves between the stages and returns the terms in C.
+func (e *endpoint) beginHandshake(from, to stage, params ibv.ConnParams) (*queuePair, *abi.ConnParam, error) {
 	if err := check.ConnParams(params); err != nil {
 		return nil, nil, err
 	}
@@ -98,7 +98,7 @@ func (e *endpoint) setupError(err error) error {
 }
 
 func (e *endpoint) Accept(params ibv.ConnParams) error {
-	q, terms, err := e.begin(stageRequested, stageConnected, params)
+	q, terms, err := e.beginHandshake(stageRequested, stageConnected, params)
 	if err != nil {
 		return err
 	}
@@ -121,12 +121,12 @@ func (e *endpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, 
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	q, terms, err := e.begin(stageResolved, stageConnecting, params)
+	q, terms, err := e.beginHandshake(stageResolved, stageConnecting, params)
 	if err != nil {
 		return nil, err
 	}
 	// Software iWARP makes its TCP connection inside the call.
-	failed := e.id.start(func(id uintptr) error {
+	failed := e.id.useInBackground(func(id uintptr) error {
 		if !e.advance(stageConnecting, stageConnecting) {
 			return nil // Given up already, and the QP's number may be another's.
 		}
@@ -165,7 +165,7 @@ func (e *endpoint) complete(q *queuePair, params ibv.ConnParams, answer cmEvent)
 	case abi.RDMA_CM_EVENT_REJECTED:
 		return answer.rejection()
 	default:
-		return &ibv.EventError{Event: answer.public()}
+		return &ibv.EventError{Event: answer.toIBV()}
 	}
 	// An end that came while connecting was reported to nobody.
 	return e.device.err()

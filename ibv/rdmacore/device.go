@@ -24,13 +24,13 @@ import (
 // be closed when we are done, and is freed under its users when the adapter is
 // replaced.
 type device struct {
-	context  *abi.Context
-	attr     ibv.DeviceAttr
-	traits   traits
-	iWARP    bool
-	presence presence
-	async    pollfile.File
-	refs     atomic.Int64
+	context    *abi.Context
+	attr       ibv.DeviceAttr
+	traits     traits
+	iWARP      bool
+	sysfsEntry sysfsEntry
+	async      pollfile.File
+	refs       atomic.Int64
 
 	// dead is closed, after death is set, when the device fails or is removed.
 	dead  chan struct{}
@@ -69,19 +69,19 @@ func retainDevice(dev *abi.Device) (*device, error) {
 func openDevice(dev *abi.Device) (*device, error) {
 	d := &device{
 		iWARP:       dev.Transport == abi.IBV_TRANSPORT_IWARP,
-		presence:    presenceOf(dev),
+		sysfsEntry:  sysfsEntryOf(dev),
 		dead:        make(chan struct{}),
 		subscribers: map[*func(ibv.Event)]struct{}{},
 		queues:      map[uintptr]func(int32){},
 	}
-	if d.presence.gone() {
+	if d.sysfsEntry.gone() {
 		return nil, &ibv.EventError{Event: ibv.Event{Type: ibv.EventDeviceRemoved}}
 	}
 	if err := errors.Join(thisHost.checkNode(unix.ByteSliceToString(dev.NodeName[:]), "ib_uverbs"), mapScratch()); err != nil {
 		return nil, err
 	}
 	var err error
-	if d.context, err = kept.openOwn(dev); err != nil {
+	if d.context, err = cmContexts.openOwn(dev); err != nil {
 		return nil, unlessOutOfDescriptors(explainOpen(err))
 	}
 	if err = d.queryAttr(); err == nil {
@@ -94,7 +94,7 @@ func openDevice(dev *abi.Device) (*device, error) {
 	d.refs.Store(1)
 	census.Opened(census.Device)
 	go d.readEvents()
-	d.presence.watch(func() bool { return d.refs.Load() > 0 }, d.removed)
+	d.sysfsEntry.watch(func() bool { return d.refs.Load() > 0 }, d.removed)
 	return d, nil
 }
 
@@ -221,7 +221,7 @@ func (o *object) adopt(d *device, handle uintptr, kind census.Kind, onEvent func
 	d.Retain()
 	census.Opened(kind)
 	if onEvent != nil {
-		d.route(handle, onEvent)
+		d.setQueueHandler(handle, onEvent)
 	}
 }
 
@@ -234,9 +234,9 @@ func (o *object) destroy(f *function, after func()) error {
 		return nil
 	}
 	// The address may be another queue's as soon as f returns.
-	onEvent := o.device.route(o.handle, nil)
+	onEvent := o.device.setQueueHandler(o.handle, nil)
 	if err := f.run(o.handle); err != nil && !errors.Is(err, syscall.EIO) && o.device.err() == nil {
-		o.device.route(o.handle, onEvent)
+		o.device.setQueueHandler(o.handle, onEvent)
 		return err
 	}
 	o.destroyed = true

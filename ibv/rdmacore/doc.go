@@ -38,6 +38,16 @@
 // librdmacm keeps two descriptors for each device that it has met, for the
 // life of the process. Apart from those and the timer, the provider holds
 // nothing while it has no listener, endpoint or device.
+//
+// # Files
+//
+//   - The C libraries: library loads and calls them, internal/abi has their
+//     structures, and host checks sysfs first. traits lists each driver's habits.
+//   - Verbs: device, memory, cq, qp, srq, and async for their events. post builds
+//     requests in a scratch, and manual connects a QP without the connection manager.
+//   - The connection manager: cmid, cmchannel and cmcontexts wrap its objects.
+//     resolve, endpoint and connect make a connection. listener takes requests
+//     through bindings, which follow the addresses that addresswatch reports.
 package rdmacore
 
 import (

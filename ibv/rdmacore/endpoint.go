@@ -79,7 +79,7 @@ var connectionEvents = map[int32]ibv.EventType{
 	abi.RDMA_CM_EVENT_ADDR_CHANGE:   ibv.EventAddrChange,
 }
 
-func (event cmEvent) public() ibv.Event {
+func (event cmEvent) toIBV() ibv.Event {
 	return ibv.Event{Type: connectionEvents[event.kind], Status: int(event.status)}
 }
 
@@ -93,12 +93,12 @@ func (e *endpoint) onCMEvent(event cmEvent) {
 	switch {
 	case event.kind == abi.RDMA_CM_EVENT_DEVICE_REMOVAL:
 		e.device.removed()
-	case !event.accepted() && event.public().Type == 0:
+	case !event.accepted() && event.toIBV().Type == 0:
 		// The end of time-wait concerns nobody.
 	case event.accepted() && e.advance(stageConnecting, stageConnected), e.advance(stageConnecting, stageEnded):
 		e.answer <- event
-	case event.public().Type != 0:
-		e.report(event.public())
+	case event.toIBV().Type != 0:
+		e.report(event.toIBV())
 	}
 }
 
@@ -181,7 +181,7 @@ func (e *endpoint) Reject(privateData []byte) error {
 	if !e.advance(stageRequested, stageEnded) {
 		return invalid("the endpoint has no request to answer")
 	}
-	return e.unlessOver(e.id.reject(privateData))
+	return e.ignoreIfEnded(e.id.reject(privateData))
 }
 
 func (e *endpoint) Disconnect() error {
@@ -189,11 +189,11 @@ func (e *endpoint) Disconnect() error {
 	if q := e.queuePair(); q != nil && !e.device.iWARP {
 		_ = q.fail() // It may be closed or failed already.
 	}
-	return e.unlessOver(e.id.use(func(id uintptr) error { return lib.disconnect.run(id) }))
+	return e.ignoreIfEnded(e.id.use(func(id uintptr) error { return lib.disconnect.run(id) }))
 }
 
-// unlessOver drops the error of ending what the peer or the device has ended.
-func (e *endpoint) unlessOver(err error) error {
+// ignoreIfEnded drops the error of ending what the peer or the device has ended.
+func (e *endpoint) ignoreIfEnded(err error) error {
 	if errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.ENXIO) || e.device.err() != nil {
 		return nil //nolint:nilerr // The goal is met.
 	}

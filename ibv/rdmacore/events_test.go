@@ -30,7 +30,7 @@ func TestDeviceEndFailsABlockedWait(t *testing.T) {
 
 	d := &device{dead: make(chan struct{}), subscribers: map[*func(ibv.Event)]struct{}{}, queues: map[uintptr]func(int32){}}
 	cq := &completionQueue{object: object{device: d}, pollEntry: abs.addr, armEntry: abs.addr, file: pollfile.File{File: silent, Raw: raw}}
-	d.route(cq.handle, cq.onAsync)
+	d.setQueueHandler(cq.handle, cq.onAsync)
 	d.Subscribe(func(ibv.Event) { assert.NoError(t, cq.Arm(), "subscribers hear first") })
 	cq.fetch = func(uintptr) bool {
 		d.removed()

@@ -122,8 +122,8 @@ func newFakeCM(t *testing.T) *fakeCM {
 	t.Cleanup(func() {
 		// The call that failed a dial may still be on its way out.
 		assert.Eventually(t, func() bool {
-			kept.calls.Lock() // orders the loop's last call before lib is put back
-			defer kept.calls.Unlock()
+			cmContexts.calls.Lock() // orders the loop's last call before lib is put back
+			defer cmContexts.calls.Unlock()
 			f.mu.Lock()
 			defer f.mu.Unlock()
 			return f.channels == 0

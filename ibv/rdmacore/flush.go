@@ -8,12 +8,12 @@ import (
 	"time"
 )
 
-// A lastWQEHabit is whether a driver says when a failed QP is done with its SRQ.
-type lastWQEHabit uint8
+// A lastWQESupport is whether a driver says when a failed QP is done with its SRQ.
+type lastWQESupport uint8
 
 const (
 	// lastWQEUnknown is learnt from the device, as it may depend on the kernel.
-	lastWQEUnknown lastWQEHabit = iota
+	lastWQEUnknown lastWQESupport = iota
 	lastWQEAlways
 	// lastWQENotOnFlush may still send the event after a fault, which proves nothing.
 	lastWQENotOnFlush

@@ -28,9 +28,9 @@ var thisHost = host{verbsClass: "/sys/class/infiniband_verbs", nodes: "/dev/infi
 func (h host) checkVerbs() error {
 	entries, err := os.ReadDir(h.verbsClass)
 	if errors.Is(err, fs.ErrNotExist) {
-		return lacking("no RDMA device, and no kernel support")
+		return hostLacks("no RDMA device, and no kernel support")
 	} else if err != nil {
-		return unlessOutOfDescriptors(lacking("cannot list RDMA devices: %w", err))
+		return unlessOutOfDescriptors(hostLacks("cannot list RDMA devices: %w", err))
 	}
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), "uverbs") {
@@ -40,17 +40,17 @@ func (h host) checkVerbs() error {
 		}
 	}
 	if err == nil {
-		err = lacking("no RDMA device: load the adapter's driver")
+		err = hostLacks("no RDMA device: load the adapter's driver")
 	}
 	return err
 }
 
 // devices changes whenever a device comes, goes or is replaced.
-func (h host) devices() []presence {
+func (h host) devices() []sysfsEntry {
 	entries, _ := os.ReadDir(h.verbsClass) // A failure looks like a change, at worst.
-	var all []presence
+	var all []sysfsEntry
 	for _, entry := range entries {
-		all = append(all, presenceAt(h.verbsClass+"/"+entry.Name()))
+		all = append(all, sysfsEntryAt(h.verbsClass+"/"+entry.Name()))
 	}
 	return all
 }
@@ -69,9 +69,9 @@ func (h host) checkNode(name, module string) error {
 	case err == nil:
 		return nil
 	case errors.Is(err, fs.ErrNotExist):
-		return lacking("%s is missing: module %s makes it", path, module)
+		return hostLacks("%s is missing: module %s makes it", path, module)
 	default:
-		return lacking("no read and write access to %s: %w", path, err)
+		return hostLacks("no read and write access to %s: %w", path, err)
 	}
 }
 
@@ -127,26 +127,26 @@ var prepareFork = sync.OnceFunc(func() {
 	}
 })
 
-const presenceInterval = time.Second
+const removalCheckInterval = time.Second
 
-// A presence is a device's entry in sysfs. The kernel takes it away before it
+// A sysfsEntry is a device's entry in sysfs. The kernel takes it away before it
 // waits for the device's users, and a device that returns gets a new one.
-type presence struct {
+type sysfsEntry struct {
 	path  string
 	inode uint64
 }
 
-func presenceAt(path string) presence {
+func sysfsEntryAt(path string) sysfsEntry {
 	var stat unix.Stat_t
 	_ = unix.Stat(path, &stat) // Without an inode, it is gone already.
-	return presence{path, stat.Ino}
+	return sysfsEntry{path, stat.Ino}
 }
 
-func presenceOf(dev *abi.Device) presence {
-	return presenceAt(unix.ByteSliceToString(dev.NodePath[:]))
+func sysfsEntryOf(dev *abi.Device) sysfsEntry {
+	return sysfsEntryAt(unix.ByteSliceToString(dev.NodePath[:]))
 }
 
-func (p presence) gone() bool {
+func (p sysfsEntry) gone() bool {
 	var stat unix.Stat_t
 	if err := unix.Stat(p.path, &stat); err != nil {
 		return errors.Is(err, fs.ErrNotExist)
@@ -156,8 +156,8 @@ func (p presence) gone() bool {
 
 // watch calls onGone once the entry is gone, unless wanted has turned false.
 // Between looks it holds no goroutine and no descriptor.
-func (p presence) watch(wanted func() bool, onGone func()) {
-	time.AfterFunc(presenceInterval, func() {
+func (p sysfsEntry) watch(wanted func() bool, onGone func()) {
+	time.AfterFunc(removalCheckInterval, func() {
 		switch {
 		case !wanted():
 		case p.gone():

@@ -146,17 +146,17 @@ func TestKeptContextGoesWithItsDevice(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				k := keptContexts{byFD: map[int32]*keptContext{}}
+				k := cmContextTable{byFD: map[int32]*cmContext{}}
 				context, entry := fakeKeptContext(t)
-				k.note(context)
-				time.Sleep(5 * presenceInterval / 2)
+				k.track(context)
+				time.Sleep(5 * removalCheckInterval / 2)
 				require.True(t, isDeviceFile(context.CommandFD))
 
 				require.NoError(t, remove(entry))
-				time.Sleep(presenceInterval)
+				time.Sleep(removalCheckInterval)
 				require.False(t, isDeviceFile(context.CommandFD))
 				require.False(t, isDeviceFile(context.AsyncFD))
-				k.note(context)
+				k.track(context)
 				require.Empty(t, k.byFD, "a placeholder is not watched")
 			})
 		})
@@ -165,16 +165,16 @@ func TestKeptContextGoesWithItsDevice(t *testing.T) {
 
 func TestReusedDescriptorIsLeftAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		k := keptContexts{byFD: map[int32]*keptContext{}}
+		k := cmContextTable{byFD: map[int32]*cmContext{}}
 		context, entry := fakeKeptContext(t)
-		k.note(context)
+		k.track(context)
 		other, err := os.Open("/dev/zero")
 		require.NoError(t, err)
 		require.NoError(t, unix.Dup3(int(other.Fd()), int(context.CommandFD), unix.O_CLOEXEC))
 		require.NoError(t, other.Close())
 
 		require.NoError(t, os.Remove(entry))
-		time.Sleep(3 * presenceInterval / 2)
+		time.Sleep(3 * removalCheckInterval / 2)
 		require.True(t, isDeviceFile(context.CommandFD))
 		require.True(t, isDeviceFile(context.AsyncFD))
 	})

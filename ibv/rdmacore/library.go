@@ -121,9 +121,9 @@ func openLibrary(name string, functions map[string]*function) (uintptr, error) {
 	if err != nil {
 		// The loader's words add nothing for a library that is simply absent.
 		if text := err.Error(); strings.HasPrefix(text, name+":") && strings.HasSuffix(text, "No such file or directory") {
-			return 0, unlessOutOfDescriptors(lacking("cannot load %s", name))
+			return 0, unlessOutOfDescriptors(hostLacks("cannot load %s", name))
 		}
-		return 0, unlessOutOfDescriptors(lacking("cannot load %s: %w", name, err))
+		return 0, unlessOutOfDescriptors(hostLacks("cannot load %s: %w", name, err))
 	}
 	for symbol, f := range functions {
 		f.name = symbol

@@ -22,8 +22,9 @@ const (
 	kernelBacklog = 1024
 
 	maxRebindInterval = 32 * time.Second
-	// lookEvery is how many times rebindInterval passes between looks for a device.
-	lookEvery = 4
+	// intervalsPerDeviceCheck is how many times rebindInterval passes between checks for
+	// a new device.
+	intervalsPerDeviceCheck = 4
 	// bindsPerInterval is about how many vain binds one rebindInterval may hold.
 	bindsPerInterval = 128
 )
@@ -38,14 +39,14 @@ var rebindInterval = 250 * time.Millisecond
 type listener struct {
 	addr netip.AddrPort
 	opts ibv.ListenOptions
-	// bindings belong to follow.
+	// bindings belong to followHost.
 	bindings bindings
 	// watch is nil for a single address where a sandbox forbids netlink.
-	watch           *addressWatch
-	nudges, changes chan struct{}
-	closing         chan struct{}
-	close           sync.Once
-	running         sync.WaitGroup
+	watch                 *addressWatch
+	serveWakeups, changes chan struct{}
+	closing               chan struct{}
+	close                 sync.Once
+	running               sync.WaitGroup
 
 	mu       sync.Mutex
 	changed  sync.Cond
@@ -61,14 +62,14 @@ func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listen
 	if err := check.Listen(addr, opts); err != nil {
 		return nil, err
 	}
-	if err := ready(thisHost.checkCM); err != nil {
+	if err := prepareLibraries(thisHost.checkCM); err != nil {
 		return nil, err
 	}
 	if ip := addr.Addr().WithZone(""); ip.IsUnspecified() {
 		addr = withIP(addr, ip)
 	}
 	opts.Backlog = cmp.Or(opts.Backlog, check.DefaultBacklog)
-	l := &listener{opts: opts, nudges: make(chan struct{}, 1), changes: make(chan struct{}, 1), closing: make(chan struct{})}
+	l := &listener{opts: opts, serveWakeups: make(chan struct{}, 1), changes: make(chan struct{}, 1), closing: make(chan struct{})}
 	l.changed.L = &l.mu
 	onChange := func() { signal(l.changes) }
 	l.bindings = bindings{addr: unmapped(addr), opts: opts, onRequest: l.onRequest, onLoss: onChange}
@@ -76,7 +77,7 @@ func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listen
 	// Watching begins first, so that no change falls between.
 	devices := thisHost.devices()
 	var err error
-	if l.watch, err = watchAddresses(onChange); err != nil && l.bindings.wide() {
+	if l.watch, err = watchAddresses(onChange); err != nil && l.bindings.onEveryAddress() {
 		return nil, fmt.Errorf("cannot follow the host's addresses: %w", err)
 	}
 	if err := l.bindings.open(); err != nil {
@@ -87,20 +88,20 @@ func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listen
 	l.addr = l.bindings.addr
 	census.Opened(census.Listener)
 	l.running.Go(l.serve)
-	l.running.Go(func() { l.follow(devices) })
+	l.running.Go(func() { l.followHost(devices) })
 	return l, nil
 }
 
-// follow keeps the bindings in step with the host's addresses and devices, and
+// followHost keeps the bindings in step with the host's addresses and devices, and
 // closes them in the end. No event tells of a new device, so it looks.
-func (l *listener) follow(devices []presence) {
+func (l *listener) followHost(devices []sysfsEntry) {
 	defer l.bindings.close()
 	if l.watch.join() != nil {
 		<-l.closing // From another namespace it would bind the wrong addresses.
 		return
 	}
-	look := time.NewTicker(lookEvery * rebindInterval)
-	defer look.Stop()
+	deviceCheck := time.NewTicker(intervalsPerDeviceCheck * rebindInterval)
+	defer deviceCheck.Stop()
 	pause := rebindInterval
 	retry := time.NewTimer(pause)
 	defer retry.Stop()
@@ -110,7 +111,7 @@ func (l *listener) follow(devices []presence) {
 		select {
 		case <-l.closing:
 			return
-		case <-look.C:
+		case <-deviceCheck.C:
 			if now := thisHost.devices(); !slices.Equal(now, devices) {
 				devices = now
 				signal(l.changes)
@@ -124,7 +125,7 @@ func (l *listener) follow(devices []presence) {
 			unserved := len(l.bindings.refresh())
 			soon, least = false, leastPause(unserved)
 			// A bond's addresses move some time after its notice, so one look is too few.
-			if pause = max(pause, least); unserved > 0 || pause < lookEvery*rebindInterval {
+			if pause = max(pause, least); unserved > 0 || pause < intervalsPerDeviceCheck*rebindInterval {
 				retry.Reset(pause)
 				pause = min(2*pause, maxRebindInterval)
 			}
@@ -145,7 +146,7 @@ func signal(c chan<- struct{}) {
 	}
 }
 
-func (l *listener) nudge() { signal(l.nudges) }
+func (l *listener) wakeServe() { signal(l.serveWakeups) }
 
 func (l *listener) onRequest(event cmEvent) {
 	l.mu.Lock()
@@ -158,7 +159,7 @@ func (l *listener) onRequest(event cmEvent) {
 	if refuse {
 		refuseLater(event.request)
 	} else {
-		l.nudge()
+		l.wakeServe()
 	}
 }
 
@@ -169,7 +170,7 @@ func (l *listener) serve() {
 		select {
 		case <-l.closing:
 			return
-		case <-l.nudges:
+		case <-l.serveWakeups:
 			l.admitArrivals()
 			l.dropAdmitted(func(e *endpoint) bool { return e.device.err() != nil })
 		}
@@ -205,7 +206,7 @@ func (l *listener) admitArrivals() {
 func (l *listener) admit(event cmEvent) *endpoint {
 	id := event.request
 	local, remote := fromSockaddr(&id.raw.Local), fromSockaddr(&id.raw.Remote)
-	if id.raw.Verbs == nil || !local.IsValid() || !remote.IsValid() || !id.follows(l.opts.Path) {
+	if id.raw.Verbs == nil || !local.IsValid() || !remote.IsValid() || !id.matchesPath(l.opts.Path) {
 		return nil
 	}
 	if ip := l.addr.Addr(); ip.IsLoopback() {
@@ -219,10 +220,10 @@ func (l *listener) admit(event cmEvent) *endpoint {
 		zone := cmp.Or(ip.Zone(), link.Zone())
 		local, remote = zoned(local, zone), zoned(remote, zone)
 	}
-	if id.tune(l.opts.Path) != nil {
+	if id.setPathOptions(l.opts.Path) != nil {
 		return nil
 	}
-	e, err := newEndpoint(id, stageRequested, l.opts.Path, l.nudge)
+	e, err := newEndpoint(id, stageRequested, l.opts.Path, l.wakeServe)
 	if err != nil {
 		return nil
 	}

@@ -30,7 +30,7 @@ func (d *device) AllocPD() (ibv.PD, error) {
 
 func (pd *protectionDomain) Close() error { return pd.destroy(&lib.deallocPD, nil) }
 
-type region struct {
+type memoryRegion struct {
 	object
 	memory     []byte
 	lkey, rkey uint32
@@ -65,22 +65,22 @@ func (pd *protectionDomain) AllocMR(size int, access ibv.Access) (ibv.MR, error)
 		return nil, explainPinning(err)
 	}
 	raw := at[abi.MR](handle)
-	r := &region{memory: memory, lkey: raw.LKey, rkey: raw.RKey}
+	r := &memoryRegion{memory: memory, lkey: raw.LKey, rkey: raw.RKey}
 	r.adopt(pd.device, handle, census.MR, nil)
 	return r, nil
 }
 
-func (r *region) Bytes() []byte { return r.memory }
+func (r *memoryRegion) Bytes() []byte { return r.memory }
 
-func (r *region) LocalKey() uint32 { return r.lkey }
+func (r *memoryRegion) LocalKey() uint32 { return r.lkey }
 
-func (r *region) Remote() ibv.RemoteAddr {
+func (r *memoryRegion) Remote() ibv.RemoteAddr {
 	return ibv.RemoteAddr{Addr: uint64(addrOf(&r.memory[0])), Key: r.rkey}
 }
 
-func (r *region) Deregister() error { return r.destroy(&lib.deregMR, nil) }
+func (r *memoryRegion) Deregister() error { return r.destroy(&lib.deregMR, nil) }
 
-func (r *region) Close() error {
+func (r *memoryRegion) Close() error {
 	err := r.Deregister()
 	if err == nil {
 		r.unmap.Do(func() { err = os.NewSyscallError("munmap", unix.Munmap(r.memory)) })

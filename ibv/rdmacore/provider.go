@@ -29,8 +29,8 @@ func New() (*Provider, error) {
 	return &Provider{}, nil
 }
 
-// ready makes the libraries fit to call if the host passes checkHost.
-func ready(checkHost func() error) error {
+// prepareLibraries makes the libraries fit to call if the host passes checkHost.
+func prepareLibraries(checkHost func() error) error {
 	if err := load(); err != nil {
 		return err
 	}
@@ -56,33 +56,33 @@ func checkBubble() error {
 	return nil
 }
 
-// lacking names what the host lacks. The remedy depends on the host, and so is
+// hostLacks names what the host lacks. The remedy depends on the host, and so is
 // the doctor's to give.
-func lacking(format string, args ...any) error {
+func hostLacks(format string, args ...any) error {
 	return fmt.Errorf("%w (run rnet doctor)", unavailable(format, args...))
 }
 
 func errNoDriver() error {
-	return unlessOutOfDescriptors(lacking("libibverbs has no driver for this host's RDMA devices"))
+	return unlessOutOfDescriptors(hostLacks("libibverbs has no driver for this host's RDMA devices"))
 }
 
 // explainOpen marks the failures to open a device node that are the host's.
 func explainOpen(err error) error {
 	if errors.Is(err, syscall.EACCES) || errors.Is(err, syscall.EPERM) || errors.Is(err, syscall.ENOENT) {
-		return lacking("no read and write access to %s: %w", thisHost.nodes, err)
+		return hostLacks("no read and write access to %s: %w", thisHost.nodes, err)
 	}
 	return err
 }
 
 // listDevices lends the devices present to use.
 func listDevices(use func([]*abi.Device)) error {
-	if err := ready(thisHost.checkVerbs); err != nil {
+	if err := prepareLibraries(thisHost.checkVerbs); err != nil {
 		return err
 	}
 	var count int32
 	list, err := lib.getDeviceList.create(uintptr(unsafe.Pointer(&count)))
 	if err != nil {
-		return unlessOutOfDescriptors(lacking("cannot list RDMA devices: %w", err))
+		return unlessOutOfDescriptors(hostLacks("cannot list RDMA devices: %w", err))
 	}
 	defer lib.freeDeviceList.call(list)
 	if count == 0 {

@@ -62,7 +62,7 @@ func (pd *protectionDomain) initAttr(cfg ibv.QPConfig) (abi.QPInitAttr, error) {
 	if cfg.SRQ == nil {
 		attr.MaxRecvWR, attr.MaxRecvSGE = uint32(max(1, cfg.RecvDepth)), 1
 		recvErr = check.Range("receive depth", cfg.RecvDepth, 0, d.attr.MaxRecvDepth)
-	} else if srq, ok := cfg.SRQ.(*sharedQueue); ok && srq.device == d {
+	} else if srq, ok := cfg.SRQ.(*sharedReceiveQueue); ok && srq.device == d {
 		attr.SRQ = srq.handle
 	} else {
 		recvErr = invalid("the SRQ is another device's")

@@ -71,7 +71,7 @@ func (*Provider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialO
 	if src.Addr().Is4() != dst.Addr().Is4() {
 		return nil, invalid("source %v and destination %v are of different families", src, dst)
 	}
-	if err := ready(thisHost.checkCM); err != nil {
+	if err := prepareLibraries(thisHost.checkCM); err != nil {
 		return nil, err
 	}
 	resolve := resolveRemote
@@ -202,7 +202,7 @@ func (r *resolver) resolve(ctx context.Context, src, dst netip.AddrPort, path ib
 	if err != nil {
 		return err
 	}
-	if err := r.id.tune(path); err != nil {
+	if err := r.id.setPathOptions(path); err != nil {
 		return err
 	}
 	if !src.Addr().IsUnspecified() || src.Port() != 0 {
@@ -230,7 +230,7 @@ func (r *resolver) resolve(ctx context.Context, src, dst netip.AddrPort, path ib
 }
 
 func (r *resolver) checkPath(path ibv.Path) error {
-	if r.id.follows(path) {
+	if r.id.matchesPath(path) {
 		return r.id.checkTCPPorts(path)
 	}
 	return &routeError{syscall.ENETUNREACH, fmt.Sprintf("the route leaves by %s port %d, which the path rules out",
@@ -239,7 +239,7 @@ func (r *resolver) checkPath(path ibv.Path) error {
 
 // step makes a call, which may wait for ibacm, and awaits its event.
 func (r *resolver) step(ctx context.Context, name string, want int32, call func(id uintptr) error) error {
-	failed := r.id.start(call)
+	failed := r.id.useInBackground(call)
 	select {
 	case event := <-r.events:
 		switch {

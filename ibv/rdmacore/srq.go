@@ -13,7 +13,7 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
-type sharedQueue struct {
+type sharedReceiveQueue struct {
 	object
 	queue workQueue
 	depth int
@@ -32,7 +32,7 @@ func (pd *protectionDomain) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	if err != nil {
 		return nil, explainPinning(err)
 	}
-	q := &sharedQueue{
+	q := &sharedReceiveQueue{
 		queue: workQueue{name: "ibv_post_srq_recv", entry: d.context.PostSRQRecv, handle: handle, home: newScratchHome()},
 		depth: cfg.Depth,
 	}
@@ -47,12 +47,12 @@ func (pd *protectionDomain) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	return q, nil
 }
 
-func (q *sharedQueue) PostRecv(requests []ibv.RecvRequest) (int, error) {
+func (q *sharedReceiveQueue) PostRecv(requests []ibv.RecvRequest) (int, error) {
 	return q.queue.postRecv(requests)
 }
 
 // ArmLimit passes on EOPNOTSUPP and ENOSYS, which match errors.ErrUnsupported.
-func (q *sharedQueue) ArmLimit(limit int) error {
+func (q *sharedReceiveQueue) ArmLimit(limit int) error {
 	if err := check.Range("SRQ limit", limit, 0, q.depth); err != nil {
 		return err
 	}
@@ -60,4 +60,4 @@ func (q *sharedQueue) ArmLimit(limit int) error {
 	return lib.modifySRQ.run(q.handle, uintptr(unsafe.Pointer(&attr)), abi.IBV_SRQ_LIMIT)
 }
 
-func (q *sharedQueue) Close() error { return q.destroy(&lib.destroySRQ, nil) }
+func (q *sharedReceiveQueue) Close() error { return q.destroy(&lib.destroySRQ, nil) }

@@ -24,7 +24,7 @@ type traits struct {
 	// and then ignores the flag, and may report no vendor, so only a known driver
 	// is believed.
 	inline  bool
-	lastWQE lastWQEHabit
+	lastWQE lastWQESupport
 	// qpOverhead is for the spare send entries: 258 of 32 bytes on irdma and 128
 	// of 128 on bnxt_re, both rounded up with the rest to a power of two.
 	qpOverhead int

@@ -72,7 +72,7 @@ func fakeQP(t *testing.T, v fakeVerbs) *queuePair {
 	d.Retain()
 	require.NoError(t, d.queryAttr())
 	q, err := (&protectionDomain{object{device: d}}).createQP(ibv.QPConfig{
-		CQ: &completionQueue{object: object{device: d}}, SRQ: &sharedQueue{object: object{device: d}}, SendDepth: 1, Inline: 200,
+		CQ: &completionQueue{object: object{device: d}}, SRQ: &sharedReceiveQueue{object: object{device: d}}, SendDepth: 1, Inline: 200,
 	}, nil)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, q.Close()) })

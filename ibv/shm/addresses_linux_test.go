@@ -275,11 +275,11 @@ func TestPortRestsForAWhileOnly(t *testing.T) {
 	const wish = 3000
 	require.EqualValues(t, wish, use(wish))
 	rested := 0
-	for rested < 3*portRest && use(wish) != wish {
+	for rested < 3*timeWaitReleases && use(wish) != wish {
 		rested++
 	}
-	require.GreaterOrEqual(t, rested, portRest)
-	require.Less(t, rested, 2*portRest)
+	require.GreaterOrEqual(t, rested, timeWaitReleases)
+	require.Less(t, rested, 2*timeWaitReleases)
 }
 
 // A dialer that does not read the accept's port must agree with the listener.

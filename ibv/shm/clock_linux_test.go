@@ -17,11 +17,11 @@ import (
 // halfMet returns a listener's end of a rendezvous, and the dialer's socket.
 func halfMet(t *testing.T, tick time.Duration) (*link, *socket) {
 	p := newProvider()
-	p.handshakeTick = tick
+	p.rendezvousTick = tick
 	dialing, accepted := socketPair()
 	l := newLink(p, accepted, place{})
 	l.listener = new(listener)
-	t.Cleanup(l.unpin)
+	t.Cleanup(l.releaseResources)
 	t.Cleanup(dialing.close)
 	return l, dialing
 }
@@ -46,14 +46,14 @@ func TestSilentDialerIsDropped(t *testing.T) {
 // The dialers arrive all at once, as when a stopped listener resumes.
 func TestCrowdOfDialersDropsNoneThatAnswers(t *testing.T) {
 	p := newProvider()
-	p.handshakeTick = hangGuard
+	p.rendezvousTick = hangGuard
 	ln := listenWith(t, p)
 	var crowd []*link
-	for range maxHandshakes + 20 {
+	for range maxInRendezvous + 20 {
 		s, _, err := connect(ln.Addr())
 		require.NoError(t, err)
 		l := newLink(newProvider(), s, place{})
-		defer l.unpin()
+		defer l.releaseResources()
 		crowd = append(crowd, l)
 	}
 	eventually(t, ln.(*listener).crowded.Load)
@@ -69,7 +69,7 @@ func TestProviderWorksInABubble(t *testing.T) {
 	leakcheck.Check(t)
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t)
-		r.provider.withdrawNap = time.Microsecond
+		r.provider.withdrawPause = time.Microsecond
 		r.carries()
 
 		// Nobody answers this request, so each end's spin has to end by itself.
@@ -110,7 +110,7 @@ func TestDialOutlivesAListenerThatHangsUp(t *testing.T) {
 	eventually(t, func() bool {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		return p.setups[place{currentNamespace(), listenerName(privateAddr(), false)}].waiters == 2
+		return p.inRendezvous[place{currentNamespace(), listenerName(privateAddr(), false)}].waiters == 2
 	})
 	caught.close()
 	require.NoError(t, <-results)
@@ -124,7 +124,7 @@ func TestListenerThatAlwaysHangsUpRefusesTheDial(t *testing.T) {
 		_, err := newProvider().Resolve(bounded(t), privateAddr(), ibv.DialOptions{})
 		result <- err
 	}()
-	for range maxSetups {
+	for range maxRendezvousAttempts {
 		must(rude.socket.accept()).close()
 	}
 	require.ErrorIs(t, <-result, syscall.ECONNREFUSED)
@@ -134,7 +134,7 @@ func TestListenerThatAlwaysHangsUpRefusesTheDial(t *testing.T) {
 func TestDialersThatDieAtEveryStepHarmNobody(t *testing.T) {
 	for _, p := range []*Provider{newProvider(), strictProvider()} {
 		ln := listenWith(t, p).(*listener)
-		for i := range 2 * maxHandshakes {
+		for i := range 2 * maxInRendezvous {
 			s, _, err := connect(ln.Addr())
 			require.NoError(t, err)
 			l := newLink(newProvider(), s, place{})
@@ -144,13 +144,13 @@ func TestDialersThatDieAtEveryStepHarmNobody(t *testing.T) {
 			if i%3 > 1 {
 				closeAll(must(l.offer()))
 			}
-			l.unpin()
+			l.releaseResources()
 		}
 		newRigOn(t, ln).carries()
 		eventually(t, func() bool {
 			ln.mu.Lock()
 			defer ln.mu.Unlock()
-			return len(ln.links) == 1 && len(ln.handshakes)+len(ln.seats) == 0
+			return len(ln.links) == 1 && len(ln.inRendezvous)+len(ln.rendezvousSlots) == 0
 		})
 	}
 }

@@ -135,10 +135,10 @@ func TestDialerCaughtByCloseIsPlainlyRefused(t *testing.T) {
 	ln, _ := listen(t, anyLoopback, ibv.ListenOptions{}).(*listener)
 	require.NoError(t, ln.Close())
 	dialing, accepted := socketPair()
-	ln.greet(accepted)
+	ln.admitDialer(accepted)
 
-	s := &setup{socket: dialing, done: make(chan struct{}), waiters: 1}
-	newProvider().runSetup(s)
+	s := &pendingRendezvous{socket: dialing, done: make(chan struct{}), waiters: 1}
+	newProvider().runRendezvous(s)
 	require.ErrorIs(t, s.err, errRefused)
 }
 
@@ -203,7 +203,7 @@ func TestBacklogRefusesAndCancelReachesTheAcceptor(t *testing.T) {
 func TestStalledDialersKeepNobodyOut(t *testing.T) {
 	r := newRig(t)
 	var stalled []*socket
-	for range maxHandshakes + 1 {
+	for range maxInRendezvous + 1 {
 		s, _, err := connect(r.listener.Addr())
 		require.NoError(t, err)
 		defer s.close()
@@ -211,7 +211,7 @@ func TestStalledDialersKeepNobodyOut(t *testing.T) {
 	}
 	r.carries()
 	eventually(t, func() bool { return slices.ContainsFunc(stalled, (*socket).hungUp) })
-	require.False(t, stalled[maxHandshakes].hungUp(), "only a crowd cuts the wait short")
+	require.False(t, stalled[maxInRendezvous].hungUp(), "only a crowd cuts the wait short")
 }
 
 func TestStalledListenerHoldsOnlyItsOwnDials(t *testing.T) {

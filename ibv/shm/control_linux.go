@@ -164,7 +164,7 @@ func (l *link) takeRequest(m *controlMessage) (why verdict, taken bool) {
 		}
 	}
 	e.setAddresses(r, port)
-	e.takeTerms(m)
+	e.recordPeerTerms(m)
 	if why, taken = ln.enqueue(e); !taken {
 		table.release(&e.lease)
 		return why, false

@@ -58,7 +58,7 @@ func (l *link) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 		return nil, exhausted("the device has its one CQ")
 	}
 	l.hasCQ = true
-	l.pin()
+	l.retainResources()
 	census.Opened(census.CQ)
 	return &cq{link: l, entries: cfg.Entries, onEvent: cfg.OnEvent}, nil
 }
@@ -69,7 +69,7 @@ func (c *cq) Poll(into []ibv.Completion) (int, error) {
 		return 0, errOverrun
 	}
 	l := c.link
-	if l.backlogDue() {
+	if l.canResumeSends() {
 		l.resumeSends()
 	}
 	n, queued := 0, int(c.queued.Load())
@@ -166,6 +166,6 @@ func (c *cq) Close() error {
 	l.hasCQ = false
 	l.mu.Unlock()
 	census.Closed(census.CQ)
-	l.unpin()
+	l.releaseResources()
 	return nil
 }

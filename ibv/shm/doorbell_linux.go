@@ -66,7 +66,9 @@ func (b *bell) disarm() { b.state.armed.Store(0) }
 // wait parks until the bell has rung, or wake was called, since the last wait.
 func (b *bell) wait() error { return b.file.Wait(b.rang) }
 func (b *bell) wake()       { b.file.Wake() }
-func (b *bell) close()      { _ = b.file.Close() }
+
+// close is harmless for a bell that was never opened.
+func (b *bell) close() { _ = b.file.Close() }
 
 // claim disarms the bell, and says whether it falls to the caller to ring it.
 func (s *bellState) claim() bool { return s.armed.Load() != 0 && s.armed.Swap(0) != 0 }

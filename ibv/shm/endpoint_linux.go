@@ -53,8 +53,8 @@ type endpoint struct {
 	decided atomic.Bool
 	failure error
 	private []byte
-	// patience is how long the peer lets a send wait for a receive.
-	patience time.Duration
+	// rnrTimeout is how long the peer lets a send wait for a receive.
+	rnrTimeout time.Duration
 	// parked is closed for a Connect that has stopped spinning.
 	parked  chan struct{}
 	qp      *qp
@@ -142,12 +142,12 @@ func (e *endpoint) message(kind controlKind, params ibv.ConnParams) (controlMess
 	return m, check.ConnParams(params)
 }
 
-func (e *endpoint) takeTerms(m *controlMessage) {
+func (e *endpoint) recordPeerTerms(m *controlMessage) {
 	e.private = slices.Clone(m.private[:m.privateLen])
-	e.patience = math.MaxInt64
+	e.rnrTimeout = math.MaxInt64
 	if m.rnrRetry != ibv.EndlessRNRRetry {
 		delay := min(cmp.Or(time.Duration(m.rnrMicros)*time.Microsecond, maxRNRDelay), maxRNRDelay)
-		e.patience = time.Duration(m.rnrRetry) * delay
+		e.rnrTimeout = time.Duration(m.rnrRetry) * delay
 	}
 }
 
@@ -230,7 +230,7 @@ func (e *endpoint) parkForAnswer(ctx context.Context) {
 }
 
 func (e *endpoint) answered(m *controlMessage) {
-	e.takeTerms(m)
+	e.recordPeerTerms(m)
 	if m.kind == controlReject {
 		e.decide(over, cmp.Or[error](m.verdict.err(), &ibv.RejectError{PrivateData: e.private}))
 		return
@@ -238,7 +238,7 @@ func (e *endpoint) answered(m *controlMessage) {
 	if port := uint32(m.sourcePort); port != 0 && !e.portBound && e.sourcePort.Swap(port) != port {
 		e.link.provider.dialed.move(&e.lease, m.sourcePort)
 	}
-	e.qp.startSending(e.patience)
+	e.qp.startSending(e.rnrTimeout)
 	e.decide(connected, nil)
 }
 
@@ -272,7 +272,7 @@ func (e *endpoint) peerLeft(cause error) {
 	case connected:
 		e.state = over
 		e.qp.holdSends()
-		e.link.notices.add(notice{e.onEvent, ibv.Event{Type: ibv.EventDisconnected, Cause: cause}, e.qp})
+		e.link.events.add(pendingEvent{e.onEvent, ibv.Event{Type: ibv.EventDisconnected, Cause: cause}, e.qp})
 	case resolved, over:
 	}
 }
@@ -293,7 +293,7 @@ func (e *endpoint) Accept(params ibv.ConnParams) error {
 	}
 	e.state, e.onEvent = connected, params.OnEvent
 	e.qp.startReceiving()
-	e.qp.startSending(e.patience)
+	e.qp.startSending(e.rnrTimeout)
 	l.sendControl(&m)
 	l.notify(e.onEvent, ibv.Event{Type: ibv.EventEstablished})
 	return nil

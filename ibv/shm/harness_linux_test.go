@@ -24,7 +24,7 @@ var anyLoopback = netip.MustParseAddrPort("127.0.0.1:0")
 
 func TestMain(m *testing.M) {
 	if os.Getenv(hiddenPeersVariable) != "" {
-		hidesPeers = func(int) bool { return true }
+		peerCredUnreliable = func(int) bool { return true }
 	}
 	if addr := os.Getenv(childVariable); addr != "" {
 		runEchoServer(netip.MustParseAddrPort(addr))

@@ -107,7 +107,7 @@ func socketPair() (a, b *socket) {
 func meet(t testing.TB, message []byte, fds ...int) error {
 	honest, fake := socketPair()
 	l := newLink(newProvider(), honest, place{})
-	defer l.unpin()
+	defer l.releaseResources()
 	defer fake.close()
 	require.NoError(t, fake.send(message, fds...))
 	return l.meetListener()
@@ -182,7 +182,7 @@ func TestPassedSocketThatLingersHoldsNobody(t *testing.T) {
 			go func() {
 				l := newLink(newProvider(), honest, place{})
 				c.act(l)
-				l.unpin()
+				l.releaseResources()
 				close(done)
 			}()
 			receiveFrom(t, done)
@@ -278,7 +278,7 @@ func FuzzSharedMemory(f *testing.F) {
 func TestPeerStuckInACopyCannotHoldClose(t *testing.T) {
 	r := newRig(t)
 	a, _ := r.connect(endless)
-	r.provider.withdrawNap = time.Microsecond
+	r.provider.withdrawPause = time.Microsecond
 	r.server.peer.copying.Store(1)
 	require.NoError(t, a.qp.Close())
 	require.NoError(t, r.dialer.srq.Close())

@@ -104,7 +104,7 @@ func TestEveryLimitOfAListenerReachesTheDialer(t *testing.T) {
 		accepted.close()
 		l := newLink(newProvider(), dialing, place{})
 		requireLimit(t, l.meetListener(), what.Name+" at the shm listener", what.Remedy)
-		l.unpin()
+		l.releaseResources()
 	}
 }
 

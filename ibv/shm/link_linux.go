@@ -34,9 +34,9 @@ type link struct {
 
 	memory memory
 
-	// refs counts references to the device. pins counts what needs the mappings
-	// and descriptors: all of refs together, the goroutine, each PD, CQ and MR.
-	refs, pins atomic.Int64
+	// refs counts references to the device. resourceRefs counts what needs the
+	// mappings and descriptors: all of refs together, the goroutine, each PD, CQ and MR.
+	refs, resourceRefs atomic.Int64
 
 	connectSpin, serveSpin spinner
 
@@ -50,7 +50,7 @@ type link struct {
 	// finished says that the end has been announced.
 	finished bool
 
-	notices notices
+	events eventQueue
 }
 
 // An ending is why a link ended: no cause if either end let go or died.
@@ -62,7 +62,7 @@ func newLink(p *Provider, s *socket, at place) *link {
 	l.subscribers = map[*func(ibv.Event)]struct{}{}
 	l.rx.qps = map[uint32]*qp{}
 	l.memory.regions, l.memory.free = map[uint32]*mr{}, []span{{0, arenaSize}}
-	l.pin()
+	l.retainResources()
 	return l
 }
 
@@ -70,15 +70,15 @@ func newLink(p *Provider, s *socket, at place) *link {
 func (l *link) start() {
 	census.Opened(census.Device)
 	l.refs.Store(1)
-	l.pin()
+	l.retainResources()
 	go l.serve()
 	go l.watch()
 }
 
-func (l *link) pin() { l.pins.Add(1) }
+func (l *link) retainResources() { l.resourceRefs.Add(1) }
 
-func (l *link) unpin() {
-	if l.pins.Add(-1) != 0 {
+func (l *link) releaseResources() {
+	if l.resourceRefs.Add(-1) != 0 {
 		return
 	}
 	l.socket.close()
@@ -108,7 +108,7 @@ func (l *link) Release() {
 	if l.refs.Add(-1) == 0 {
 		l.end(nil)
 		census.Closed(census.Device)
-		l.unpin()
+		l.releaseResources()
 	}
 }
 
@@ -130,10 +130,10 @@ func (l *link) takesRequests() bool {
 // serve is the link's goroutine. It reads control messages, moves what waited
 // for room at the peer, and runs every event handler.
 func (l *link) serve() {
-	defer l.unpin()
+	defer l.releaseResources()
 	for !l.ended() {
 		busy := l.advance()
-		l.notices.deliver()
+		l.events.deliver()
 		// Requests come in runs. A dialer's answers are awaited by Connect itself.
 		if busy && l.listener != nil && l.serveSpin.begin() && l.serveSpin.run(l.needsService) {
 			continue
@@ -149,15 +149,15 @@ func (l *link) serve() {
 	l.finish()
 }
 
-func (l *link) needsService() bool { return l.due() || l.notices.pending.Load() || l.ended() }
+func (l *link) needsService() bool { return l.due() || l.events.pending.Load() || l.ended() }
 
 // due says whether the peer has done something that advance must act on.
-func (l *link) due() bool { return l.controlDue() || l.backlogDue() }
+func (l *link) due() bool { return l.controlDue() || l.canResumeSends() }
 
 // advance acts on what the peer has done, and says whether that included a
 // control message.
 func (l *link) advance() bool {
-	if l.backlogDue() {
+	if l.canResumeSends() {
 		l.resumeSends()
 	}
 	if !l.controlDue() {
@@ -190,13 +190,13 @@ func (l *link) finish() {
 		e.peerLeft(cause)
 	}
 	for handler := range l.subscribers {
-		l.notices.add(notice{handler: *handler, event: l.removal()})
+		l.events.add(pendingEvent{handler: *handler, event: l.removal()})
 	}
 	l.mu.Unlock()
 
 	// The peer may have died between disarming the bell and ringing it.
 	l.cqBell.wake()
-	l.notices.close()
+	l.events.close()
 }
 
 func (l *link) removal() ibv.Event {
@@ -206,7 +206,7 @@ func (l *link) removal() ibv.Event {
 // notify has the link's goroutine deliver an event.
 func (l *link) notify(handler func(ibv.Event), event ibv.Event) {
 	if handler != nil {
-		l.notices.add(notice{handler: handler, event: event})
+		l.events.add(pendingEvent{handler: handler, event: event})
 		l.controlBell.wake()
 	}
 }

@@ -20,7 +20,7 @@ import (
 
 const (
 	maxBacklog       = 1 << 16
-	maxHandshakes    = 256
+	maxInRendezvous  = 256
 	acceptRetryDelay = 10 * time.Millisecond
 )
 
@@ -37,14 +37,14 @@ type listener struct {
 	closing   sync.Once
 	workers   sync.WaitGroup
 
-	// seats has an entry for each unfinished rendezvous. While a dialer waits for
+	// rendezvousSlots has an entry for each unfinished rendezvous. While a dialer waits for
 	// one, crowded cuts short those that have stalled.
-	seats   chan struct{}
-	crowded atomic.Bool
+	rendezvousSlots chan struct{}
+	crowded         atomic.Bool
 
-	mu         sync.Mutex
-	closed     bool
-	handshakes map[*socket]struct{}
+	mu           sync.Mutex
+	closed       bool
+	inRendezvous map[*socket]struct{}
 	// The listener holds a reference to each link, or a dial could pick one just
 	// as this end let go of it.
 	links map[*link]struct{}
@@ -57,11 +57,11 @@ func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.List
 		return nil, err
 	}
 	ln := &listener{
-		provider:   p,
-		requests:   make(chan *endpoint, min(cmp.Or(opts.Backlog, check.DefaultBacklog), maxBacklog)),
-		seats:      make(chan struct{}, maxHandshakes),
-		handshakes: map[*socket]struct{}{},
-		links:      map[*link]struct{}{},
+		provider:        p,
+		requests:        make(chan *endpoint, min(cmp.Or(opts.Backlog, check.DefaultBacklog), maxBacklog)),
+		rendezvousSlots: make(chan struct{}, maxInRendezvous),
+		inRendezvous:    map[*socket]struct{}{},
+		links:           map[*link]struct{}{},
 	}
 	ip := addr.Addr().Unmap()
 	if err := ln.locate(ip); err != nil {
@@ -130,53 +130,53 @@ func (ln *listener) serve(spare int) {
 			if spare < 0 {
 				spare, _ = openSocket(unix.SOCK_DGRAM)
 			}
-			ln.greet(s)
+			ln.admitDialer(s)
 		case outOfDescriptors(err) && spare >= 0:
 			closeAll(spare)
 			spare = -1
 		case errors.Is(err, os.ErrDeadlineExceeded): // from Close
 			return
 		default:
-			nap(acceptRetryDelay)
+			sleepThread(acceptRetryDelay)
 		}
 	}
 }
 
-func (ln *listener) greet(s *socket) {
+func (ln *listener) admitDialer(s *socket) {
 	l := newLink(ln.provider, s, ln.place)
 	l.listener = ln
 	err := ln.provider.admit(s)
 	if err == nil {
-		err = ln.beginHandshake(l)
+		err = ln.beginRendezvous(l)
 	}
 	if err != nil {
 		s.refuse(err)
-		l.unpin()
+		l.releaseResources()
 	}
 }
 
-// beginHandshake takes over l, unless it fails.
-func (ln *listener) beginHandshake(l *link) error {
-	ln.crowded.Store(len(ln.seats) == cap(ln.seats))
-	ln.seats <- struct{}{}
+// beginRendezvous takes over l, unless it fails.
+func (ln *listener) beginRendezvous(l *link) error {
+	ln.crowded.Store(len(ln.rendezvousSlots) == cap(ln.rendezvousSlots))
+	ln.rendezvousSlots <- struct{}{}
 	ln.crowded.Store(false)
 
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	switch {
 	case ln.closed:
-		<-ln.seats
+		<-ln.rendezvousSlots
 		return net.ErrClosed // end of file says that nobody listens
-	case len(ln.links)+len(ln.handshakes) >= maxLinks:
-		<-ln.seats
+	case len(ln.links)+len(ln.inRendezvous) >= maxLinks:
+		<-ln.rendezvousSlots
 		return links.Reached(unix.ENOMEM)
 	}
-	ln.handshakes[l.socket] = struct{}{}
-	ln.workers.Go(func() { ln.handshake(l) })
+	ln.inRendezvous[l.socket] = struct{}{}
+	ln.workers.Go(func() { ln.runRendezvous(l) })
 	return nil
 }
 
-func (ln *listener) handshake(l *link) {
+func (ln *listener) runRendezvous(l *link) {
 	err := l.meetDialer()
 	if err != nil {
 		// A dialer that was already welcomed finds this where it watches for death.
@@ -185,10 +185,10 @@ func (ln *listener) handshake(l *link) {
 
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	delete(ln.handshakes, l.socket)
-	<-ln.seats
+	delete(ln.inRendezvous, l.socket)
+	<-ln.rendezvousSlots
 	if err != nil || ln.closed {
-		l.unpin()
+		l.releaseResources()
 		return
 	}
 	ln.links[l] = struct{}{}
@@ -256,7 +256,7 @@ func (ln *listener) Close() error {
 		for l := range links {
 			l.own.listening.Store(0)
 		}
-		for s := range ln.handshakes {
+		for s := range ln.inRendezvous {
 			s.shutdown()
 		}
 		ln.mu.Unlock()

@@ -94,7 +94,7 @@ type pd struct {
 }
 
 func (l *link) AllocPD() (ibv.PD, error) {
-	l.pin()
+	l.retainResources()
 	census.Opened(census.PD)
 	return &pd{link: l}, nil
 }
@@ -105,7 +105,7 @@ func (p *pd) Close() error {
 	}
 	if !p.closed.Swap(true) {
 		census.Closed(census.PD)
-		p.link.unpin()
+		p.link.releaseResources()
 	}
 	return nil
 }
@@ -139,7 +139,7 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 			return nil, err
 		}
 		r.bytes = l.own.arena[r.pages.start:][:size:size]
-		l.pin()
+		l.retainResources()
 	case access&(ibv.AccessRemoteWrite|ibv.AccessRemoteAtomic) != 0:
 		return nil, invalid("remote writes need AccessLocalWrite")
 	default:
@@ -218,6 +218,6 @@ func (r *mr) Close() error {
 		return systemError("munmap", unix.Munmap(r.bytes))
 	}
 	r.pd.link.releasePages(r.pages)
-	r.pd.link.unpin()
+	r.pd.link.releaseResources()
 	return nil
 }

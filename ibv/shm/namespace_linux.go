@@ -33,14 +33,15 @@ func currentNamespace() namespace {
 	return unknownNamespace
 }
 
-// mark gives a dialer's socket an abstract name, which only its own namespace sees.
-func mark(fd int) error {
+// nameDialerSocket gives a dialer's socket an abstract name, which only its own
+// namespace sees.
+func nameDialerSocket(fd int) error {
 	return systemError("bind", unix.Bind(fd, &unix.SockaddrUnix{Name: "@rnet-shm/dialer/" + rand.Text()}))
 }
 
-// serves says whether a dialer's socket, filed under ns, is in the calling
+// contains says whether a dialer's socket, filed under ns, is in the calling
 // thread's namespace.
-func (ns namespace) serves(s *socket) (found bool) {
+func (ns namespace) contains(s *socket) (found bool) {
 	if ns != unknownNamespace {
 		return true
 	}

@@ -5,10 +5,10 @@ import (
 	"sync/atomic"
 )
 
-// portRest is how many more ports are released, at least, before a released one
+// timeWaitReleases is how many more ports are released, at least, before a released one
 // is chosen again. It stands in for TIME_WAIT: a program may hold a connection
 // after its endpoint is gone, and tell it from new ones by its addresses.
-const portRest = 8192
+const timeWaitReleases = 8192
 
 // A portTable knows the source ports of a provider's dialed connections, or of
 // its accepted ones. A dialer only proposes a port: the listener, which alone
@@ -18,8 +18,8 @@ type portTable struct {
 	routes map[route]*routePorts
 	// spare is the last route to fall empty, whose set of ports is large.
 	spare *routePorts
-	// resting holds the ports released in this run of portRest, and in the last.
-	resting  [2]portSet
+	// timeWait holds the ports released in this run of timeWaitReleases, and in the last.
+	timeWait [2]portSet
 	released int
 }
 
@@ -38,15 +38,16 @@ type lease struct {
 	disconnected atomic.Bool
 }
 
-// choose gives l the wished port if that is free and rested, and else another.
-// Past the ephemeral ports, where TCP gives up, it takes any unprivileged one.
+// choose gives l the wished port if that is free and out of time-wait, and else
+// another. Past the ephemeral ports, where TCP gives up, it takes any unprivileged
+// one.
 func (t *portTable) choose(l *lease, r route, wish uint16, ephemeral *ephemeralPorts) (port uint16, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	ports := t.on(r)
-	port, ok = wish, wish != 0 && !ports.taken.has(wish) && !t.resting[0].has(wish) && !t.resting[1].has(wish)
+	port, ok = wish, wish != 0 && !ports.taken.has(wish) && !t.timeWait[0].has(wish) && !t.timeWait[1].has(wish)
 	if !ok {
-		port, ok = ephemeral.pick(ephemeral.span, &ports.taken, &t.resting[0], &t.resting[1])
+		port, ok = ephemeral.pick(ephemeral.span, &ports.taken, &t.timeWait[0], &t.timeWait[1])
 	}
 	if !ok {
 		port, ok = ephemeral.pick(ephemeral.span, &ports.taken)
@@ -101,9 +102,9 @@ func (t *portTable) release(l *lease) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.revoke(l)
-	t.resting[0].add(l.port)
-	if t.released++; t.released == portRest {
-		t.resting, t.released = [2]portSet{1: t.resting[0]}, 0
+	t.timeWait[0].add(l.port)
+	if t.released++; t.released == timeWaitReleases {
+		t.timeWait, t.released = [2]portSet{1: t.timeWait[0]}, 0
 	}
 }
 

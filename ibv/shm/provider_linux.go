@@ -17,8 +17,8 @@ import (
 const (
 	// maxLinks bounds the links of a listener, and those that a provider dials.
 	maxLinks = 4096
-	// maxSetups bounds the rendezvous of one dial, to listeners that hang up.
-	maxSetups = 3
+	// maxRendezvousAttempts bounds the rendezvous of one dial, to listeners that hang up.
+	maxRendezvousAttempts = 3
 )
 
 var errRefused error = &ibv.RejectError{}
@@ -32,17 +32,17 @@ type Provider struct {
 	dialed, accepted portTable
 
 	// Tests replace these.
-	strictOvercommit           func() (bool, error)
-	commit                     func(pages []byte) error
-	handshakeTick, withdrawNap time.Duration
+	strictOvercommit              func() (bool, error)
+	commit                        func(pages []byte) error
+	rendezvousTick, withdrawPause time.Duration
 
-	mu     sync.Mutex
-	links  map[place]*link
-	setups map[place]*setup
+	mu           sync.Mutex
+	links        map[place]*link
+	inRendezvous map[place]*pendingRendezvous
 }
 
-// A setup is a rendezvous in progress, shared by the dials that need its link.
-type setup struct {
+// A pendingRendezvous is shared by the dials that need its link.
+type pendingRendezvous struct {
 	place  place
 	socket *socket
 	done   chan struct{}
@@ -61,8 +61,8 @@ func New(cfg Config) (*Provider, error) {
 		}
 	}
 	return &Provider{
-		users: slices.Clone(cfg.Users), links: map[place]*link{}, setups: map[place]*setup{},
-		strictOvercommit: strictOvercommit, commit: commit, handshakeTick: handshakeTick, withdrawNap: withdrawNap,
+		users: slices.Clone(cfg.Users), links: map[place]*link{}, inRendezvous: map[place]*pendingRendezvous{},
+		strictOvercommit: strictOvercommit, commit: commit, rendezvousTick: rendezvousTick, withdrawPause: withdrawPause,
 	}, nil
 }
 
@@ -108,32 +108,32 @@ func boundSource(r route, asked netip.AddrPort) netip.AddrPort {
 func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort) (*link, error) {
 	for attempt := 1; ; attempt++ {
 		p.mu.Lock()
-		if l := p.warmLink(ns, dst); l != nil {
+		if l := p.existingLink(ns, dst); l != nil {
 			p.mu.Unlock()
 			return l, nil
 		}
-		s, joined, err := p.joinSetup(ns, dst)
+		s, joined, err := p.joinRendezvous(ns, dst)
 		p.mu.Unlock()
 		if err != nil {
 			return nil, err
 		}
 		l, err := p.await(ctx, s)
-		// A set-up older than this dial may have been with an earlier listener. One
+		// A rendezvous older than this dial may have been with an earlier listener. One
 		// that hangs up may have a successor, or have tired of a dialer that was stopped.
 		older := joined && attempt == 1
 		switch {
 		case err == nil && older && !l.takesRequests():
 			l.Release()
-		case err == nil || ctx.Err() != nil || attempt == maxSetups || !older && !errors.Is(err, errRefused):
+		case err == nil || ctx.Err() != nil || attempt == maxRendezvousAttempts || !older && !errors.Is(err, errRefused):
 			return l, err
 		}
 	}
 }
 
-func (p *Provider) warmLink(ns namespace, dst netip.AddrPort) *link {
+func (p *Provider) existingLink(ns namespace, dst netip.AddrPort) *link {
 	for _, n := range candidates(dst) {
 		l := p.links[place{ns, n}]
-		if l == nil || !ns.serves(l.socket) {
+		if l == nil || !ns.contains(l.socket) {
 			continue
 		}
 		if l.tryRetain() {
@@ -147,27 +147,27 @@ func (p *Provider) warmLink(ns namespace, dst netip.AddrPort) *link {
 	return nil
 }
 
-func (p *Provider) joinSetup(ns namespace, dst netip.AddrPort) (s *setup, joined bool, err error) {
+func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort) (s *pendingRendezvous, joined bool, err error) {
 	for _, n := range candidates(dst) {
-		if s := p.setups[place{ns, n}]; s != nil && ns.serves(s.socket) {
+		if s := p.inRendezvous[place{ns, n}]; s != nil && ns.contains(s.socket) {
 			s.waiters++
 			return s, true, nil
 		}
 	}
-	if len(p.links)+len(p.setups) >= maxLinks {
+	if len(p.links)+len(p.inRendezvous) >= maxLinks {
 		return nil, false, links.Reached(unix.ENOMEM)
 	}
 	sock, n, err := connect(dst)
 	if err != nil {
 		return nil, false, err
 	}
-	s = &setup{place: place{ns, n}, socket: sock, done: make(chan struct{}), waiters: 1}
-	p.setups[s.place] = s
-	go p.runSetup(s)
+	s = &pendingRendezvous{place: place{ns, n}, socket: sock, done: make(chan struct{}), waiters: 1}
+	p.inRendezvous[s.place] = s
+	go p.runRendezvous(s)
 	return s, false, nil
 }
 
-func (p *Provider) runSetup(s *setup) {
+func (p *Provider) runRendezvous(s *pendingRendezvous) {
 	l := newLink(p, s.socket, s.place)
 	err := l.meetListener()
 	if errors.Is(err, io.EOF) {
@@ -177,17 +177,17 @@ func (p *Provider) runSetup(s *setup) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	defer close(s.done)
-	p.dropSetup(s)
+	p.dropRendezvous(s)
 	if err != nil || s.waiters == 0 {
 		s.err = err
-		l.unpin()
+		l.releaseResources()
 		return
 	}
 	s.link, p.links[s.place] = l, l
 	l.start()
 }
 
-func (p *Provider) await(ctx context.Context, s *setup) (*link, error) {
+func (p *Provider) await(ctx context.Context, s *pendingRendezvous) (*link, error) {
 	select {
 	case <-s.done:
 	case <-ctx.Done():
@@ -204,15 +204,15 @@ func (p *Provider) await(ctx context.Context, s *setup) (*link, error) {
 	case s.err != nil:
 		return nil, s.err
 	case s.waiters == 0:
-		p.dropSetup(s)
+		p.dropRendezvous(s)
 		s.socket.shutdown()
 	}
 	return nil, ctx.Err()
 }
 
-func (p *Provider) dropSetup(s *setup) {
-	if p.setups[s.place] == s {
-		delete(p.setups, s.place)
+func (p *Provider) dropRendezvous(s *pendingRendezvous) {
+	if p.inRendezvous[s.place] == s {
+		delete(p.inRendezvous, s.place)
 	}
 }
 

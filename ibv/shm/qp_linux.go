@@ -40,10 +40,10 @@ type qp struct {
 	retired atomic.Uint32
 
 	// Guarded by link.tx.mu.
-	state    qpState
-	sequence uint32
-	patience time.Duration
-	backlog  backlog
+	state      qpState
+	sequence   uint32
+	rnrTimeout time.Duration
+	waiting    waitingSends
 
 	// cutoff is the first receive that the QP may not take. Guarded by link.rx.mu.
 	cutoff uint64
@@ -108,11 +108,11 @@ func (q *qp) startReceiving() {
 	}
 }
 
-func (q *qp) startSending(patience time.Duration) {
+func (q *qp) startSending(rnrTimeout time.Duration) {
 	q.link.tx.mu.Lock()
 	defer q.link.tx.mu.Unlock()
 	if q.state == qpUnconnected {
-		q.state, q.patience = qpReady, patience
+		q.state, q.rnrTimeout = qpReady, rnrTimeout
 	}
 }
 
@@ -132,7 +132,7 @@ func (q *qp) orphan() {
 		return
 	}
 	q.state = qpOrphaned
-	if q.backlog.first != nil {
+	if q.waiting.first != nil {
 		q.fail(ibv.StatusRetryExceeded)
 	}
 }
@@ -157,9 +157,9 @@ func (q *qp) fail(status ibv.Status) {
 	q.cutoff = min(q.cutoff, l.published())
 	l.rx.mu.Unlock()
 	q.leaveRotation()
-	for ; q.backlog.first != nil; status = ibv.StatusFlushed {
-		q.completeFailed(q.backlog.first.ticket, status)
-		q.backlog.pop()
+	for ; q.waiting.first != nil; status = ibv.StatusFlushed {
+		q.completeFailed(q.waiting.first.postedSend, status)
+		q.waiting.pop()
 	}
 }
 
@@ -172,8 +172,8 @@ func (q *qp) Close() error {
 	}
 	q.state = qpClosed
 	q.leaveRotation()
-	for q.backlog.first != nil {
-		q.backlog.pop()
+	for q.waiting.first != nil {
+		q.waiting.pop()
 	}
 	l.rx.mu.Lock()
 	q.cutoff, l.rx.recentQP = 0, nil

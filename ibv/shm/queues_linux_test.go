@@ -264,7 +264,7 @@ func TestDeregisteredMemoryOutlivesTheLink(t *testing.T) {
 	require.NoError(t, mr.Deregister())
 	require.NoError(t, pd.Close())
 	require.NoError(t, e.Close())
-	eventually(t, func() bool { return l.pins.Load() == 1 })
+	eventually(t, func() bool { return l.resourceRefs.Load() == 1 })
 	require.EqualValues(t, 7, mr.Bytes()[0])
 	require.NoError(t, mr.Close())
 }

@@ -14,9 +14,9 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/guarded"
 )
 
-// The wait for a peer that is in the middle of a copy is counted in naps, so
-// that a pause of this process costs only one.
-const withdrawNap, withdrawNaps = 500 * time.Microsecond, 2000
+// The wait for a peer that is in the middle of a copy is counted in pauses, so
+// that a stop of this process costs only one.
+const withdrawPause, withdrawPauses = 500 * time.Microsecond, 2000
 
 // receiver is the incoming half of a link. The peer takes receives in order,
 // so one index names a receive, its descriptor and its slot.
@@ -83,7 +83,7 @@ func (s *srq) PostRecv(requests []ibv.RecvRequest) (n int, err error) {
 	}
 	l.own.posted.Store(rx.posted)
 	rx.mu.Unlock()
-	l.feedStarved()
+	l.wakeStarvedPeer()
 	return n, err
 }
 
@@ -94,8 +94,8 @@ func (l *link) offerReceive(r receive) {
 	l.rx.posted++
 }
 
-// feedStarved tells a peer with queued sends that there are new receives.
-func (l *link) feedStarved() {
+// wakeStarvedPeer tells a peer with queued sends that there are new receives.
+func (l *link) wakeStarvedPeer() {
 	if l.own.starved.Load() != 0 && l.own.starved.Swap(0) != 0 {
 		l.peerControl.ring()
 	}
@@ -121,11 +121,11 @@ func (s *srq) Close() error {
 	rx.mu.Unlock()
 
 	// The peer sets copying before it reads floor, so at most one copy is under way.
-	for naps := 0; l.own.copying.Load() != 0 && !l.ended(); naps++ {
-		if naps == withdrawNaps {
+	for pauses := 0; l.own.copying.Load() != 0 && !l.ended(); pauses++ {
+		if pauses == withdrawPauses {
 			l.end(errors.New("shm peer stalled while writing to a withdrawn receive"))
 		}
-		nap(l.provider.withdrawNap)
+		sleepThread(l.provider.withdrawPause)
 	}
 	s.pd.children.Add(-1)
 	census.Closed(census.SRQ)
@@ -201,7 +201,7 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 	rx.mu.Unlock()
 
 	if reoffered {
-		l.feedStarved()
+		l.wakeStarvedPeer()
 	}
 	for _, q := range overrun {
 		_ = q.Flush()

@@ -13,8 +13,8 @@ import (
 // The listener counts its wait for a dialer in ticks, and looks for the hello in
 // each. However long its own process is stopped, that costs one tick.
 const (
-	handshakeTick  = 250 * time.Millisecond
-	handshakeTicks = 40
+	rendezvousTick  = 250 * time.Millisecond
+	rendezvousTicks = 40
 	// crowdedTicks is the wait while other dialers need the room.
 	crowdedTicks = 3
 )
@@ -91,10 +91,10 @@ func (l *link) meetDialer() error {
 // awaitDialer returns once the dialer has answered or left.
 func (l *link) awaitDialer() error {
 	for tick := 1; ; tick++ {
-		if l.socket.awaitMessage(l.provider.handshakeTick) {
+		if l.socket.awaitMessage(l.provider.rendezvousTick) {
 			return nil
 		}
-		if tick == handshakeTicks || tick >= crowdedTicks && l.listener.crowded.Load() {
+		if tick == rendezvousTicks || tick >= crowdedTicks && l.listener.crowded.Load() {
 			return os.ErrDeadlineExceeded
 		}
 	}

@@ -11,9 +11,9 @@ import (
 
 // sender is the outgoing half of a link.
 type sender struct {
-	// backlogged says that turn is set. It is apart from mu, since Poll reads it.
-	backlogged atomic.Bool
-	_          [64]byte
+	// hasWaitingSends says that turn is set. It is apart from mu, since Poll reads it.
+	hasWaitingSends atomic.Bool
+	_               [64]byte
 
 	mu sync.Mutex
 	// next is the peer's next receive, and posted its count when last read.
@@ -24,8 +24,8 @@ type sender struct {
 	rnrCount atomic.Uint64
 }
 
-// A ticket is what a send's completion needs.
-type ticket struct {
+// A postedSend is what a send's completion needs.
+type postedSend struct {
 	id       uint64
 	sequence uint32
 	signaled bool
@@ -47,16 +47,16 @@ func (q *qp) PostSend(requests []ibv.SendRequest) (n int, err error) {
 	l := q.link
 	l.tx.mu.Lock()
 	before := l.tx.next
-	if l.backlogDue() {
-		l.drainBacklog()
+	if l.canResumeSends() {
+		l.deliverWaitingSends()
 	}
 	for ; n < len(requests); n++ {
 		if err = q.post(&requests[n]); err != nil {
 			break
 		}
 	}
-	if l.tx.turn != nil && !l.tx.backlogged.Load() {
-		l.drainBacklog()
+	if l.tx.turn != nil && !l.tx.hasWaitingSends.Load() {
+		l.deliverWaitingSends()
 	}
 	sent := l.tx.next != before
 	l.tx.mu.Unlock()
@@ -86,7 +86,7 @@ func (q *qp) post(r *ibv.SendRequest) error {
 		return exhausted("the send queue is full at %d requests", q.depth)
 	}
 	q.sequence++
-	t := ticket{r.ID, q.sequence, r.Flags&ibv.SendSignaled != 0, probe}
+	t := postedSend{r.ID, q.sequence, r.Flags&ibv.SendSignaled != 0, probe}
 
 	var status ibv.Status
 	switch {
@@ -96,7 +96,7 @@ func (q *qp) post(r *ibv.SendRequest) error {
 		status = ibv.StatusRetryExceeded
 	case !inline && !q.registered(r.List):
 		status = ibv.StatusLocalProtection
-	case q.state == qpHeld || q.backlog.first != nil || l.tx.turn != nil && !probe && q.patience != 0:
+	case q.state == qpHeld || q.waiting.first != nil || l.tx.turn != nil && !probe && q.rnrTimeout != 0:
 		return q.enqueue(t, r.List, size)
 	case probe:
 		q.complete(t)
@@ -107,11 +107,11 @@ func (q *qp) post(r *ibv.SendRequest) error {
 			q.complete(t)
 			return nil
 		case unreadable:
-			return q.takeBack()
+			return q.undoPost()
 		case tooLong:
 			status = ibv.StatusRemoteInvalidRequest
 		case noReceive:
-			if q.patience != 0 || l.ended() {
+			if q.rnrTimeout != 0 || l.ended() {
 				return q.enqueue(t, r.List, size)
 			}
 			l.tx.rnrCount.Add(1)
@@ -125,8 +125,8 @@ func (q *qp) post(r *ibv.SendRequest) error {
 	return nil
 }
 
-// takeBack undoes the post of a request whose memory faults.
-func (q *qp) takeBack() error {
+// undoPost undoes the post of a request whose memory faults.
+func (q *qp) undoPost() error {
 	q.sequence--
 	return unix.EFAULT
 }
@@ -140,13 +140,13 @@ func (q *qp) registered(list []ibv.SGE) bool {
 	return true
 }
 
-func (q *qp) complete(t ticket) {
+func (q *qp) complete(t postedSend) {
 	if t.signaled {
 		q.cq.push(q.completion(t))
 	}
 }
 
-func (q *qp) completeFailed(t ticket, status ibv.Status) {
+func (q *qp) completeFailed(t postedSend, status ibv.Status) {
 	c := q.completion(t)
 	q.link.rx.mu.Lock()
 	c.status, c.after = status, q.cutoff
@@ -154,7 +154,7 @@ func (q *qp) completeFailed(t ticket, status ibv.Status) {
 	q.cq.push(c)
 }
 
-func (q *qp) completion(t ticket) sendCompletion {
+func (q *qp) completion(t postedSend) sendCompletion {
 	c := sendCompletion{qp: q, id: t.id, sequence: t.sequence, op: ibv.OpSend}
 	if t.probe {
 		c.op = ibv.OpWrite
@@ -198,7 +198,7 @@ func (l *link) publish(num uint32, list []ibv.SGE, size int) outcome {
 	if uint64(size) > length {
 		result = tooLong
 	} else if fault, ok := gather(into, list); !ok {
-		if !holds(into, fault) {
+		if !containsAddress(into, fault) {
 			return unreadable
 		}
 		l.end(commitLimit.Reached(unix.ENOMEM))

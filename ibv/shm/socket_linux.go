@@ -13,10 +13,10 @@ import (
 // A socket is a Unix socket in Go's poller.
 type socket struct {
 	file pollfile.File
-	// signed says that SO_PEERCRED cannot be believed, so messages bring their
+	// passCred says that SO_PEERCRED cannot be believed, so messages bring their
 	// sender's credentials. sender has those of the last, and belongs to the reader.
-	signed bool
-	sender *unix.Ucred
+	passCred bool
+	sender   *unix.Ucred
 }
 
 func openSocket(kind int) (int, error) {
@@ -25,12 +25,12 @@ func openSocket(kind int) (int, error) {
 }
 
 // newSocket takes over fd, even when it fails.
-func newSocket(fd int, signed bool) (*socket, error) {
+func newSocket(fd int, passCred bool) (*socket, error) {
 	file, err := pollable(fd)
 	if err != nil {
 		return nil, err
 	}
-	return &socket{file: file, signed: signed}, nil
+	return &socket{file: file, passCred: passCred}, nil
 }
 
 // send never waits: no end sends more than three small messages.
@@ -54,7 +54,7 @@ func (s *socket) receive() (message []byte, fds []int, err error) {
 	message = make([]byte, maxHelloSize)
 	// With room for one too many, a short list means that this end had no room.
 	rights := make([]byte, unix.CmsgSpace(4*(helloDescriptors+1)))
-	if s.signed {
+	if s.passCred {
 		rights = append(rights, make([]byte, unix.CmsgSpace(unix.SizeofUcred))...)
 	}
 	var n, rightsLen, flags int
@@ -88,9 +88,9 @@ func (s *socket) receive() (message []byte, fds []int, err error) {
 }
 
 // awaitMessage says whether receive would return at once, after waiting up to
-// patience for that. It looks even if the time ran out in a pause of this process.
-func (s *socket) awaitMessage(patience time.Duration) bool {
-	_ = s.file.SetReadDeadline(time.Now().Add(patience))
+// timeout for that. It looks even if the time ran out in a pause of this process.
+func (s *socket) awaitMessage(timeout time.Duration) bool {
+	_ = s.file.SetReadDeadline(time.Now().Add(timeout))
 	_ = s.file.Raw.Read(func(fd uintptr) bool { return ready(fd, unix.POLLIN) })
 	_ = s.file.SetReadDeadline(time.Time{})
 	return s.reports(unix.POLLIN)
@@ -155,8 +155,8 @@ func (s *socket) accept() (*socket, error) {
 	if err != nil {
 		return nil, systemError("accept4", err)
 	}
-	if s.signed {
-		askForSenders(conn)
+	if s.passCred {
+		enablePassCred(conn)
 	}
-	return newSocket(conn, s.signed)
+	return newSocket(conn, s.passCred)
 }

@@ -62,9 +62,9 @@ func (s *spinner) run(done func() bool) bool {
 	return false
 }
 
-// nap holds the thread for a moment of real time. A timer would never fire in a
+// sleepThread holds the thread for a moment of real time. A timer would never fire in a
 // synctest bubble whose goroutines wait on descriptors.
-func nap(d time.Duration) {
+func sleepThread(d time.Duration) {
 	left := unix.NsecToTimespec(int64(d))
 	for errors.Is(unix.Nanosleep(&left, &left), unix.EINTR) {
 		continue

@@ -13,20 +13,21 @@ import (
 
 const defaultOverflowUser = 65534
 
-// hidesPeers says, of a socket with no peer, whether SO_PEERCRED answers with the
-// caller's own credentials, as on older gVisor. Tests replace it.
-var hidesPeers = func(fd int) bool {
+// peerCredUnreliable says, of a socket with no peer, whether SO_PEERCRED answers
+// with the caller's own credentials, as on older gVisor. Tests replace it.
+var peerCredUnreliable = func(fd int) bool {
 	nobody, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	return err == nil && nobody.Pid != 0
 }
 
-// askForSenders has the kernel sign later messages. If it fails, admitSender refuses.
-func askForSenders(fd int) { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PASSCRED, 1) }
+// enablePassCred has the kernel add the sender's credentials to later messages.
+// If it fails, admitSender refuses.
+func enablePassCred(fd int) { _ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PASSCRED, 1) }
 
 // admit checks who is at the other end, unless that is left to admitSender. A
 // refusal matches EACCES.
 func (p *Provider) admit(s *socket) error {
-	if s.signed {
+	if s.passCred {
 		return nil
 	}
 	peer, err := s.peerCredentials()
@@ -39,7 +40,7 @@ func (p *Provider) admit(s *socket) error {
 // admitSender checks who sent the hello, where admit could not tell.
 func (p *Provider) admitSender(s *socket) error {
 	switch {
-	case !s.signed:
+	case !s.passCred:
 		return nil
 	case s.sender == nil || s.sender.Pid == 0 && s.sender.Uid == defaultOverflowUser: // sent before it was asked for
 		return fmt.Errorf("%w (the shm peer's user is unknown: %w)", unix.ECONNREFUSED, unix.EACCES)
@@ -51,7 +52,7 @@ func (p *Provider) admitUser(peer *unix.Ucred) error {
 	if uid := int(peer.Uid); uid != unix.Geteuid() && !slices.Contains(p.users, uid) {
 		return fmt.Errorf("%w (the shm peer runs as user %d, who is not allowed: %w)", unix.ECONNREFUSED, uid, unix.EACCES)
 	}
-	unknown, err := standsForAnyone(peer.Uid)
+	unknown, err := mayBeUnmappedUser(peer.Uid)
 	if unknown {
 		return fmt.Errorf("%w (the shm peer appears as user %d, as does anyone whom this user namespace does not map: %w)",
 			unix.ECONNREFUSED, peer.Uid, unix.EACCES)
@@ -59,9 +60,9 @@ func (p *Provider) admitUser(peer *unix.Ucred) error {
 	return err
 }
 
-// standsForAnyone says whether uid is what the kernel shows for users that this
+// mayBeUnmappedUser says whether uid is what the kernel shows for users that this
 // user namespace does not map, and there may be some.
-func standsForAnyone(uid uint32) (bool, error) {
+func mayBeUnmappedUser(uid uint32) (bool, error) {
 	overflow, err := readProc("sys/kernel/overflowuid")
 	if err != nil || uint64(uid) != append(numbers(overflow), defaultOverflowUser)[0] {
 		return false, err

@@ -42,7 +42,7 @@ func TestUserIsCheckedWherePeersAreHidden(t *testing.T) {
 	}
 	r := newRig(t)
 	r.carries()
-	require.True(t, r.dialer.socket.signed && r.server.socket.signed)
+	require.True(t, r.dialer.socket.passCred && r.server.socket.passCred)
 	TestBothEndsCheckTheUser(t)
 }
 
@@ -65,7 +65,7 @@ func TestUnmappedUsersAreNotTheSameUser(t *testing.T) {
 	s, _, err := connect(addr)
 	require.NoError(t, err)
 	l := newLink(newProvider(), s, place{})
-	defer l.unpin()
+	defer l.releaseResources()
 	require.ErrorIs(t, l.adopt(allVersions), syscall.EACCES)
 }
 

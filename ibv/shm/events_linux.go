@@ -7,26 +7,26 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
-// A notice is an event on its way to a handler.
-type notice struct {
+// A pendingEvent is an event on its way to a handler.
+type pendingEvent struct {
 	handler func(ibv.Event)
 	event   ibv.Event
 	// orphan, if set, has lost its peer. Its sends fail once the handler has run.
 	orphan *qp
 }
 
-// notices queues events, so that handlers run in order and under no lock.
-type notices struct {
+// An eventQueue holds events, so that handlers run in order and under no lock.
+type eventQueue struct {
 	pending atomic.Bool
 	// spare belongs to the link's goroutine.
-	spare []notice
+	spare []pendingEvent
 
 	mu     sync.Mutex
-	queue  []notice
+	queue  []pendingEvent
 	closed bool
 }
 
-func (n *notices) add(item notice) {
+func (n *eventQueue) add(item pendingEvent) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
@@ -37,7 +37,7 @@ func (n *notices) add(item notice) {
 	n.pending.Store(true)
 }
 
-func (n *notices) deliver() {
+func (n *eventQueue) deliver() {
 	if !n.pending.Load() {
 		return
 	}
@@ -53,15 +53,15 @@ func (n *notices) deliver() {
 	n.spare = batch
 }
 
-// close delivers what is queued. Later notices each get a goroutine.
-func (n *notices) close() {
+// close delivers what is queued. Later events each get a goroutine.
+func (n *eventQueue) close() {
 	n.mu.Lock()
 	n.closed = true
 	n.mu.Unlock()
 	n.deliver()
 }
 
-func (item notice) deliver() {
+func (item pendingEvent) deliver() {
 	if item.handler != nil {
 		item.handler(item.event)
 	}

@@ -8,6 +8,18 @@
 // A device has one CQ and one SRQ at a time, and no one-sided operations. The
 // peer can rewrite receive buffers at any moment, so read each value in them
 // once. docs/shm.md gives the layout, the rendezvous and the limits.
+//
+// # Files
+//
+//   - Finding the peer: provider dials and listener listens. binding holds a
+//     listener's socket name, route and local choose the addresses, and ports and
+//     ephemeral the source port.
+//   - Making a link: rendezvous and hello exchange descriptors over a socket,
+//     with a peer that users allows.
+//   - A link: link is its life, layout its shared words, region and commit its
+//     mappings, doorbell its wakeups and events its calls to handlers.
+//   - Connections: endpoint, whose messages control carries.
+//   - Data: qp, send, receive, cq and memory. rnr holds sends that found no receive.
 package shm
 
 import "github.com/rsock-go/rnet/ibv"

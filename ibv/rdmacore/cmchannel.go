@@ -58,9 +58,9 @@ func openChannel() (*cmChannel, error) {
 	return c, nil
 }
 
-// enrol makes an id known to the channel, which it opens if need be.
-// The caller holds kept.calls, which comes before cm.
-func enrol(id *cmID) error {
+// register makes an id known to the channel, which it opens if need be.
+// The caller holds cmContexts.calls, which comes before cm.
+func register(id *cmID) error {
 	cm.Lock()
 	defer cm.Unlock()
 	if cm.channel == nil {
@@ -128,13 +128,13 @@ func (c *cmChannel) readEvents() {
 // the kernel refused to destroy it.
 func (c *cmChannel) fetch() (*cmID, cmEvent, error) {
 	var raw *abi.CMEvent
-	kept.calls.RLock()
-	defer kept.calls.RUnlock()
+	cmContexts.calls.RLock()
+	defer cmContexts.calls.RUnlock()
 	if err := lib.getEvent.run(addrOf(c.raw), uintptr(unsafe.Pointer(&raw))); err != nil {
 		return nil, cmEvent{}, err
 	}
 	defer lib.ackEvent.call(addrOf(raw))
-	kept.note(raw.ID.Verbs)
+	cmContexts.track(raw.ID.Verbs)
 	event := cmEvent{
 		kind: raw.Type, status: raw.Status,
 		responderDepth: raw.Param.ResponderDepth, initiatorDepth: raw.Param.InitiatorDepth,

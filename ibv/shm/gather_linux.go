@@ -25,4 +25,6 @@ func gather(into []byte, list []ibv.SGE) (fault uintptr, ok bool) {
 	return 0, true
 }
 
-func holds(memory []byte, place uintptr) bool { return place-address(memory) < uintptr(len(memory)) }
+func containsAddress(memory []byte, place uintptr) bool {
+	return place-address(memory) < uintptr(len(memory))
+}

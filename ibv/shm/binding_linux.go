@@ -78,14 +78,14 @@ type binding struct {
 func bind(n name) (*binding, error) {
 	b := &binding{}
 	fd, err := b.take(n)
-	signed := hidesPeers(fd)
+	passCred := peerCredUnreliable(fd)
 	if err == nil {
 		err = systemError("listen", unix.Listen(fd, maxLinks))
 	}
 	if err != nil {
 		closeAll(fd)
 	} else {
-		b.socket, err = newSocket(fd, signed)
+		b.socket, err = newSocket(fd, passCred)
 	}
 	if err != nil {
 		closeAll(b.claims...)
@@ -165,17 +165,17 @@ func connect(dst netip.AddrPort) (*socket, name, error) {
 	if err != nil {
 		return nil, name{}, err
 	}
-	if err := mark(fd); err != nil {
+	if err := nameDialerSocket(fd); err != nil {
 		closeAll(fd)
 		return nil, name{}, err
 	}
-	signed := hidesPeers(fd)
-	if signed {
-		askForSenders(fd)
+	passCred := peerCredUnreliable(fd)
+	if passCred {
+		enablePassCred(fd)
 	}
 	for _, n := range candidates(dst) {
 		if err = unix.Connect(fd, n.sockaddr()); err == nil {
-			s, err := newSocket(fd, signed)
+			s, err := newSocket(fd, passCred)
 			return s, n, err
 		}
 		if !errors.Is(err, unix.ECONNREFUSED) {

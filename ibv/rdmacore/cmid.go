@@ -33,12 +33,12 @@ type cmID struct {
 func newID(handler func(cmEvent)) (*cmID, error) {
 	id := &cmID{handler: handler}
 	var raw *abi.ID
-	kept.calls.RLock()
-	err := enrol(id)
+	cmContexts.calls.RLock()
+	err := register(id)
 	if err == nil {
 		err = lib.createID.run(addrOf(id.channel.raw), uintptr(unsafe.Pointer(&raw)), uintptr(id.token), abi.RDMA_PS_TCP)
 	}
-	kept.calls.RUnlock()
+	cmContexts.calls.RUnlock()
 	if err != nil {
 		if id.channel != nil {
 			id.channel.remove(id)
@@ -99,9 +99,9 @@ func (id *cmID) close() {
 }
 
 func (id *cmID) destroy() {
-	kept.calls.RLock()
+	cmContexts.calls.RLock()
 	lib.destroyID.call(addrOf(id.raw))
-	kept.calls.RUnlock()
+	cmContexts.calls.RUnlock()
 	id.channel.remove(id)
 }
 
@@ -109,8 +109,8 @@ func setOption[T uint8 | int32](id *cmID, option uintptr, value T) error {
 	return lib.setOption.run(addrOf(id.raw), abi.RDMA_OPTION_ID, option, uintptr(unsafe.Pointer(&value)), unsafe.Sizeof(value))
 }
 
-// tune precedes route resolution, listening or accepting.
-func (id *cmID) tune(path ibv.Path) error {
+// setPathOptions precedes route resolution, listening or accepting.
+func (id *cmID) setPathOptions(path ibv.Path) error {
 	if path.TrafficClass != 0 {
 		if err := setOption(id, abi.RDMA_OPTION_ID_TOS, path.TrafficClass); err != nil {
 			return err
@@ -127,8 +127,8 @@ func (id *cmID) tune(path ibv.Path) error {
 	return err
 }
 
-// follows says whether the id's device and port, if it has them yet, are path's.
-func (id *cmID) follows(path ibv.Path) bool {
+// matchesPath says whether the id's device and port, if it has them yet, are path's.
+func (id *cmID) matchesPath(path ibv.Path) bool {
 	return id.raw.Verbs == nil ||
 		(path.Device == "" || path.Device == nameOf(id.raw.Verbs.Device)) && (path.Port == 0 || path.Port == int(id.raw.Port))
 }
@@ -143,10 +143,10 @@ func (id *cmID) checkTCPPorts(path ibv.Path) error {
 }
 
 func (id *cmID) bindRaw(addr *abi.Sockaddr) error {
-	kept.calls.RLock()
-	defer kept.calls.RUnlock()
+	cmContexts.calls.RLock()
+	defer cmContexts.calls.RUnlock()
 	err := lib.bindAddr.run(addrOf(id.raw), uintptr(unsafe.Pointer(addr)))
-	kept.note(id.raw.Verbs)
+	cmContexts.track(id.raw.Verbs)
 	return err
 }
 
@@ -202,9 +202,9 @@ func refuseLater(request *cmID) {
 	}()
 }
 
-// start is use for a call that may block past its caller's patience. The channel
-// hears only of failure, since success brings an event.
-func (id *cmID) start(call func(handle uintptr) error) <-chan error {
+// useInBackground is use for a call that may block past its caller's patience.
+// The channel hears only of failure, since success brings an event.
+func (id *cmID) useInBackground(call func(handle uintptr) error) <-chan error {
 	failed := make(chan error, 1)
 	go func() {
 		if err := id.use(call); err != nil {

@@ -9,49 +9,49 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
-// A backlog is a QP's sends that wait for a receive at the peer, bounded by
-// its send depth. It is guarded by tx.mu.
-type backlog struct {
-	first, last *queuedSend
+// waitingSends are a QP's sends that found the peer's receiver not ready (RNR),
+// bounded by its send depth. They are guarded by tx.mu.
+type waitingSends struct {
+	first, last *waitingSend
 	// previous and next place the QP in the link's rotation, or are nil.
 	previous, next *qp
-	// timer runs for the first send, unless the peer's patience is endless.
+	// timer runs for the first send, unless the peer's RNR retry is endless.
 	timer *time.Timer
 }
 
-type queuedSend struct {
-	ticket
+type waitingSend struct {
+	postedSend
 	message [1]ibv.SGE
-	next    *queuedSend
+	next    *waitingSend
 }
 
-var queuedSends = sync.Pool{New: func() any { return new(queuedSend) }}
+var waitingSendPool = sync.Pool{New: func() any { return new(waitingSend) }}
 
-func (b *backlog) pop() {
+func (b *waitingSends) pop() {
 	s := b.first
 	if b.first = s.next; b.first == nil {
 		b.last = nil
 	}
 	s.next = nil
-	queuedSends.Put(s)
+	waitingSendPool.Put(s)
 	if b.timer != nil {
 		b.timer.Stop()
 		b.timer = nil
 	}
 }
 
-func (q *qp) enqueue(t ticket, list []ibv.SGE, size int) error {
-	s, _ := queuedSends.Get().(*queuedSend)
-	s.ticket = t
+func (q *qp) enqueue(t postedSend, list []ibv.SGE, size int) error {
+	s, _ := waitingSendPool.Get().(*waitingSend)
+	s.postedSend = t
 	s.message[0].Buf = slices.Grow(s.message[0].Buf[:0], size)[:size]
 	if _, ok := gather(s.message[0].Buf, list); !ok {
-		queuedSends.Put(s)
-		return q.takeBack()
+		waitingSendPool.Put(s)
+		return q.undoPost()
 	}
 	if q.state == qpReady && !t.probe {
 		q.link.tx.rnrCount.Add(1)
 	}
-	b := &q.backlog
+	b := &q.waiting
 	if b.last != nil {
 		b.last.next, b.last = s, s
 		return nil
@@ -59,27 +59,27 @@ func (q *qp) enqueue(t ticket, list []ibv.SGE, size int) error {
 	b.first, b.last = s, s
 	if q.state == qpReady {
 		q.joinRotation()
-		q.startPatience()
+		q.startRNRTimer()
 	}
 	return nil
 }
 
-// startPatience fails the first queued send if it outwaits the peer's RNR retries.
-func (q *qp) startPatience() {
-	if q.patience == math.MaxInt64 || q.patience == 0 {
+// startRNRTimer fails the first queued send if it outwaits the peer's RNR retries.
+func (q *qp) startRNRTimer() {
+	if q.rnrTimeout == math.MaxInt64 || q.rnrTimeout == 0 {
 		return
 	}
-	l, sequence := q.link, q.backlog.first.sequence
-	q.backlog.timer = time.AfterFunc(q.patience, func() {
+	l, sequence := q.link, q.waiting.first.sequence
+	q.waiting.timer = time.AfterFunc(q.rnrTimeout, func() {
 		l.tx.mu.Lock()
 		defer l.tx.mu.Unlock()
 		waiting := func() bool {
-			return q.state == qpReady && q.backlog.first != nil && q.backlog.first.sequence == sequence
+			return q.state == qpReady && q.waiting.first != nil && q.waiting.first.sequence == sequence
 		}
 		if !waiting() {
 			return
 		}
-		l.drainBacklog()
+		l.deliverWaitingSends()
 		l.peerCQ.ring()
 		if waiting() {
 			q.fail(ibv.StatusRNRRetryExceeded)
@@ -89,25 +89,25 @@ func (q *qp) startPatience() {
 
 // joinRotation puts the QP last in line.
 func (q *qp) joinRotation() {
-	tx, b := &q.link.tx, &q.backlog
+	tx, b := &q.link.tx, &q.waiting
 	if tx.turn == nil {
 		tx.turn, b.previous, b.next = q, q, q
 		return
 	}
-	b.previous, b.next = tx.turn.backlog.previous, tx.turn
-	b.previous.backlog.next, b.next.backlog.previous = q, q
+	b.previous, b.next = tx.turn.waiting.previous, tx.turn
+	b.previous.waiting.next, b.next.waiting.previous = q, q
 }
 
 func (q *qp) leaveRotation() {
-	tx, b := &q.link.tx, &q.backlog
+	tx, b := &q.link.tx, &q.waiting
 	switch b.next {
 	case nil:
 		return
 	case q:
 		tx.turn = nil
-		tx.backlogged.Store(false)
+		tx.hasWaitingSends.Store(false)
 	default:
-		b.previous.backlog.next, b.next.backlog.previous = b.next, b.previous
+		b.previous.waiting.next, b.next.waiting.previous = b.next, b.previous
 		if tx.turn == q {
 			tx.turn = b.next
 		}
@@ -115,13 +115,15 @@ func (q *qp) leaveRotation() {
 	b.previous, b.next = nil, nil
 }
 
-// backlogDue says whether sends are queued and the peer has posted since.
-func (l *link) backlogDue() bool { return l.tx.backlogged.Load() && l.peer.starved.Load() == 0 }
+// canResumeSends says whether sends are queued and the peer has posted since.
+func (l *link) canResumeSends() bool {
+	return l.tx.hasWaitingSends.Load() && l.peer.starved.Load() == 0
+}
 
 func (l *link) resumeSends() {
 	l.tx.mu.Lock()
 	before := l.tx.next
-	l.drainBacklog()
+	l.deliverWaitingSends()
 	sent := l.tx.next != before
 	l.tx.mu.Unlock()
 	if sent {
@@ -129,19 +131,19 @@ func (l *link) resumeSends() {
 	}
 }
 
-// drainBacklog delivers one message of each QP in turn, until none is left or
+// deliverWaitingSends delivers one message of each QP in turn, until none is left or
 // the peer has been asked to ring when it posts. The caller holds tx.mu.
-func (l *link) drainBacklog() {
+func (l *link) deliverWaitingSends() {
 	for tx := &l.tx; tx.turn != nil; {
 		q := tx.turn
-		s, result := q.backlog.first, delivered
+		s, result := q.waiting.first, delivered
 		if !s.probe {
 			result = l.deliver(q.num, s.message[:], len(s.message[0].Buf))
 		}
 		switch result {
 		case noReceive:
 			// Ask, then look again, so that a receive posted in between is not missed.
-			tx.backlogged.Store(true)
+			tx.hasWaitingSends.Store(true)
 			l.peer.starved.Store(1)
 			if l.ended() || !l.findReceive() {
 				return
@@ -151,13 +153,13 @@ func (l *link) drainBacklog() {
 		case unreadable:
 			q.fail(ibv.StatusLocalProtection)
 		case delivered:
-			q.complete(s.ticket)
-			q.backlog.pop()
-			if q.backlog.first == nil {
+			q.complete(s.postedSend)
+			q.waiting.pop()
+			if q.waiting.first == nil {
 				q.leaveRotation()
 			} else {
-				tx.turn = q.backlog.next
-				q.startPatience()
+				tx.turn = q.waiting.next
+				q.startRNRTimer()
 			}
 		}
 	}

@@ -10,27 +10,27 @@ import (
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
-// keptContexts are those that librdmacm opens for itself. It closes one only
+// A cmContextTable has the contexts that librdmacm opens for itself. It closes one only
 // when it meets a new device and finds the old one gone, while on a driver that
 // cannot disassociate, the old one does not go until the context is closed. So
 // once removal has begun, we close the context's files and leave placeholders
 // under their numbers for the library to close.
-type keptContexts struct {
+type cmContextTable struct {
 	// calls is read-locked around every call that may open or close a context,
-	// until the result is noted. Under the write lock the numbers stand still.
+	// until the result is tracked. Under the write lock the numbers stand still.
 	calls sync.RWMutex
 
 	mu   sync.Mutex
-	byFD map[int32]*keptContext
+	byFD map[int32]*cmContext
 }
 
-type keptContext struct {
+type cmContext struct {
 	device             *abi.Device // for comparison only: it may have been freed
 	commandFD, asyncFD int32
 	file               fileID
 }
 
-var kept = keptContexts{byFD: map[int32]*keptContext{}}
+var cmContexts = cmContextTable{byFD: map[int32]*cmContext{}}
 
 type fileID struct{ filesystem, inode uint64 }
 
@@ -41,8 +41,8 @@ func deviceFile(fd int32) (fileID, bool) {
 	return fileID{stat.Dev, stat.Ino}, err == nil && stat.Mode&unix.S_IFMT == unix.S_IFCHR
 }
 
-// note watches the context of an id, if it has one. The caller holds calls.
-func (k *keptContexts) note(context *abi.Context) {
+// track watches the context of an id, if it has one. The caller holds calls.
+func (k *cmContextTable) track(context *abi.Context) {
 	if context == nil {
 		return
 	}
@@ -55,36 +55,36 @@ func (k *keptContexts) note(context *abi.Context) {
 	if !ok {
 		return
 	}
-	c := &keptContext{context.Device, context.CommandFD, context.AsyncFD, file}
+	c := &cmContext{context.Device, context.CommandFD, context.AsyncFD, file}
 	k.byFD[c.commandFD] = c
-	k.watch(c, presenceOf(context.Device))
+	k.watch(c, sysfsEntryOf(context.Device))
 }
 
-func (k *keptContexts) watch(c *keptContext, p presence) {
-	p.watch(func() bool { return k.holds(c) }, func() {
-		if k.letGo(c) != nil {
+func (k *cmContextTable) watch(c *cmContext, p sysfsEntry) {
+	p.watch(func() bool { return k.tracks(c) }, func() {
+		if k.closeFiles(c) != nil {
 			k.watch(c, p)
 		}
 	})
 }
 
-func (k *keptContexts) holds(c *keptContext) bool {
+func (k *cmContextTable) tracks(c *cmContext) bool {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return k.byFD[c.commandFD] == c
 }
 
-func (k *keptContexts) forget(fd int32) {
+func (k *cmContextTable) forget(fd int32) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	delete(k.byFD, fd)
 }
 
-// letGo closes the files of c, unless the library has.
-func (k *keptContexts) letGo(c *keptContext) error {
+// closeFiles closes the files of c, unless the library has.
+func (k *cmContextTable) closeFiles(c *cmContext) error {
 	k.calls.Lock()
 	defer k.calls.Unlock()
-	if !k.holds(c) {
+	if !k.tracks(c) {
 		return nil
 	}
 	if file, ok := deviceFile(c.commandFD); ok && file == c.file {
@@ -104,7 +104,7 @@ func (k *keptContexts) letGo(c *keptContext) error {
 }
 
 // openOwn opens a context that is never mistaken for one of the library's.
-func (k *keptContexts) openOwn(dev *abi.Device) (*abi.Context, error) {
+func (k *cmContextTable) openOwn(dev *abi.Device) (*abi.Context, error) {
 	k.calls.RLock()
 	defer k.calls.RUnlock()
 	handle, err := lib.openDevice.create(addrOf(dev))
