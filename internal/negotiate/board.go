@@ -64,9 +64,9 @@ func (l *listener) post(kind Kind, req rsock.Request) (abandoned func(), refusal
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch {
-	case l.closed:
+	case l.queue.Closed():
 		return nil, net.ErrClosed
-	case len(l.ready)+l.negotiating >= l.backlog:
+	case l.queue.Len()+l.negotiating >= l.backlog:
 		return nil, wire.RefusedBacklog
 	case l.arriving[key] != nil:
 		return nil, fmt.Errorf("announcement made twice: %w", wire.RefusedHandshake)
@@ -78,7 +78,7 @@ func (l *listener) post(kind Kind, req rsock.Request) (abandoned func(), refusal
 	n := &notice{key, make(chan *rsock.Conn, 1), make(chan *net.TCPConn, 1), dismiss}
 	l.board[a.flow], l.arriving[key] = n, n
 	l.negotiating++
-	l.wanted.Signal()
+	l.queue.RecheckDemand()
 	l.workers.Go(func() {
 		defer dismiss(nil)
 		defer afterRunning(l.host.noticeLifetime, func() { dismiss(errExpired) })()
@@ -92,7 +92,8 @@ func (l *listener) post(kind Kind, req rsock.Request) (abandoned func(), refusal
 func (l *listener) speaksFor(kind Kind, peer, source netip.AddrPort) bool {
 	if kind == SHM {
 		// An shm peer names its own address, but is known to be on this host.
-		return l.routes.isLocal(source)
+		local, known := l.routes.IsLocal(source.Addr(), 0)
+		return local || !known && isLocal(source)
 	}
 	return sameHost(peer, source) || sameHost(peer, l.cfg.addrOn(kind, source))
 }
@@ -181,8 +182,7 @@ func (l *listener) retire(n *notice, won *rsock.Conn) {
 	}
 	l.negotiating--
 	if won != nil {
-		l.ready = append(l.ready, won)
-		l.accepts.Wake()
+		l.enqueue(won)
 	}
 }
 
