@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 )
 
 // Resolve implements [ibv.Provider]. Of the active ports that fit, it takes the
@@ -21,11 +22,8 @@ func (h *Host) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOpt
 		return nil, err
 	}
 	to, from := canonical(dst.Addr()), canonical(opts.Source.Addr())
-	switch to {
-	case netip.IPv4Unspecified():
-		to = netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	case netip.IPv6Unspecified():
-		to = netip.IPv6Loopback()
+	if to.IsUnspecified() {
+		to = ipaddr.LoopbackLike(to)
 	}
 	if from.IsValid() && !h.canBind(from) {
 		return nil, fmt.Errorf("ibvtest: bind %v: %w", from, syscall.EADDRNOTAVAIL)

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 	"github.com/rsock-go/rnet/ibv/internal/limit"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
@@ -25,7 +26,7 @@ func toSockaddr(addr netip.AddrPort) (*abi.Sockaddr, error) {
 		if scope, err = scopeOf(ip.Zone()); err != nil {
 			return nil, err
 		}
-	} else if needsZone(ip) {
+	} else if ipaddr.NeedsZone(ip) {
 		return nil, invalid("link-local address %v needs a zone", ip)
 	}
 	return sockaddrOn(addr, scope), nil
@@ -41,7 +42,7 @@ func sockaddrOn(addr netip.AddrPort, link uint32) *abi.Sockaddr {
 		return raw
 	}
 	copy(raw.Data[ipv6Offset:], ip.AsSlice())
-	if needsZone(ip) {
+	if ipaddr.NeedsZone(ip) {
 		binary.NativeEndian.PutUint32(raw.Data[scopeOffset:], link)
 	}
 	return raw
@@ -77,28 +78,12 @@ func withIP(addr netip.AddrPort, ip netip.Addr) netip.AddrPort {
 
 func unmapped(addr netip.AddrPort) netip.AddrPort { return withIP(addr, addr.Addr().Unmap()) }
 
-func needsZone(ip netip.Addr) bool { return ip.Is6() && ip.IsLinkLocalUnicast() }
-
 // zoned gives a link-local address its zone, and leaves others alone.
 func zoned(addr netip.AddrPort, zone string) netip.AddrPort {
-	if needsZone(addr.Addr()) {
+	if ipaddr.NeedsZone(addr.Addr()) {
 		return withIP(addr, addr.Addr().WithZone(zone))
 	}
 	return addr
-}
-
-func wildcardLike(ip netip.Addr) netip.Addr {
-	if ip.Is4() {
-		return netip.IPv4Unspecified()
-	}
-	return netip.IPv6Unspecified()
-}
-
-func loopbackLike(ip netip.Addr) netip.Addr {
-	if ip.Is4() {
-		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	}
-	return netip.IPv6Loopback()
 }
 
 // hostAddrs are this host's addresses but for loopback, link-local ones last
@@ -120,7 +105,7 @@ func readHostAddrs() (hostAddrs, error) {
 	}
 	var global, linkLocal hostAddrs
 	for _, addr := range addrs {
-		if !needsZone(addr.ip) {
+		if !ipaddr.NeedsZone(addr.ip) {
 			global = append(global, addr.ip)
 		} else if name, ok := names[addr.link]; ok {
 			linkLocal = append(linkLocal, addr.ip.WithZone(name))

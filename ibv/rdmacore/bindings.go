@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
@@ -135,7 +136,7 @@ func (b *bindings) holdPort() error {
 		oneFamily = 0
 	}
 	if err = setOption(id, abi.RDMA_OPTION_ID_AFONLY, oneFamily); err == nil {
-		err = id.bind(withIP(b.addr, wildcardLike(b.addr.Addr())))
+		err = id.bind(withIP(b.addr, ipaddr.WildcardLike(b.addr.Addr())))
 	}
 	if err != nil {
 		id.close()

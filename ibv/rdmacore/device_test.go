@@ -19,6 +19,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 )
 
 const hangGuard = time.Minute
@@ -145,10 +146,10 @@ func TestDeviceSuite(t *testing.T) {
 func TestDeviceLoopback(t *testing.T) {
 	l := newLab(t)
 	for _, own := range l.ips {
-		loopback := loopbackLike(own)
+		loopback := ipaddr.LoopbackLike(own)
 		listener := l.listen(loopback, ibv.ListenOptions{})
 		assert.Equal(t, loopback, listener.Addr().Addr())
-		for _, target := range []netip.Addr{loopback, wildcardLike(own)} {
+		for _, target := range []netip.Addr{loopback, ipaddr.WildcardLike(own)} {
 			client, server := l.connect(listener, target, ibv.DialOptions{})
 			assertMirrored(t, client, server, loopback)
 			assert.Equal(t, loopback, client.LocalAddr().Addr())
@@ -171,7 +172,7 @@ func TestDeviceDualStack(t *testing.T) {
 func TestDeviceBindErrors(t *testing.T) {
 	l := newLab(t)
 	own := l.ips[0]
-	kinds := []netip.Addr{own, wildcardLike(own), netip.IPv6Unspecified()}
+	kinds := []netip.Addr{own, ipaddr.WildcardLike(own), netip.IPv6Unspecified()}
 	for _, first := range kinds {
 		held := l.listen(first, ibv.ListenOptions{})
 		for _, second := range kinds {
@@ -198,7 +199,7 @@ func TestDevicePath(t *testing.T) {
 	_, err = l.Resolve(l.ctx, listener.Addr(), ibv.DialOptions{Source: first.LocalAddr()})
 	require.ErrorIs(t, err, syscall.EADDRINUSE)
 
-	picky := l.listen(wildcardLike(own), ibv.ListenOptions{Path: elsewhere})
+	picky := l.listen(ipaddr.WildcardLike(own), ibv.ListenOptions{Path: elsewhere})
 	_, result := l.dial(l.ctx, withIP(picky.Addr(), own), ibv.DialOptions{})
 	require.ErrorIs(t, <-result, syscall.ECONNREFUSED)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -213,8 +214,8 @@ func (l *listener) admit(event cmEvent) *endpoint {
 		if own, err := readHostAddrs(); err != nil || !own.sent(id.raw) {
 			return nil
 		}
-		local, remote = l.addr, withIP(remote, loopbackLike(ip))
-	} else if needsZone(local.Addr()) {
+		local, remote = l.addr, withIP(remote, ipaddr.LoopbackLike(ip))
+	} else if ipaddr.NeedsZone(local.Addr()) {
 		own, _ := readHostAddrs() // Without them the addresses lack only a zone.
 		link, _ := own.find(local.Addr())
 		zone := cmp.Or(ip.Zone(), link.Zone())

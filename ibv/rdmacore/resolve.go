@@ -12,6 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
@@ -66,7 +67,7 @@ func (*Provider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialO
 		return nil, invalid("no destination address")
 	}
 	if !src.IsValid() || src.Addr().IsUnspecified() {
-		src = withIP(src, wildcardLike(dst.Addr()))
+		src = withIP(src, ipaddr.WildcardLike(dst.Addr()))
 	}
 	if src.Addr().Is4() != dst.Addr().Is4() {
 		return nil, invalid("source %v and destination %v are of different families", src, dst)
@@ -100,7 +101,7 @@ func resolveRemote(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) 
 	}
 	own, _ := readHostAddrs() // Without them the first error stands.
 	for _, ip := range own.like(dst.Addr()) {
-		if needsZone(ip) != needsZone(dst.Addr()) {
+		if ipaddr.NeedsZone(ip) != ipaddr.NeedsZone(dst.Addr()) {
 			continue
 		}
 		e, other := resolveWithRetries(ctx, withIP(src, ip), dst, path)
@@ -118,7 +119,7 @@ func resolveRemote(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) 
 // RoCE cannot resolve a loopback address.
 func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) (*endpoint, error) {
 	if dst.Addr().IsUnspecified() {
-		dst = withIP(dst, loopbackLike(dst.Addr()))
+		dst = withIP(dst, ipaddr.LoopbackLike(dst.Addr()))
 	}
 	own, err := readHostAddrs()
 	if err != nil {
@@ -126,7 +127,7 @@ func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path
 	}
 	candidates, shown := own.like(dst.Addr()), src.Addr()
 	if shown.IsUnspecified() {
-		shown = loopbackLike(shown)
+		shown = ipaddr.LoopbackLike(shown)
 	} else if !shown.IsLoopback() {
 		if !own.has(shown) {
 			return nil, fmt.Errorf("source %v: %w", shown, syscall.EADDRNOTAVAIL)

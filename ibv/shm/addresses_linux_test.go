@@ -287,7 +287,7 @@ func TestProposalStandsUnlessTheDialerFollows(t *testing.T) {
 	r := newRig(t)
 	r.connect(endless)
 	for id := range uint32(2) {
-		request := controlMessage{id: 100 + id, kind: controlRequest, sourcePort: 999, source: ipv4Loopback.As16(), target: ipv4Loopback.As16()}
+		request := controlMessage{id: 100 + id, kind: controlRequest, sourcePort: 999, source: anyLoopback.Addr().As16(), target: anyLoopback.Addr().As16()}
 		r.dialer.mu.Lock()
 		r.dialer.sendControl(&request)
 		r.dialer.mu.Unlock()

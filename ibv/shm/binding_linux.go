@@ -7,6 +7,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 )
 
 // maxExactListeners bounds the listeners of one family that share a port.
@@ -33,14 +35,7 @@ func listenerName(addr netip.AddrPort, ipv6Only bool) name {
 
 // candidates are the names that may serve dst, in the order to try them.
 func candidates(dst netip.AddrPort) [3]name {
-	return [3]name{{dst.Addr(), dst.Port()}, {port: dst.Port()}, {wildcardOf(dst.Addr()), dst.Port()}}
-}
-
-func wildcardOf(addr netip.Addr) netip.Addr {
-	if addr.Is4() {
-		return netip.IPv4Unspecified()
-	}
-	return netip.IPv6Unspecified()
+	return [3]name{{dst.Addr(), dst.Port()}, {port: dst.Port()}, {ipaddr.WildcardLike(dst.Addr()), dst.Port()}}
 }
 
 func (n name) wildcard() bool { return !n.addr.IsValid() || n.addr.IsUnspecified() }

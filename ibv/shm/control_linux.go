@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 )
 
 // maxOverflow is more than an honest peer can leave unread: dials are refused
@@ -142,7 +143,7 @@ func (l *link) takeRequest(m *controlMessage) (why verdict, taken bool) {
 	ln, table := l.listener, &l.provider.accepted
 	source, target := netip.AddrFrom16(m.source).Unmap(), netip.AddrFrom16(m.target).Unmap()
 	r := route{namespace: l.place.namespace, source: source, target: netip.AddrPortFrom(target, l.place.port)}
-	if needsZone(source) || needsZone(target) {
+	if ipaddr.NeedsZone(source) || ipaddr.NeedsZone(target) {
 		r.zone = m.zone
 	}
 	switch {

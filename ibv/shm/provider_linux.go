@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 )
 
 const (
@@ -99,7 +100,7 @@ func (p *Provider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.Dia
 func boundSource(r route, asked netip.AddrPort) netip.AddrPort {
 	addr := r.source
 	if given := asked.Addr().Unmap(); !given.IsValid() || given.IsUnspecified() {
-		addr = wildcardOf(addr)
+		addr = ipaddr.WildcardLike(addr)
 	}
 	return netip.AddrPortFrom(addr, asked.Port())
 }

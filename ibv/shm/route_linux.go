@@ -9,13 +9,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
-var (
-	errNotLocal  = fmt.Errorf("%w: shm reaches this host only: %w", ibv.ErrNoRoute, unix.ENETUNREACH)
-	ipv4Loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
-)
+var errNotLocal = fmt.Errorf("%w: shm reaches this host only: %w", ibv.ErrNoRoute, unix.ENETUNREACH)
 
 // A route is all that tells connections apart, but for the source port. Its
 // addresses have no zones.
@@ -33,20 +31,16 @@ func findRoute(source netip.Addr, dst netip.AddrPort) (r route, err error) {
 	if source.IsUnspecified() {
 		source = netip.Addr{}
 	}
-	switch target {
-	case netip.IPv4Unspecified():
-		target = ipv4Loopback
-		if source.Is4() {
-			target = source
-		}
-	case netip.IPv6Unspecified():
-		target = netip.IPv6Loopback()
+	if target == netip.IPv4Unspecified() && source.Is4() {
+		target = source
+	} else if target.IsUnspecified() {
+		target = ipaddr.LoopbackLike(target)
 	}
 	if r.zone, err = zoneOf(target, source); err != nil {
 		return r, err
 	}
 	source, target = source.WithZone(""), target.WithZone("")
-	if needsZone(target) && r.zone == 0 {
+	if ipaddr.NeedsZone(target) && r.zone == 0 {
 		return r, systemError("connect", unix.EINVAL)
 	}
 	if local, err := isLocal(target, r.zone); !local {
@@ -66,7 +60,7 @@ func findRoute(source netip.Addr, dst netip.AddrPort) (r route, err error) {
 }
 
 func checkBindable(addr netip.Addr, zone uint32) error {
-	if needsZone(addr) && zone == 0 {
+	if ipaddr.NeedsZone(addr) && zone == 0 {
 		return systemError("bind", unix.EINVAL)
 	}
 	local, err := isLocal(addr, zone)
@@ -85,18 +79,16 @@ func sourceFor(target netip.AddrPort, zone uint32) (netip.Addr, error) {
 	}
 	// IP is forbidden to this process, or the loopback interface is down.
 	if addr.IsLoopback() {
-		return ipv4Loopback, nil
+		return ipaddr.LoopbackLike(addr), nil
 	}
 	return addr, nil
 }
-
-func needsZone(addr netip.Addr) bool { return addr.Is6() && addr.IsLinkLocalUnicast() }
 
 // zoneOf returns the interface that the first zoned link-local address names, or
 // zero. Package net's own table of names knows of one namespace only.
 func zoneOf(addrs ...netip.Addr) (uint32, error) {
 	for _, addr := range addrs {
-		if !needsZone(addr) || addr.Zone() == "" {
+		if !ipaddr.NeedsZone(addr) || addr.Zone() == "" {
 			continue
 		}
 		fd, err := openSocket(unix.SOCK_DGRAM)
@@ -120,7 +112,7 @@ func zoneOf(addrs ...netip.Addr) (uint32, error) {
 // withZone gives a link-local address the name of its interface, in the
 // namespace of the socket.
 func (s *socket) withZone(addr netip.Addr, zone uint32) netip.Addr {
-	if !needsZone(addr) || zone == 0 {
+	if !ipaddr.NeedsZone(addr) || zone == 0 {
 		return addr
 	}
 	text := strconv.FormatUint(uint64(zone), 10)
