@@ -11,6 +11,9 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/limit"
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
 // A linkAddr is an address of this host with the index of its interface. A
@@ -25,7 +28,7 @@ type linkAddr struct {
 var readLinkAddrs = func() ([]linkAddr, error) {
 	table, err := syscall.NetlinkRIB(unix.RTM_GETADDR, unix.AF_UNSPEC)
 	if err != nil {
-		return nil, explainDescriptors(os.NewSyscallError("netlinkrib", err))
+		return nil, limit.ExplainDescriptors(os.NewSyscallError("netlinkrib", err))
 	}
 	messages, err := syscall.ParseNetlinkMessage(table)
 	if err != nil {
@@ -58,8 +61,8 @@ var readLinkAddrs = func() ([]linkAddr, error) {
 // An addressWatch hears of changes to the links and addresses of the network
 // namespace that it was made in.
 type addressWatch struct {
-	file      pollFile
-	namespace presence
+	file      pollfile.File
+	namespace sysfsEntry
 }
 
 const threadNamespace = "/proc/thread-self/ns/net"
@@ -68,7 +71,7 @@ const threadNamespace = "/proc/thread-self/ns/net"
 func watchAddresses(onChange func()) (*addressWatch, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
-		return nil, explainDescriptors(os.NewSyscallError("socket", err))
+		return nil, limit.ExplainDescriptors(os.NewSyscallError("socket", err))
 	}
 	defer func() { _ = unix.Close(fd) }()
 	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR
@@ -89,17 +92,17 @@ func watchAddresses(onChange func()) (*addressWatch, error) {
 			onChange()
 		}
 	}()
-	return &addressWatch{file, presenceAt(threadNamespace)}, nil
+	return &addressWatch{file, sysfsEntryAt(threadNamespace)}, nil
 }
 
 // join moves the calling goroutine, for good, to the watch's namespace.
 func (w *addressWatch) join() error {
-	if w == nil || presenceAt(threadNamespace) == w.namespace {
+	if w == nil || sysfsEntryAt(threadNamespace) == w.namespace {
 		return nil
 	}
 	runtime.LockOSThread() // The thread ends with the goroutine.
 	var failure error
-	err := w.file.raw.Control(func(socket uintptr) {
+	err := w.file.Raw.Control(func(socket uintptr) {
 		var namespace int
 		if namespace, failure = unix.IoctlRetInt(int(socket), unix.SIOCGSKNS); failure == nil {
 			failure = errors.Join(unix.Setns(namespace, unix.CLONE_NEWNET), unix.Close(namespace))

@@ -13,21 +13,18 @@ import (
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
-type subscriber struct{ handler func(ibv.Event) }
-
 func (d *device) Subscribe(handler func(ibv.Event)) (cancel func()) {
-	s := &subscriber{handler}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.err() != nil {
 		go emit(handler, d.death)
 	} else {
-		d.subscribers[s] = struct{}{}
+		d.subscribers[&handler] = struct{}{}
 	}
 	return func() {
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		delete(d.subscribers, s)
+		delete(d.subscribers, &handler)
 	}
 }
 
@@ -56,8 +53,8 @@ func (d *device) publish(event ibv.Event) {
 	}
 	subscribers := slices.Collect(maps.Keys(d.subscribers))
 	d.mu.Unlock()
-	for _, s := range subscribers {
-		emit(s.handler, event)
+	for _, handler := range subscribers {
+		emit(*handler, event)
 	}
 	for _, onEvent := range queues {
 		onEvent(abi.IBV_EVENT_DEVICE_FATAL)
@@ -76,9 +73,9 @@ func (d *device) err() error {
 	}
 }
 
-// route sends a queue's events to onEvent, or nowhere, and returns where they
+// setQueueHandler sends a queue's events to onEvent, or nowhere, and returns where they
 // went before.
-func (d *device) route(handle uintptr, onEvent func(int32)) func(int32) {
+func (d *device) setQueueHandler(handle uintptr, onEvent func(int32)) func(int32) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	previous := d.queues[handle]
@@ -111,13 +108,13 @@ func (d *device) readEvents() {
 		lib.ackAsyncEvent.call(uintptr(unsafe.Pointer(&event)))
 		return true
 	}
-	for d.async.raw.Read(fetch) == nil && failure == nil {
+	for d.async.Raw.Read(fetch) == nil && failure == nil {
 		switch port := int(int32(event.Element)); {
 		case event.Type == abi.IBV_EVENT_PORT_ACTIVE:
 			d.publish(ibv.Event{Type: ibv.EventPortUp, Port: port})
 		case event.Type == abi.IBV_EVENT_PORT_ERR:
 			d.publish(ibv.Event{Type: ibv.EventPortDown, Port: port})
-		case event.Type == abi.IBV_EVENT_DEVICE_FATAL && d.presence.gone():
+		case event.Type == abi.IBV_EVENT_DEVICE_FATAL && d.sysfsEntry.gone():
 			d.removed()
 		case event.Type == abi.IBV_EVENT_DEVICE_FATAL:
 			d.publish(ibv.Event{Type: ibv.EventDeviceFatal})

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
 func TestDeviceEndFailsABlockedWait(t *testing.T) {
@@ -27,9 +28,9 @@ func TestDeviceEndFailsABlockedWait(t *testing.T) {
 	raw, err := silent.SyscallConn()
 	require.NoError(t, err)
 
-	d := &device{dead: make(chan struct{}), subscribers: map[*subscriber]struct{}{}, queues: map[uintptr]func(int32){}}
-	cq := &completionQueue{object: object{device: d}, pollEntry: abs.addr, armEntry: abs.addr, file: pollFile{silent, raw}}
-	d.route(cq.handle, cq.onAsync)
+	d := &device{dead: make(chan struct{}), subscribers: map[*func(ibv.Event)]struct{}{}, queues: map[uintptr]func(int32){}}
+	cq := &completionQueue{object: object{device: d}, pollEntry: abs.addr, armEntry: abs.addr, file: pollfile.File{File: silent, Raw: raw}}
+	d.setQueueHandler(cq.handle, cq.onAsync)
 	d.Subscribe(func(ibv.Event) { assert.NoError(t, cq.Arm(), "subscribers hear first") })
 	cq.fetch = func(uintptr) bool {
 		d.removed()

@@ -12,6 +12,10 @@ import (
 	"unsafe"
 
 	"github.com/ebitengine/purego"
+	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/limit"
+	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 )
 
 // A function is an entry point of a C library. A Go pointer among its arguments
@@ -39,7 +43,7 @@ func commandError(name string, errno syscall.Errno) error {
 	if errno == syscall.EACCES {
 		return fmt.Errorf("%w (%w)", err, errCredentials)
 	}
-	return explainDescriptors(err)
+	return limit.ExplainDescriptors(err)
 }
 
 // lib is filled once, by load.
@@ -71,7 +75,7 @@ func load() error {
 	defer loading.Unlock()
 	if !loading.done {
 		loading.err = openLibraries()
-		loading.done = !isShortage(loading.err)
+		loading.done = !limit.Named(loading.err)
 	}
 	return loading.err
 }
@@ -117,9 +121,9 @@ func openLibrary(name string, functions map[string]*function) (uintptr, error) {
 	if err != nil {
 		// The loader's words add nothing for a library that is simply absent.
 		if text := err.Error(); strings.HasPrefix(text, name+":") && strings.HasSuffix(text, "No such file or directory") {
-			return 0, unlessOutOfDescriptors(lacking("cannot load %s", name))
+			return 0, unlessOutOfDescriptors(hostLacks("cannot load %s", name))
 		}
-		return 0, unlessOutOfDescriptors(lacking("cannot load %s: %w", name, err))
+		return 0, unlessOutOfDescriptors(hostLacks("cannot load %s: %w", name, err))
 	}
 	for symbol, f := range functions {
 		f.name = symbol
@@ -174,6 +178,19 @@ func (f *function) run(args ...uintptr) error {
 		errno = errnoOf(int32(result))
 	}
 	return f.failure(errno)
+}
+
+// newPollFile hands a duplicate of a library's descriptor to Go's poller, so that
+// each side closes its own.
+func newPollFile(fd int32, name string) (pollfile.File, error) {
+	if err := unix.SetNonblock(int(fd), true); err != nil {
+		return pollfile.File{}, os.NewSyscallError("fcntl", err)
+	}
+	duplicate, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return pollfile.File{}, limit.ExplainDescriptors(os.NewSyscallError("fcntl", err))
+	}
+	return pollfile.New(duplicate, name)
 }
 
 // errnoOf reads an error number, which some drivers negate.

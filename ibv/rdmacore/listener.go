@@ -5,7 +5,6 @@ package rdmacore
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"net"
 	"net/netip"
 	"slices"
@@ -13,18 +12,20 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 const (
-	defaultBacklog = 1024
 	// kernelBacklog covers only requests that the loop has not fetched. Past it
 	// they are dropped in silence, so the real limit is kept here.
 	kernelBacklog = 1024
 
 	maxRebindInterval = 32 * time.Second
-	// lookEvery is how many times rebindInterval passes between looks for a device.
-	lookEvery = 4
+	// intervalsPerDeviceCheck is how many times rebindInterval passes between checks for
+	// a new device.
+	intervalsPerDeviceCheck = 4
 	// bindsPerInterval is about how many vain binds one rebindInterval may hold.
 	bindsPerInterval = 128
 )
@@ -39,13 +40,14 @@ var rebindInterval = 250 * time.Millisecond
 type listener struct {
 	addr netip.AddrPort
 	opts ibv.ListenOptions
-	// bindings belong to follow.
+	// bindings belong to followHost.
 	bindings bindings
 	// watch is nil for a single address where a sandbox forbids netlink.
-	watch           *addressWatch
-	nudges, changes chan struct{}
-	closing         chan struct{}
-	running         sync.WaitGroup
+	watch                 *addressWatch
+	serveWakeups, changes chan struct{}
+	closing               chan struct{}
+	close                 sync.Once
+	running               sync.WaitGroup
 
 	mu       sync.Mutex
 	changed  sync.Cond
@@ -58,20 +60,17 @@ type listener struct {
 
 // Listen implements [ibv.Provider].
 func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listener, error) {
-	if !addr.IsValid() {
-		return nil, invalid("no address to listen on")
-	}
-	if err := checkRange("Backlog", opts.Backlog, 0, math.MaxInt); err != nil {
+	if err := check.Listen(addr, opts); err != nil {
 		return nil, err
 	}
-	if err := ready(thisHost.checkCM); err != nil {
+	if err := prepareLibraries(thisHost.checkCM); err != nil {
 		return nil, err
 	}
 	if ip := addr.Addr().WithZone(""); ip.IsUnspecified() {
 		addr = withIP(addr, ip)
 	}
-	opts.Backlog = cmp.Or(opts.Backlog, defaultBacklog)
-	l := &listener{opts: opts, nudges: make(chan struct{}, 1), changes: make(chan struct{}, 1), closing: make(chan struct{})}
+	opts.Backlog = cmp.Or(opts.Backlog, check.DefaultBacklog)
+	l := &listener{opts: opts, serveWakeups: make(chan struct{}, 1), changes: make(chan struct{}, 1), closing: make(chan struct{})}
 	l.changed.L = &l.mu
 	onChange := func() { signal(l.changes) }
 	l.bindings = bindings{addr: unmapped(addr), opts: opts, onRequest: l.onRequest, onLoss: onChange}
@@ -79,7 +78,7 @@ func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listen
 	// Watching begins first, so that no change falls between.
 	devices := thisHost.devices()
 	var err error
-	if l.watch, err = watchAddresses(onChange); err != nil && l.bindings.wide() {
+	if l.watch, err = watchAddresses(onChange); err != nil && l.bindings.onEveryAddress() {
 		return nil, fmt.Errorf("cannot follow the host's addresses: %w", err)
 	}
 	if err := l.bindings.open(); err != nil {
@@ -90,20 +89,20 @@ func (*Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listen
 	l.addr = l.bindings.addr
 	census.Opened(census.Listener)
 	l.running.Go(l.serve)
-	l.running.Go(func() { l.follow(devices) })
+	l.running.Go(func() { l.followHost(devices) })
 	return l, nil
 }
 
-// follow keeps the bindings in step with the host's addresses and devices, and
+// followHost keeps the bindings in step with the host's addresses and devices, and
 // closes them in the end. No event tells of a new device, so it looks.
-func (l *listener) follow(devices []presence) {
+func (l *listener) followHost(devices []sysfsEntry) {
 	defer l.bindings.close()
 	if l.watch.join() != nil {
 		<-l.closing // From another namespace it would bind the wrong addresses.
 		return
 	}
-	look := time.NewTicker(lookEvery * rebindInterval)
-	defer look.Stop()
+	deviceCheck := time.NewTicker(intervalsPerDeviceCheck * rebindInterval)
+	defer deviceCheck.Stop()
 	pause := rebindInterval
 	retry := time.NewTimer(pause)
 	defer retry.Stop()
@@ -113,7 +112,7 @@ func (l *listener) follow(devices []presence) {
 		select {
 		case <-l.closing:
 			return
-		case <-look.C:
+		case <-deviceCheck.C:
 			if now := thisHost.devices(); !slices.Equal(now, devices) {
 				devices = now
 				signal(l.changes)
@@ -127,7 +126,7 @@ func (l *listener) follow(devices []presence) {
 			unserved := len(l.bindings.refresh())
 			soon, least = false, leastPause(unserved)
 			// A bond's addresses move some time after its notice, so one look is too few.
-			if pause = max(pause, least); unserved > 0 || pause < lookEvery*rebindInterval {
+			if pause = max(pause, least); unserved > 0 || pause < intervalsPerDeviceCheck*rebindInterval {
 				retry.Reset(pause)
 				pause = min(2*pause, maxRebindInterval)
 			}
@@ -148,7 +147,7 @@ func signal(c chan<- struct{}) {
 	}
 }
 
-func (l *listener) nudge() { signal(l.nudges) }
+func (l *listener) wakeServe() { signal(l.serveWakeups) }
 
 func (l *listener) onRequest(event cmEvent) {
 	l.mu.Lock()
@@ -161,7 +160,7 @@ func (l *listener) onRequest(event cmEvent) {
 	if refuse {
 		refuseLater(event.request)
 	} else {
-		l.nudge()
+		l.wakeServe()
 	}
 }
 
@@ -172,7 +171,7 @@ func (l *listener) serve() {
 		select {
 		case <-l.closing:
 			return
-		case <-l.nudges:
+		case <-l.serveWakeups:
 			l.admitArrivals()
 			l.dropAdmitted(func(e *endpoint) bool { return e.device.err() != nil })
 		}
@@ -208,24 +207,24 @@ func (l *listener) admitArrivals() {
 func (l *listener) admit(event cmEvent) *endpoint {
 	id := event.request
 	local, remote := fromSockaddr(&id.raw.Local), fromSockaddr(&id.raw.Remote)
-	if id.raw.Verbs == nil || !local.IsValid() || !remote.IsValid() || !id.follows(l.opts.Path) {
+	if id.raw.Verbs == nil || !local.IsValid() || !remote.IsValid() || !id.matchesPath(l.opts.Path) {
 		return nil
 	}
 	if ip := l.addr.Addr(); ip.IsLoopback() {
 		if own, err := readHostAddrs(); err != nil || !own.sent(id.raw) {
 			return nil
 		}
-		local, remote = l.addr, withIP(remote, loopbackLike(ip))
-	} else if needsZone(local.Addr()) {
+		local, remote = l.addr, withIP(remote, ipaddr.LoopbackLike(ip))
+	} else if ipaddr.NeedsZone(local.Addr()) {
 		own, _ := readHostAddrs() // Without them the addresses lack only a zone.
 		link, _ := own.find(local.Addr())
 		zone := cmp.Or(ip.Zone(), link.Zone())
 		local, remote = zoned(local, zone), zoned(remote, zone)
 	}
-	if id.tune(l.opts.Path) != nil {
+	if id.setPathOptions(l.opts.Path) != nil {
 		return nil
 	}
-	e, err := newEndpoint(id, stageRequested, l.opts.Path, l.nudge)
+	e, err := newEndpoint(id, stageRequested, l.opts.Path, l.wakeServe)
 	if err != nil {
 		return nil
 	}
@@ -251,14 +250,12 @@ func (l *listener) dropAdmitted(unwanted func(*endpoint) bool) {
 	}
 }
 
-// markClosed turns new requests away, and says whether it was the first to.
-func (l *listener) markClosed() bool {
+// markClosed turns new requests away, and ends Accept.
+func (l *listener) markClosed() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	first := !l.closed
 	l.closed = true
 	l.changed.Broadcast()
-	return first
 }
 
 func (l *listener) closeQueues() {
@@ -288,14 +285,12 @@ func (l *listener) Accept() (ibv.Endpoint, error) {
 func (l *listener) Addr() netip.AddrPort { return l.addr }
 
 func (l *listener) Close() error {
-	first := l.markClosed()
-	if first {
+	l.close.Do(func() {
+		l.markClosed()
 		close(l.closing)
-	}
-	l.running.Wait()
-	if first {
+		l.running.Wait()
 		l.watch.close()
 		census.Closed(census.Listener)
-	}
+	})
 	return nil
 }

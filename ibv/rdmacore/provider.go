@@ -29,12 +29,12 @@ func New() (*Provider, error) {
 	return &Provider{}, nil
 }
 
-// ready makes the libraries fit to call if the host passes check.
-func ready(check func() error) error {
+// prepareLibraries makes the libraries fit to call if the host passes checkHost.
+func prepareLibraries(checkHost func() error) error {
 	if err := load(); err != nil {
 		return err
 	}
-	if err := check(); err != nil {
+	if err := checkHost(); err != nil {
 		return err
 	}
 	if err := checkBubble(); err != nil {
@@ -56,33 +56,33 @@ func checkBubble() error {
 	return nil
 }
 
-// lacking names what the host lacks. The remedy depends on the host, and so is
+// hostLacks names what the host lacks. The remedy depends on the host, and so is
 // the doctor's to give.
-func lacking(format string, args ...any) error {
+func hostLacks(format string, args ...any) error {
 	return fmt.Errorf("%w (run rnet doctor)", unavailable(format, args...))
 }
 
 func errNoDriver() error {
-	return unlessOutOfDescriptors(lacking("libibverbs has no driver for this host's RDMA devices"))
+	return unlessOutOfDescriptors(hostLacks("libibverbs has no driver for this host's RDMA devices"))
 }
 
 // explainOpen marks the failures to open a device node that are the host's.
 func explainOpen(err error) error {
 	if errors.Is(err, syscall.EACCES) || errors.Is(err, syscall.EPERM) || errors.Is(err, syscall.ENOENT) {
-		return lacking("no read and write access to %s: %w", thisHost.nodes, err)
+		return hostLacks("no read and write access to %s: %w", thisHost.nodes, err)
 	}
 	return err
 }
 
 // listDevices lends the devices present to use.
 func listDevices(use func([]*abi.Device)) error {
-	if err := ready(thisHost.checkVerbs); err != nil {
+	if err := prepareLibraries(thisHost.checkVerbs); err != nil {
 		return err
 	}
 	var count int32
 	list, err := lib.getDeviceList.create(uintptr(unsafe.Pointer(&count)))
 	if err != nil {
-		return unlessOutOfDescriptors(lacking("cannot list RDMA devices: %w", err))
+		return unlessOutOfDescriptors(hostLacks("cannot list RDMA devices: %w", err))
 	}
 	defer lib.freeDeviceList.call(list)
 	if count == 0 {
@@ -129,11 +129,4 @@ func (*Provider) OpenDevice(name string) (ibv.Device, error) {
 // invalid reports a caller's mistake.
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), syscall.EINVAL)
-}
-
-func checkRange(what string, value, low, high int) error {
-	if value < low || value > high {
-		return invalid("%s is %d, outside %d to %d", what, value, low, high)
-	}
-	return nil
 }

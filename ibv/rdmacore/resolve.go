@@ -12,6 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
@@ -22,24 +23,18 @@ var addrTimeoutsMillis = [...]uintptr{20, 180, 2800}
 
 const routeTimeoutMillis = 2000
 
-// A routeError matches ibv.ErrNoRoute and the errno that TCP would give.
+// A routeError matches ibv.ErrNoRoute and the errno that TCP would give:
+// EHOSTUNREACH after a timeout, and otherwise ENETUNREACH.
 type routeError struct {
-	reason   string
-	timedOut bool
-}
-
-func (e *routeError) errno() syscall.Errno {
-	if e.timedOut {
-		return syscall.EHOSTUNREACH
-	}
-	return syscall.ENETUNREACH
+	errno  syscall.Errno
+	reason string
 }
 
 func (e *routeError) Error() string {
-	return fmt.Sprintf("%v (%v: %s)", e.errno(), ibv.ErrNoRoute, e.reason)
+	return fmt.Sprintf("%v (%v: %s)", e.errno, ibv.ErrNoRoute, e.reason)
 }
 
-func (e *routeError) Unwrap() []error { return []error{ibv.ErrNoRoute, e.errno()} }
+func (e *routeError) Unwrap() []error { return []error{ibv.ErrNoRoute, e.errno} }
 
 // A tcpPortsError is a route that [ibv.Path.AvoidTCPPorts] rules out.
 type tcpPortsError struct{ device string }
@@ -57,10 +52,11 @@ func stepError(step string, cause error) error {
 			return cause
 		}
 	}
-	return &routeError{
-		reason:   fmt.Sprintf("%s: %v", step, cause),
-		timedOut: errors.Is(cause, syscall.ETIMEDOUT) || errors.Is(cause, syscall.EHOSTUNREACH),
+	errno := syscall.ENETUNREACH
+	if errors.Is(cause, syscall.ETIMEDOUT) || errors.Is(cause, syscall.EHOSTUNREACH) {
+		errno = syscall.EHOSTUNREACH
 	}
+	return &routeError{errno, fmt.Sprintf("%s: %v", step, cause)}
 }
 
 // Resolve implements [ibv.Provider]. With a Path that names a device or port and
@@ -71,12 +67,12 @@ func (*Provider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialO
 		return nil, invalid("no destination address")
 	}
 	if !src.IsValid() || src.Addr().IsUnspecified() {
-		src = withIP(src, wildcardLike(dst.Addr()))
+		src = withIP(src, ipaddr.WildcardLike(dst.Addr()))
 	}
 	if src.Addr().Is4() != dst.Addr().Is4() {
 		return nil, invalid("source %v and destination %v are of different families", src, dst)
 	}
-	if err := ready(thisHost.checkCM); err != nil {
+	if err := prepareLibraries(thisHost.checkCM); err != nil {
 		return nil, err
 	}
 	resolve := resolveRemote
@@ -105,7 +101,7 @@ func resolveRemote(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) 
 	}
 	own, _ := readHostAddrs() // Without them the first error stands.
 	for _, ip := range own.like(dst.Addr()) {
-		if needsZone(ip) != needsZone(dst.Addr()) {
+		if ipaddr.NeedsZone(ip) != ipaddr.NeedsZone(dst.Addr()) {
 			continue
 		}
 		e, other := resolveWithRetries(ctx, withIP(src, ip), dst, path)
@@ -123,7 +119,7 @@ func resolveRemote(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) 
 // RoCE cannot resolve a loopback address.
 func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) (*endpoint, error) {
 	if dst.Addr().IsUnspecified() {
-		dst = withIP(dst, loopbackLike(dst.Addr()))
+		dst = withIP(dst, ipaddr.LoopbackLike(dst.Addr()))
 	}
 	own, err := readHostAddrs()
 	if err != nil {
@@ -131,7 +127,7 @@ func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path
 	}
 	candidates, shown := own.like(dst.Addr()), src.Addr()
 	if shown.IsUnspecified() {
-		shown = loopbackLike(shown)
+		shown = ipaddr.LoopbackLike(shown)
 	} else if !shown.IsLoopback() {
 		if !own.has(shown) {
 			return nil, fmt.Errorf("source %v: %w", shown, syscall.EADDRNOTAVAIL)
@@ -154,13 +150,13 @@ func resolveLoopback(ctx context.Context, src, dst netip.AddrPort, path ibv.Path
 	if ruledOut != nil {
 		return nil, ruledOut
 	}
-	return nil, &routeError{reason: fmt.Sprintf("no RDMA address of this host can stand in for %v", dst.Addr())}
+	return nil, &routeError{syscall.ENETUNREACH, fmt.Sprintf("no RDMA address of this host can stand in for %v", dst.Addr())}
 }
 
 func resolveWithRetries(ctx context.Context, src, dst netip.AddrPort, path ibv.Path) (*endpoint, error) {
 	for attempt := 0; ; attempt++ {
 		e, err := resolveOnce(ctx, src, dst, path, addrTimeoutsMillis[attempt])
-		if route, ok := errors.AsType[*routeError](err); !ok || !route.timedOut || attempt == len(addrTimeoutsMillis)-1 {
+		if route, ok := errors.AsType[*routeError](err); !ok || route.errno != syscall.EHOSTUNREACH || attempt == len(addrTimeoutsMillis)-1 {
 			return e, err
 		}
 	}
@@ -207,7 +203,7 @@ func (r *resolver) resolve(ctx context.Context, src, dst netip.AddrPort, path ib
 	if err != nil {
 		return err
 	}
-	if err := r.id.tune(path); err != nil {
+	if err := r.id.setPathOptions(path); err != nil {
 		return err
 	}
 	if !src.Addr().IsUnspecified() || src.Port() != 0 {
@@ -235,16 +231,16 @@ func (r *resolver) resolve(ctx context.Context, src, dst netip.AddrPort, path ib
 }
 
 func (r *resolver) checkPath(path ibv.Path) error {
-	if r.id.follows(path) {
+	if r.id.matchesPath(path) {
 		return r.id.checkTCPPorts(path)
 	}
-	return &routeError{reason: fmt.Sprintf("the route leaves by %s port %d, which the path rules out",
+	return &routeError{syscall.ENETUNREACH, fmt.Sprintf("the route leaves by %s port %d, which the path rules out",
 		nameOf(r.id.raw.Verbs.Device), r.id.raw.Port)}
 }
 
 // step makes a call, which may wait for ibacm, and awaits its event.
 func (r *resolver) step(ctx context.Context, name string, want int32, call func(id uintptr) error) error {
-	failed := r.id.start(call)
+	failed := r.id.useInBackground(call)
 	select {
 	case event := <-r.events:
 		switch {

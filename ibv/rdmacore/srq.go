@@ -8,11 +8,12 @@ import (
 	"unsafe"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
-type sharedQueue struct {
+type sharedReceiveQueue struct {
 	object
 	queue workQueue
 	depth int
@@ -23,7 +24,7 @@ func (pd *protectionDomain) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	if d.attr.MaxSRQDepth == 0 {
 		return nil, fmt.Errorf("%s has no shared receive queues: %w", d.attr.Name, errors.ErrUnsupported)
 	}
-	if err := errors.Join(d.err(), checkRange("SRQ depth", cfg.Depth, 1, d.attr.MaxSRQDepth)); err != nil {
+	if err := errors.Join(d.err(), check.Range("SRQ depth", cfg.Depth, 1, d.attr.MaxSRQDepth)); err != nil {
 		return nil, err
 	}
 	attr := abi.SRQInitAttr{Attr: abi.SRQAttr{MaxWR: uint32(cfg.Depth), MaxSGE: 1}}
@@ -31,7 +32,7 @@ func (pd *protectionDomain) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	if err != nil {
 		return nil, explainPinning(err)
 	}
-	q := &sharedQueue{
+	q := &sharedReceiveQueue{
 		queue: workQueue{name: "ibv_post_srq_recv", entry: d.context.PostSRQRecv, handle: handle, home: newScratchHome()},
 		depth: cfg.Depth,
 	}
@@ -46,17 +47,17 @@ func (pd *protectionDomain) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	return q, nil
 }
 
-func (q *sharedQueue) PostRecv(requests []ibv.RecvRequest) (int, error) {
+func (q *sharedReceiveQueue) PostRecv(requests []ibv.RecvRequest) (int, error) {
 	return q.queue.postRecv(requests)
 }
 
 // ArmLimit passes on EOPNOTSUPP and ENOSYS, which match errors.ErrUnsupported.
-func (q *sharedQueue) ArmLimit(limit int) error {
-	if err := checkRange("SRQ limit", limit, 0, q.depth); err != nil {
+func (q *sharedReceiveQueue) ArmLimit(limit int) error {
+	if err := check.Range("SRQ limit", limit, 0, q.depth); err != nil {
 		return err
 	}
 	attr := abi.SRQAttr{Limit: uint32(limit)}
 	return lib.modifySRQ.run(q.handle, uintptr(unsafe.Pointer(&attr)), abi.IBV_SRQ_LIMIT)
 }
 
-func (q *sharedQueue) Close() error { return q.destroy(&lib.destroySRQ, nil) }
+func (q *sharedReceiveQueue) Close() error { return q.destroy(&lib.destroySRQ, nil) }

@@ -275,11 +275,11 @@ func TestPortRestsForAWhileOnly(t *testing.T) {
 	const wish = 3000
 	require.EqualValues(t, wish, use(wish))
 	rested := 0
-	for rested < 3*portRest && use(wish) != wish {
+	for rested < 3*timeWaitReleases && use(wish) != wish {
 		rested++
 	}
-	require.GreaterOrEqual(t, rested, portRest)
-	require.Less(t, rested, 2*portRest)
+	require.GreaterOrEqual(t, rested, timeWaitReleases)
+	require.Less(t, rested, 2*timeWaitReleases)
 }
 
 // A dialer that does not read the accept's port must agree with the listener.
@@ -287,7 +287,7 @@ func TestProposalStandsUnlessTheDialerFollows(t *testing.T) {
 	r := newRig(t)
 	r.connect(endless)
 	for id := range uint32(2) {
-		request := controlMessage{id: 100 + id, kind: controlRequest, sourcePort: 999, source: ipv4Loopback.As16(), target: ipv4Loopback.As16()}
+		request := controlMessage{id: 100 + id, kind: controlRequest, sourcePort: 999, source: anyLoopback.Addr().As16(), target: anyLoopback.Addr().As16()}
 		r.dialer.mu.Lock()
 		r.dialer.sendControl(&request)
 		r.dialer.mu.Unlock()

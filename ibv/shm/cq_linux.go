@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -48,8 +49,8 @@ type sendCompletion struct {
 }
 
 func (l *link) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
-	if cfg.Entries < 1 || cfg.Entries > maxCQEntries || cfg.Vector != 0 {
-		return nil, invalid("a CQ has 1 to %d entries and vector 0, not %d and %d", maxCQEntries, cfg.Entries, cfg.Vector)
+	if err := check.CQ(cfg, l.Attr()); err != nil {
+		return nil, err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -57,7 +58,7 @@ func (l *link) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 		return nil, exhausted("the device has its one CQ")
 	}
 	l.hasCQ = true
-	l.pin()
+	l.retainResources()
 	census.Opened(census.CQ)
 	return &cq{link: l, entries: cfg.Entries, onEvent: cfg.OnEvent}, nil
 }
@@ -68,7 +69,7 @@ func (c *cq) Poll(into []ibv.Completion) (int, error) {
 		return 0, errOverrun
 	}
 	l := c.link
-	if l.backlogDue() {
+	if l.canResumeSends() {
 		l.resumeSends()
 	}
 	n, queued := 0, int(c.queued.Load())
@@ -165,6 +166,6 @@ func (c *cq) Close() error {
 	l.hasCQ = false
 	l.mu.Unlock()
 	census.Closed(census.CQ)
-	l.unpin()
+	l.releaseResources()
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -52,8 +53,8 @@ type endpoint struct {
 	decided atomic.Bool
 	failure error
 	private []byte
-	// patience is how long the peer lets a send wait for a receive.
-	patience time.Duration
+	// rnrTimeout is how long the peer lets a send wait for a receive.
+	rnrTimeout time.Duration
 	// parked is closed for a Connect that has stopped spinning.
 	parked  chan struct{}
 	qp      *qp
@@ -66,7 +67,7 @@ func (l *link) dial(r route, bound netip.AddrPort) (*endpoint, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.endpoints) >= maxEndpoints {
-		return nil, shortOf(connections, unix.ENOMEM)
+		return nil, connections.Reached(unix.ENOMEM)
 	}
 	e := &endpoint{link: l, portBound: bound.Port() != 0}
 	port, err := l.leasePort(&e.lease, r, bound)
@@ -99,7 +100,7 @@ func (l *link) leasePort(holder *lease, r route, bound netip.AddrPort) (uint16, 
 	}
 	port, ok := table.choose(holder, r, 0, l.ephemeral)
 	if !ok {
-		return 0, shortOf(sourcePorts, unix.EADDRNOTAVAIL)
+		return 0, sourcePorts.Reached(unix.EADDRNOTAVAIL)
 	}
 	return port, nil
 }
@@ -133,23 +134,20 @@ func (e *endpoint) PrivateData() []byte {
 // message encodes this end's terms.
 func (e *endpoint) message(kind controlKind, params ibv.ConnParams) (controlMessage, error) {
 	m := controlMessage{id: e.id, kind: kind, rnrRetry: params.RNRRetry, sourcePort: uint16(e.sourcePort.Load())}
-	switch {
-	case len(params.PrivateData) > ibv.MaxPrivateData:
-		return m, invalid("%d bytes of private data are more than %d", len(params.PrivateData), ibv.MaxPrivateData)
-	case params.RNRRetry > ibv.EndlessRNRRetry || params.Retry > 6 || params.RNRDelay < 0:
-		return m, invalid("Retry, RNRRetry or RNRDelay is out of range")
-	}
 	m.rnrMicros = uint32((min(params.RNRDelay, maxRNRDelay) + time.Microsecond - 1) / time.Microsecond)
 	m.privateLen = uint8(copy(m.private[:], params.PrivateData))
-	return m, nil
+	if params.RNRDelay < 0 {
+		return m, invalid("RNRDelay is negative")
+	}
+	return m, check.ConnParams(params)
 }
 
-func (e *endpoint) takeTerms(m *controlMessage) {
+func (e *endpoint) recordPeerTerms(m *controlMessage) {
 	e.private = slices.Clone(m.private[:m.privateLen])
-	e.patience = math.MaxInt64
+	e.rnrTimeout = math.MaxInt64
 	if m.rnrRetry != ibv.EndlessRNRRetry {
 		delay := min(cmp.Or(time.Duration(m.rnrMicros)*time.Microsecond, maxRNRDelay), maxRNRDelay)
-		e.patience = time.Duration(m.rnrRetry) * delay
+		e.rnrTimeout = time.Duration(m.rnrRetry) * delay
 	}
 }
 
@@ -232,7 +230,7 @@ func (e *endpoint) parkForAnswer(ctx context.Context) {
 }
 
 func (e *endpoint) answered(m *controlMessage) {
-	e.takeTerms(m)
+	e.recordPeerTerms(m)
 	if m.kind == controlReject {
 		e.decide(over, cmp.Or[error](m.verdict.err(), &ibv.RejectError{PrivateData: e.private}))
 		return
@@ -240,7 +238,7 @@ func (e *endpoint) answered(m *controlMessage) {
 	if port := uint32(m.sourcePort); port != 0 && !e.portBound && e.sourcePort.Swap(port) != port {
 		e.link.provider.dialed.move(&e.lease, m.sourcePort)
 	}
-	e.qp.startSending(e.patience)
+	e.qp.startSending(e.rnrTimeout)
 	e.decide(connected, nil)
 }
 
@@ -274,7 +272,7 @@ func (e *endpoint) peerLeft(cause error) {
 	case connected:
 		e.state = over
 		e.qp.holdSends()
-		e.link.notices.add(notice{e.onEvent, ibv.Event{Type: ibv.EventDisconnected, Cause: cause}, e.qp})
+		e.link.events.add(pendingEvent{e.onEvent, ibv.Event{Type: ibv.EventDisconnected, Cause: cause}, e.qp})
 	case resolved, over:
 	}
 }
@@ -295,7 +293,7 @@ func (e *endpoint) Accept(params ibv.ConnParams) error {
 	}
 	e.state, e.onEvent = connected, params.OnEvent
 	e.qp.startReceiving()
-	e.qp.startSending(e.patience)
+	e.qp.startSending(e.rnrTimeout)
 	l.sendControl(&m)
 	l.notify(e.onEvent, ibv.Event{Type: ibv.EventEstablished})
 	return nil

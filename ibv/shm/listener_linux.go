@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -13,13 +14,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
 const (
-	defaultBacklog   = 1024
 	maxBacklog       = 1 << 16
-	maxHandshakes    = 256
+	maxInRendezvous  = 256
 	acceptRetryDelay = 10 * time.Millisecond
 )
 
@@ -34,17 +35,16 @@ type listener struct {
 	ephemeral *ephemeralPorts
 	requests  chan *endpoint
 	closing   sync.Once
-	done      chan struct{}
 	workers   sync.WaitGroup
 
-	// seats has an entry for each unfinished rendezvous. While a dialer waits for
+	// rendezvousSlots has an entry for each unfinished rendezvous. While a dialer waits for
 	// one, crowded cuts short those that have stalled.
-	seats   chan struct{}
-	crowded atomic.Bool
+	rendezvousSlots chan struct{}
+	crowded         atomic.Bool
 
-	mu         sync.Mutex
-	closed     bool
-	handshakes map[*socket]struct{}
+	mu           sync.Mutex
+	closed       bool
+	inRendezvous map[*socket]struct{}
 	// The listener holds a reference to each link, or a dial could pick one just
 	// as this end let go of it.
 	links map[*link]struct{}
@@ -53,19 +53,15 @@ type listener struct {
 // Listen takes the abstract socket name for addr. Ports are a space of their
 // own, apart from TCP's.
 func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listener, error) {
-	switch {
-	case !addr.IsValid():
-		return nil, invalid("no address to listen on")
-	case opts.Backlog < 0:
-		return nil, invalid("Backlog is negative")
+	if err := check.Listen(addr, opts); err != nil {
+		return nil, err
 	}
 	ln := &listener{
-		provider:   p,
-		requests:   make(chan *endpoint, min(cmp.Or(opts.Backlog, defaultBacklog), maxBacklog)),
-		done:       make(chan struct{}),
-		seats:      make(chan struct{}, maxHandshakes),
-		handshakes: map[*socket]struct{}{},
-		links:      map[*link]struct{}{},
+		provider:        p,
+		requests:        make(chan *endpoint, min(cmp.Or(opts.Backlog, check.DefaultBacklog), maxBacklog)),
+		rendezvousSlots: make(chan struct{}, maxInRendezvous),
+		inRendezvous:    map[*socket]struct{}{},
+		links:           map[*link]struct{}{},
 	}
 	ip := addr.Addr().Unmap()
 	if err := ln.locate(ip); err != nil {
@@ -134,56 +130,53 @@ func (ln *listener) serve(spare int) {
 			if spare < 0 {
 				spare, _ = openSocket(unix.SOCK_DGRAM)
 			}
-			ln.greet(s)
+			ln.admitDialer(s)
 		case outOfDescriptors(err) && spare >= 0:
 			closeAll(spare)
 			spare = -1
+		case errors.Is(err, os.ErrDeadlineExceeded): // from Close
+			return
 		default:
-			select {
-			case <-ln.done:
-				return
-			default:
-				nap(acceptRetryDelay)
-			}
+			sleepThread(acceptRetryDelay)
 		}
 	}
 }
 
-func (ln *listener) greet(s *socket) {
+func (ln *listener) admitDialer(s *socket) {
 	l := newLink(ln.provider, s, ln.place)
 	l.listener = ln
 	err := ln.provider.admit(s)
 	if err == nil {
-		err = ln.beginHandshake(l)
+		err = ln.beginRendezvous(l)
 	}
 	if err != nil {
 		s.refuse(err)
-		l.unpin()
+		l.releaseResources()
 	}
 }
 
-// beginHandshake takes over l, unless it fails.
-func (ln *listener) beginHandshake(l *link) error {
-	ln.crowded.Store(len(ln.seats) == cap(ln.seats))
-	ln.seats <- struct{}{}
+// beginRendezvous takes over l, unless it fails.
+func (ln *listener) beginRendezvous(l *link) error {
+	ln.crowded.Store(len(ln.rendezvousSlots) == cap(ln.rendezvousSlots))
+	ln.rendezvousSlots <- struct{}{}
 	ln.crowded.Store(false)
 
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	switch {
 	case ln.closed:
-		<-ln.seats
+		<-ln.rendezvousSlots
 		return net.ErrClosed // end of file says that nobody listens
-	case len(ln.links)+len(ln.handshakes) >= maxLinks:
-		<-ln.seats
-		return shortOf(links, unix.ENOMEM)
+	case len(ln.links)+len(ln.inRendezvous) >= maxLinks:
+		<-ln.rendezvousSlots
+		return links.Reached(unix.ENOMEM)
 	}
-	ln.handshakes[l.socket] = struct{}{}
-	ln.workers.Go(func() { ln.handshake(l) })
+	ln.inRendezvous[l.socket] = struct{}{}
+	ln.workers.Go(func() { ln.runRendezvous(l) })
 	return nil
 }
 
-func (ln *listener) handshake(l *link) {
+func (ln *listener) runRendezvous(l *link) {
 	err := l.meetDialer()
 	if err != nil {
 		// A dialer that was already welcomed finds this where it watches for death.
@@ -192,10 +185,10 @@ func (ln *listener) handshake(l *link) {
 
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	delete(ln.handshakes, l.socket)
-	<-ln.seats
+	delete(ln.inRendezvous, l.socket)
+	<-ln.rendezvousSlots
 	if err != nil || ln.closed {
-		l.unpin()
+		l.releaseResources()
 		return
 	}
 	ln.links[l] = struct{}{}
@@ -263,12 +256,11 @@ func (ln *listener) Close() error {
 		for l := range links {
 			l.own.listening.Store(0)
 		}
-		for s := range ln.handshakes {
+		for s := range ln.inRendezvous {
 			s.shutdown()
 		}
 		ln.mu.Unlock()
 
-		close(ln.done)
 		ln.binding.socket.stopReading()
 		ln.workers.Wait()
 		ln.binding.close()

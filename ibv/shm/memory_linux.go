@@ -26,11 +26,6 @@ type memory struct {
 // A span includes start and not end.
 type span struct{ start, end int }
 
-func (m *memory) init() {
-	m.regions = map[uint32]*mr{}
-	m.free = []span{{0, arenaSize}}
-}
-
 func (m *memory) reserve(size int) (span, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -99,7 +94,7 @@ type pd struct {
 }
 
 func (l *link) AllocPD() (ibv.PD, error) {
-	l.pin()
+	l.retainResources()
 	census.Opened(census.PD)
 	return &pd{link: l}, nil
 }
@@ -110,7 +105,7 @@ func (p *pd) Close() error {
 	}
 	if !p.closed.Swap(true) {
 		census.Closed(census.PD)
-		p.link.unpin()
+		p.link.releaseResources()
 	}
 	return nil
 }
@@ -137,14 +132,14 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 			r.pages, ok = l.memory.reserve(roundUp(size, os.Getpagesize()))
 		}
 		if !ok {
-			return nil, shortOf(receiveMemory, unix.ENOMEM)
+			return nil, receiveMemory.Reached(unix.ENOMEM)
 		}
 		if err := l.preparePages(r.pages); err != nil {
 			l.releasePages(r.pages)
 			return nil, err
 		}
 		r.bytes = l.own.arena[r.pages.start:][:size:size]
-		l.pin()
+		l.retainResources()
 	case access&(ibv.AccessRemoteWrite|ibv.AccessRemoteAtomic) != 0:
 		return nil, invalid("remote writes need AccessLocalWrite")
 	default:
@@ -223,6 +218,6 @@ func (r *mr) Close() error {
 		return systemError("munmap", unix.Munmap(r.bytes))
 	}
 	r.pd.link.releasePages(r.pages)
-	r.pd.link.unpin()
+	r.pd.link.releaseResources()
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -39,10 +40,10 @@ type qp struct {
 	retired atomic.Uint32
 
 	// Guarded by link.tx.mu.
-	state    qpState
-	sequence uint32
-	patience time.Duration
-	backlog  backlog
+	state      qpState
+	sequence   uint32
+	rnrTimeout time.Duration
+	waiting    waitingSends
 
 	// cutoff is the first receive that the QP may not take. Guarded by link.rx.mu.
 	cutoff uint64
@@ -53,13 +54,11 @@ func (e *endpoint) CreateQP(domain ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
 	p, _ := domain.(*pd)
 	c, _ := cfg.CQ.(*cq)
 	s, _ := cfg.SRQ.(*srq)
-	switch {
-	case p == nil || c == nil || s == nil || p.link != l || c.link != l || s.pd.link != l:
+	if p == nil || c == nil || s == nil || p.link != l || c.link != l || s.pd.link != l {
 		return nil, invalid("a QP needs a PD, a CQ and an SRQ of its endpoint's device")
-	case cfg.SendDepth < 1 || cfg.SendDepth > maxSendDepth:
-		return nil, invalid("SendDepth is from 1 to %d, not %d", maxSendDepth, cfg.SendDepth)
-	case cfg.MaxSGE < 0 || cfg.MaxSGE > maxSGE:
-		return nil, invalid("MaxSGE is from 0 to %d, not %d", maxSGE, cfg.MaxSGE)
+	}
+	if err := check.SendQueue(cfg, l.Attr()); err != nil {
+		return nil, err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -109,11 +108,11 @@ func (q *qp) startReceiving() {
 	}
 }
 
-func (q *qp) startSending(patience time.Duration) {
+func (q *qp) startSending(rnrTimeout time.Duration) {
 	q.link.tx.mu.Lock()
 	defer q.link.tx.mu.Unlock()
 	if q.state == qpUnconnected {
-		q.state, q.patience = qpReady, patience
+		q.state, q.rnrTimeout = qpReady, rnrTimeout
 	}
 }
 
@@ -133,7 +132,7 @@ func (q *qp) orphan() {
 		return
 	}
 	q.state = qpOrphaned
-	if q.backlog.first != nil {
+	if q.waiting.first != nil {
 		q.fail(ibv.StatusRetryExceeded)
 	}
 }
@@ -158,9 +157,9 @@ func (q *qp) fail(status ibv.Status) {
 	q.cutoff = min(q.cutoff, l.published())
 	l.rx.mu.Unlock()
 	q.leaveRotation()
-	for ; q.backlog.first != nil; status = ibv.StatusFlushed {
-		q.completeFailed(q.backlog.first.ticket, status)
-		q.backlog.pop()
+	for ; q.waiting.first != nil; status = ibv.StatusFlushed {
+		q.completeFailed(q.waiting.first.postedSend, status)
+		q.waiting.pop()
 	}
 }
 
@@ -173,8 +172,8 @@ func (q *qp) Close() error {
 	}
 	q.state = qpClosed
 	q.leaveRotation()
-	for q.backlog.first != nil {
-		q.backlog.pop()
+	for q.waiting.first != nil {
+		q.waiting.pop()
 	}
 	l.rx.mu.Lock()
 	q.cutoff, l.rx.recentQP = 0, nil

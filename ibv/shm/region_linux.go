@@ -31,7 +31,7 @@ func createRegion(seals int) (region, int, error) {
 	// Asking first spares the process a SIGXFSZ.
 	var allowed unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_FSIZE, &allowed) == nil && allowed.Cur < regionSize {
-		return region{}, -1, shortOf(fileSize, unix.EFBIG)
+		return region{}, -1, fileSize.Reached(unix.EFBIG)
 	}
 	fd, err := unix.MemfdCreate("rnet-shm", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
@@ -128,12 +128,10 @@ func (r *region) locked() bool {
 	return errors.Is(unix.Msync(r.headerPages, unix.MS_INVALIDATE), unix.EBUSY)
 }
 
+// unmap passes over what is not mapped.
 func (r *region) unmap() {
-	for _, mapping := range [...][]byte{r.headerPages, r.arena} {
-		if mapping != nil {
-			_ = unix.Munmap(mapping)
-		}
-	}
+	_ = unix.Munmap(r.headerPages)
+	_ = unix.Munmap(r.arena)
 }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

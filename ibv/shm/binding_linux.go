@@ -7,6 +7,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
 )
 
 // maxExactListeners bounds the listeners of one family that share a port.
@@ -33,14 +35,7 @@ func listenerName(addr netip.AddrPort, ipv6Only bool) name {
 
 // candidates are the names that may serve dst, in the order to try them.
 func candidates(dst netip.AddrPort) [3]name {
-	return [3]name{{dst.Addr(), dst.Port()}, {port: dst.Port()}, {wildcardOf(dst.Addr()), dst.Port()}}
-}
-
-func wildcardOf(addr netip.Addr) netip.Addr {
-	if addr.Is4() {
-		return netip.IPv4Unspecified()
-	}
-	return netip.IPv6Unspecified()
+	return [3]name{{dst.Addr(), dst.Port()}, {port: dst.Port()}, {ipaddr.WildcardLike(dst.Addr()), dst.Port()}}
 }
 
 func (n name) wildcard() bool { return !n.addr.IsValid() || n.addr.IsUnspecified() }
@@ -78,14 +73,14 @@ type binding struct {
 func bind(n name) (*binding, error) {
 	b := &binding{}
 	fd, err := b.take(n)
-	signed := hidesPeers(fd)
+	passCred := peerCredUnreliable(fd)
 	if err == nil {
 		err = systemError("listen", unix.Listen(fd, maxLinks))
 	}
 	if err != nil {
 		closeAll(fd)
 	} else {
-		b.socket, err = newSocket(fd, signed)
+		b.socket, err = newSocket(fd, passCred)
 	}
 	if err != nil {
 		closeAll(b.claims...)
@@ -165,17 +160,17 @@ func connect(dst netip.AddrPort) (*socket, name, error) {
 	if err != nil {
 		return nil, name{}, err
 	}
-	if err := mark(fd); err != nil {
+	if err := nameDialerSocket(fd); err != nil {
 		closeAll(fd)
 		return nil, name{}, err
 	}
-	signed := hidesPeers(fd)
-	if signed {
-		askForSenders(fd)
+	passCred := peerCredUnreliable(fd)
+	if passCred {
+		enablePassCred(fd)
 	}
 	for _, n := range candidates(dst) {
 		if err = unix.Connect(fd, n.sockaddr()); err == nil {
-			s, err := newSocket(fd, signed)
+			s, err := newSocket(fd, passCred)
 			return s, n, err
 		}
 		if !errors.Is(err, unix.ECONNREFUSED) {
