@@ -19,9 +19,7 @@ var (
 // save the copies of Write and Read. The two styles mix freely.
 type LendingConn struct {
 	net.Conn
-	// One of these is set.
-	stream  lender
-	copying *lending.Copier
+	lender lender
 }
 
 type lender interface {
@@ -38,16 +36,16 @@ func Lending(conn net.Conn) *LendingConn {
 	case *LendingConn:
 		return conn
 	case lender:
-		return &LendingConn{Conn: conn.(net.Conn), stream: conn}
+		return &LendingConn{conn.(net.Conn), conn}
 	}
 	copying := lending.NewCopier(conn)
-	return &LendingConn{Conn: copying, copying: copying}
+	return &LendingConn{copying, copying}
 }
 
 // NetConn returns the connection that was wrapped, for its other methods.
 func (c *LendingConn) NetConn() net.Conn {
-	if c.copying != nil {
-		return c.copying.Conn
+	if copying, ok := c.Conn.(*lending.Copier); ok {
+		return copying.Conn
 	}
 	return c.Conn
 }
@@ -56,64 +54,21 @@ func (c *LendingConn) NetConn() net.Conn {
 // file can be resumed after a deadline.
 func (c *LendingConn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(c.NetConn(), r) }
 
-// A SendBuffer is memory on loan from [LendingConn.Borrow].
-type SendBuffer struct {
-	// Bytes is the caller's to fill, and must not be touched after Commit. It is
-	// valid only while the buffer or its connection is reachable.
-	Bytes   []byte
-	stream  rsock.SendBuffer
-	copying lending.Loan
-}
+type (
+	// A SendBuffer is memory on loan from [LendingConn.Borrow]. The caller fills
+	// its field Bytes, and its method Commit(n) writes the first n of them.
+	SendBuffer = rsock.SendBuffer
+	// A RecvBuffer is received bytes on loan from [LendingConn.Peek]. The caller
+	// reads its field Bytes, and its method Release(n) consumes the first n of them.
+	RecvBuffer = rsock.RecvBuffer
+)
 
 // Borrow waits as Write does until the peer has room, and returns a buffer of
 // from one byte to 32 KiB. One may be out at a time. The caller must Commit it,
 // even after Close.
-func (c *LendingConn) Borrow() (SendBuffer, error) {
-	if c.stream != nil {
-		b, err := c.stream.Borrow()
-		return SendBuffer{Bytes: b.Bytes, stream: b}, err
-	}
-	loan, err := c.copying.Borrow()
-	return SendBuffer{Bytes: loan.Bytes, copying: loan}, err
-}
-
-// Commit ends the loan and writes Bytes[:n], as a Write at this moment would.
-// Commit(0) just returns the buffer. Only an n out of range leaves the loan
-// standing.
-func (b SendBuffer) Commit(n int) (int, error) {
-	if b.copying.Bytes != nil {
-		return b.copying.Commit(n)
-	}
-	return b.stream.Commit(n)
-}
-
-// A RecvBuffer is received bytes on loan from [LendingConn.Peek].
-type RecvBuffer struct {
-	// Bytes is never empty, and must not be touched after Release. On shm a
-	// misbehaving peer can change it while it is being read. It is valid only
-	// while the buffer or its connection is reachable.
-	Bytes   []byte
-	stream  rsock.RecvBuffer
-	copying lending.Loan
-}
+func (c *LendingConn) Borrow() (SendBuffer, error) { return c.lender.Borrow() }
 
 // Peek waits as Read does, and returns the next bytes of the stream where they
 // lie, or io.EOF. Until they are released, Read and Peek fail with
 // ErrBorrowed. The caller must Release them, even after Close.
-func (c *LendingConn) Peek() (RecvBuffer, error) {
-	if c.stream != nil {
-		b, err := c.stream.Peek()
-		return RecvBuffer{Bytes: b.Bytes, stream: b}, err
-	}
-	loan, err := c.copying.Peek()
-	return RecvBuffer{Bytes: loan.Bytes, copying: loan}, err
-}
-
-// Release ends the loan and consumes Bytes[:n]. The rest is read again next.
-// Only an n out of range leaves the loan standing.
-func (b RecvBuffer) Release(n int) error {
-	if b.copying.Bytes != nil {
-		return b.copying.Release(n)
-	}
-	return b.stream.Release(n)
-}
+func (c *LendingConn) Peek() (RecvBuffer, error) { return c.lender.Peek() }

@@ -2,8 +2,8 @@ package rnet
 
 import (
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/negotiate"
-	"github.com/rsock-go/rnet/rsock"
 )
 
 // options converts the fields that Dialer and ListenConfig both have.
@@ -15,7 +15,7 @@ func (d *Dialer) options() negotiate.Options {
 	return negotiate.Options{
 		Transports: transports,
 		FabricAddr: d.FabricAddr,
-		Stream: rsock.Config{
+		Stream: stack.Config{
 			ReadBuffer:      d.ReadBuffer,
 			WriteBuffer:     d.WriteBuffer,
 			SpinTime:        d.SpinTime,

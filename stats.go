@@ -36,9 +36,9 @@ func ReadStats() Stats {
 		stats.Fallbacks[reason.String()] = n
 	}
 	for transport, stack := range host.OpenStacks {
-		stats.Devices = append(stats.Devices, stack.Stats()...)
+		stats.Devices = append(stats.Devices, (*rsock.Stack)(stack).Stats()...)
 		if transport == negotiate.RDMA {
-			stats.PinnedBytes, stats.PinnedLimit = stack.PinnedMemory()
+			stats.PinnedBytes, stats.PinnedLimit = (*rsock.Stack)(stack).PinnedMemory()
 		}
 	}
 	return stats
@@ -49,11 +49,11 @@ func ReadStats() Stats {
 func LiveConns(limit int) []ConnStats {
 	conns := []ConnStats{}
 	for _, stack := range negotiate.Default().OpenStacks {
-		for _, conn := range stack.Conns() {
+		for _, stream := range stack.Streams() {
 			if len(conns) >= limit {
 				return conns
 			}
-			conns = append(conns, conn.Stats())
+			conns = append(conns, (*rsock.Conn)(stream.View()).Stats())
 		}
 	}
 	return conns

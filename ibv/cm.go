@@ -136,7 +136,7 @@ type ConnParams struct {
 	// OnEvent hears EventEstablished (on the accepting end), EventDisconnected,
 	// EventRejected, EventUnreachable, EventConnectError, EventAddrChange and
 	// EventDeviceRemoved. Whatever the peer's completed sends delivered is in
-	// the CQ before EventDisconnected. Only on iWARP does the peer's leaving
-	// flush the QP, and then perhaps ahead of the event.
+	// the CQ before EventDisconnected. The peer's leaving flushes the QP only
+	// on a device with [DeviceAttr.DisconnectFlushes].
 	OnEvent func(Event)
 }

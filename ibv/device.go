@@ -44,6 +44,18 @@ type DeviceAttr struct {
 	// RetriesRNR says that a send which finds no receive is tried again.
 	// Without it, as on iWARP, such a send ends the connection.
 	RetriesRNR bool
+	// AcknowledgesSends says that a send completes only once the peer's device
+	// has its bytes. Without it, as on iWARP, they may still be on this host.
+	AcknowledgesSends bool
+	// ReportsFailures says that a connection which fails looks different from
+	// one that the peer has left. On iWARP both end in the same way.
+	ReportsFailures bool
+	// DisconnectFlushes says that the peer's leaving can flush the QP, and that
+	// this can be seen before EventDisconnected.
+	DisconnectFlushes bool
+	// DisconnectStatus, unless StatusSuccess, is the status of a send that has
+	// failed only because the connection is gone.
+	DisconnectStatus Status
 	// PinsMemory says that registered memory and the queues' rings count
 	// against RLIMIT_MEMLOCK.
 	PinsMemory bool
@@ -57,6 +69,14 @@ type DeviceAttr struct {
 	// NoticesPeerDeath says that an idle connection hears EventDisconnected
 	// when its peer is gone, so that it needs no probes.
 	NoticesPeerDeath bool
+	// SinglePeer says that all of the device's connections lead to one process.
+	// The device is removed when that process goes.
+	SinglePeer bool
+	// PeerSharesCores says that the peer runs on this host, and so may be
+	// waiting for the core of a call that spins.
+	PeerSharesCores bool
+	// FixedLimits says that no setting of a driver raises the limits above.
+	FixedLimits bool
 	// Emulated says that the host's own CPUs move the packets, as on Soft-RoCE,
 	// so that spinning competes with the transfer.
 	Emulated bool

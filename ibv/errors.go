@@ -34,6 +34,8 @@ func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
 type LimitError struct {
 	// Limit names what ran out, and Remedy how to get more.
 	Limit, Remedy string
+	// LockedMemory says that a higher RLIMIT_MEMLOCK may help.
+	LockedMemory bool
 	// Err is the error of the call that was refused, if there was one.
 	Err error
 }

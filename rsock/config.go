@@ -1,32 +1,16 @@
 package rsock
 
 import (
-	"cmp"
-	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/engine/wire"
-	"github.com/rsock-go/rnet/rsock/credits"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 )
 
-// MaxTag is the longest [DialConfig.Tag]: 32 bytes.
-const MaxTag = wire.MaxTag
-
-// DefaultBacklog is the [ListenConfig.Backlog] that zero stands for.
-const DefaultBacklog = 4096
-
-const (
-	defaultHandshakeTimeout = 10 * time.Second
-	defaultAckTimeout       = time.Second
-	defaultUnreadLimit      = 512 << 20
-	maxSpinTime             = 100 * time.Millisecond
-	// transportRetries is the most that every device takes as finite.
-	transportRetries = 6
-)
+// DefaultBacklog is the [ListenConfig.Backlog] that zero stands for: 4096.
+const DefaultBacklog = stack.DefaultBacklog
 
 // StackConfig sets the limits that a stack's connections share. The zero value
 // works.
@@ -42,23 +26,11 @@ type StackConfig struct {
 	UnreadLimit int64
 	// SegmentSize is the size of a registered buffer, and so of the largest
 	// message, from 256 bytes to 1 MiB. Zero means 32 KiB, or 16 KiB when
-	// MemoryLimit is under 64 MiB.
+	// MemoryLimit is under 128 MiB.
 	SegmentSize int
 	// NoSRQ gives each connection a receive queue of its own, as on a device
 	// that has no shared one. Credits alone then prevent RNR.
 	NoSRQ bool
-}
-
-func (c StackConfig) validate() error {
-	switch {
-	case c.MemoryLimit < 0:
-		return fmt.Errorf("MemoryLimit %d is negative", c.MemoryLimit)
-	case c.UnreadLimit < 0:
-		return fmt.Errorf("UnreadLimit %d is negative", c.UnreadLimit)
-	case c.SegmentSize != 0 && (c.SegmentSize < wire.MinSegment || c.SegmentSize > wire.MaxSegment):
-		return fmt.Errorf("SegmentSize %d is outside %d to %d", c.SegmentSize, wire.MinSegment, wire.MaxSegment)
-	}
-	return nil
 }
 
 // Config sets up a connection. The zero value works.
@@ -77,52 +49,18 @@ type Config struct {
 	// HandshakeTimeout bounds a listener's wait for a dialer that it has
 	// answered. Zero means 10 s.
 	HandshakeTimeout time.Duration
-	// PreambleSent and PreambleReceived are how many bytes at the start of each
-	// direction are not the application's. The counters leave them out.
-	PreambleSent, PreambleReceived int
 	// Path selects the device and port. A zero AckTimeout means 1 s.
 	Path ibv.Path
 }
 
 // Validate returns an error that names the first bad field.
-func (c Config) Validate() error {
-	switch {
-	case c.ReadBuffer < 0 || c.ReadBuffer > credits.MaxWindow:
-		return fmt.Errorf("ReadBuffer %d is outside 0 to %d", c.ReadBuffer, credits.MaxWindow)
-	case c.WriteBuffer < 0:
-		return fmt.Errorf("WriteBuffer %d is negative", c.WriteBuffer)
-	case c.SpinTime > maxSpinTime:
-		return fmt.Errorf("SpinTime %v is over %v", c.SpinTime, maxSpinTime)
-	case c.HandshakeTimeout < 0:
-		return fmt.Errorf("HandshakeTimeout %v is negative", c.HandshakeTimeout)
-	case c.Path.Port < 0 || c.Path.Port > 255:
-		return fmt.Errorf("field Port is %d, outside 0 to 255", c.Path.Port)
-	case c.Path.AckTimeout < 0:
-		return errors.New("AckTimeout is negative")
-	}
-	return nil
-}
-
-func (c Config) path() ibv.Path {
-	c.Path.AckTimeout = cmp.Or(c.Path.AckTimeout, defaultAckTimeout)
-	return c.Path
-}
-
-// keepAlive merges the two fields as package net does.
-func (c Config) keepAlive() net.KeepAliveConfig {
-	if !c.KeepAliveConfig.Enable && c.KeepAlive >= 0 {
-		return net.KeepAliveConfig{Enable: true, Idle: c.KeepAlive}
-	}
-	return c.KeepAliveConfig
-}
+func (c Config) Validate() error { return stack.Config(c).Validate() }
 
 // DialConfig sets up [Stack.Dial]. The zero value works.
 type DialConfig struct {
 	Config
 	// Source is the local address. Zero parts are chosen by the provider.
 	Source netip.AddrPort
-	// Tag travels with the request, for the listener to see. At most MaxTag bytes.
-	Tag []byte
 }
 
 // ListenConfig sets up [Stack.Listen]. The zero value works.
@@ -136,15 +74,9 @@ type ListenConfig struct {
 	// Admit, if set, decides on each request before a queue pair or buffer is
 	// spent on it. Calls may overlap.
 	Admit func(Request) bool
-	// Screen, if set, follows Admit, for a caller that keeps state for each
-	// request. An error refuses the request. Otherwise abandoned, unless nil, is
-	// called if the handshake fails while the listener is open. It must not
-	// block, or call the listener.
-	Screen func(Request) (abandoned func(), refusal error)
 }
 
 // A Request is a dialer's attempt, as [ListenConfig.Admit] sees it.
 type Request struct {
 	Local, Remote netip.AddrPort
-	Tag           []byte
 }

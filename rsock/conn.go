@@ -1,84 +1,18 @@
 package rsock
 
 import (
-	"context"
 	"io"
 	"net"
-	"net/netip"
 	"runtime"
-	"sync"
-	"sync/atomic"
 	"time"
-	"weak"
 
-	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/rsock/credits"
+	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
 // A Conn is a byte stream over one queue pair. It behaves as a *net.TCPConn
 // does, and docs/differences.md lists the exceptions. Its errors, other than
 // io.EOF, are *net.OpError.
-type Conn struct {
-	*stream
-}
-
-// A stream is a connection's state. The engine refers to it and never to its
-// Conn, so that the collector can tell when the program has dropped that.
-type stream struct {
-	// Fixed once the connection is set up.
-	device    *device
-	poller    *poller
-	endpoint  ibv.Endpoint
-	reserved  reservation
-	serial    uint32
-	qpNum     uint32
-	port      int
-	peerHost  netip.Addr
-	tag       []byte
-	spinLimit spinLimit
-	started   time.Time
-
-	names atomic.Pointer[names]
-
-	// readers and writers make concurrent calls take turns.
-	readers, writers sync.Mutex
-	// handoff is held while waiting for mu, by a long Write between its segments
-	// and by the dispatch, so that the first cannot keep the second waiting.
-	handoff sync.Mutex
-	// querying keeps the QP from closing while Stats asks the device about it.
-	querying sync.Mutex
-
-	mu    sync.Mutex
-	phase phase
-	// handle is set once the program has the connection.
-	handle  weak.Pointer[Conn]
-	cleanup runtime.Cleanup
-	// qp is nil before it is made and after it is closed.
-	qp ibv.QP
-	// cause is why the connection ended, from phaseEnding on.
-	cause error
-	// reported says that a call has returned it.
-	reported bool
-	// cancelSetup is set while a goroutine is setting the connection up. The
-	// teardown waits for it.
-	cancelSetup context.CancelFunc
-	// listener is set until the connection is open, on the accepting end.
-	listener *listener
-	closed   bool
-	// depending says that the poller counts this connection as a dependent.
-	depending bool
-
-	credits credits.Counter
-	sender
-	receiver
-	closing
-	patience
-	keepAlive keepAlive
-
-	reader, writer, closer      waiter
-	readDeadline, writeDeadline deadline
-	counts                      Counters
-}
+type Conn stream.Handle
 
 var (
 	_ net.Conn      = (*Conn)(nil)
@@ -86,111 +20,119 @@ var (
 	_ io.WriterTo   = (*Conn)(nil)
 )
 
-// A phase only moves forward.
-type phase uint8
+func (c *Conn) engine() *stream.Stream { return (*stream.Handle)(c).Stream() }
 
-const (
-	// phaseConnecting lasts until the peer's terms are known.
-	phaseConnecting phase = iota
-	// phaseAccepting waits for the dialer's opening message.
-	phaseAccepting
-	phaseOpen
-	// phaseEnding posts nothing more, and takes in what has already arrived.
-	phaseEnding
-	// phaseEnded has all the bytes that it will ever have.
-	phaseEnded
-)
-
-type names struct {
-	network       string
-	local, remote *net.TCPAddr
+// result ends every call on the engine, and so keeps c from the collector until then.
+func (c *Conn) result(op string, err error) error {
+	runtime.KeepAlive(c)
+	if err == nil {
+		return nil
+	}
+	return c.opError(op, err)
 }
 
-// LocalAddr returns a *net.TCPAddr, which callers must not change.
-func (c *Conn) LocalAddr() net.Addr { return c.names.Load().local }
-
-// RemoteAddr returns a *net.TCPAddr, which callers must not change.
-func (c *Conn) RemoteAddr() net.Addr { return c.names.Load().remote }
-
-// Network is the [StackConfig.Network] of the connection's stack.
-func (c *Conn) Network() string { return c.device.network() }
-
-// Tag is the dialer's [DialConfig.Tag], which callers must not change.
-func (c *Conn) Tag() []byte { return c.tag }
-
-// Rename sets the network and addresses that the connection goes by, for one
-// that stands in for another.
-func (c *Conn) Rename(network string, local, remote *net.TCPAddr) {
-	c.names.Store(&names{network, local, remote})
-}
-
-func (c *stream) opError(op string, err error) error {
-	if err == nil || err == io.EOF { //nolint:errorlint // only a bare EOF is an end of stream
+func (c *Conn) opError(op string, err error) error {
+	if err == io.EOF { //nolint:errorlint // only a bare EOF is an end of stream
 		return err
 	}
-	n := c.names.Load()
-	return &net.OpError{Op: op, Net: n.network, Source: n.local, Addr: n.remote, Err: err}
+	names := c.engine().Names()
+	return &net.OpError{Op: op, Net: names.Network, Source: names.Local, Addr: names.Remote, Err: err}
 }
 
-// set applies a setting unless the connection has been closed.
-func (c *Conn) set(apply func()) error {
-	defer runtime.KeepAlive(c)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed {
-		return c.opError("set", net.ErrClosed)
-	}
-	apply()
-	return nil
+// Read returns the bytes that have arrived, waiting only if there are none. It
+// gives io.EOF only after every byte that the peer wrote before closing.
+func (c *Conn) Read(p []byte) (int, error) {
+	n, err := c.engine().Read(p)
+	return n, c.result("read", err)
 }
+
+// Write sends p. It accepts only bytes that the peer has room for, so those it
+// counts need nothing more from the peer's application to arrive.
+func (c *Conn) Write(p []byte) (int, error) {
+	n, err := c.engine().Write(p)
+	return n, c.result("write", err)
+}
+
+// WriteBuffers writes the slices as one Write of them all would. Small ones
+// share a message.
+func (c *Conn) WriteBuffers(buffers [][]byte) (int64, error) {
+	n, err := c.engine().WriteBuffers(buffers)
+	return n, c.result("writev", err)
+}
+
+// Close frees blocked calls at once, then waits until the bytes that Write
+// accepted have reached the peer, which takes about a round trip. If nothing
+// moves for a second it returns, with an error if bytes are unconfirmed, and
+// goes on trying in the background. It also reports a failure that left bytes
+// unconfirmed, unless another call has, or it is known to be a reset by the peer.
+//
+// As on TCP, closing with bytes unread resets the peer, and a connection that
+// the program drops is closed by the garbage collector.
+func (c *Conn) Close() error { return c.result("close", c.engine().Close()) }
+
+// CloseWrite ends the outgoing stream after the bytes already written.
+func (c *Conn) CloseWrite() error { return c.result("close", c.engine().CloseWrite()) }
+
+// CloseRead makes Read return io.EOF where it would have waited. As on Linux,
+// the peer is not told, and what it sends can still be read.
+func (c *Conn) CloseRead() error { return c.result("close", c.engine().CloseRead()) }
+
+// LocalAddr returns a *net.TCPAddr, which callers must not change.
+func (c *Conn) LocalAddr() net.Addr { return c.engine().Names().Local }
+
+// RemoteAddr returns a *net.TCPAddr, which callers must not change.
+func (c *Conn) RemoteAddr() net.Addr { return c.engine().Names().Remote }
+
+// Network is the [StackConfig.Network] of the connection's stack.
+func (c *Conn) Network() string { return c.engine().Transport() }
 
 // SetDeadline sets the read and the write deadline.
-func (c *Conn) SetDeadline(t time.Time) error {
-	return c.set(func() {
-		c.setDeadline(&c.readDeadline, &c.reader, t)
-		c.setDeadline(&c.writeDeadline, &c.writer, t)
-	})
-}
+func (c *Conn) SetDeadline(t time.Time) error { return c.result("set", c.engine().SetDeadline(t)) }
 
 // SetReadDeadline sets the deadline for reads, those already blocked too.
 func (c *Conn) SetReadDeadline(t time.Time) error {
-	return c.set(func() { c.setDeadline(&c.readDeadline, &c.reader, t) })
+	return c.result("set", c.engine().SetReadDeadline(t))
 }
 
 // SetWriteDeadline sets the deadline for writes, those already blocked too.
 func (c *Conn) SetWriteDeadline(t time.Time) error {
-	return c.set(func() { c.setDeadline(&c.writeDeadline, &c.writer, t) })
+	return c.result("set", c.engine().SetWriteDeadline(t))
 }
 
-func (c *stream) setDeadline(d *deadline, w *waiter, t time.Time) {
-	if d.set(t, c); d.expired {
-		c.wake(w)
-	}
+// SetReadBuffer fixes the receive window, the most that the peer may send ahead
+// of Read, at from 4 KiB to 1 GiB. Room already promised is not taken back.
+func (c *Conn) SetReadBuffer(bytes int) error {
+	return c.result("set", c.engine().SetReadBuffer(bytes))
 }
 
-func (c *stream) checkDeadlines() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.readDeadline.check() {
-		c.wake(&c.reader)
-	}
-	if c.writeDeadline.check() {
-		c.wake(&c.writer)
-	}
-	if c.phaseDeadline.check() {
-		c.phaseTimedOut()
-	}
+// SetWriteBuffer bounds the registered memory that the connection's sends may
+// hold at a time. It always gets one segment.
+func (c *Conn) SetWriteBuffer(bytes int) error {
+	return c.result("set", c.engine().SetWriteBuffer(bytes))
 }
 
-// setDepending says whether the connection needs completions seen promptly
-// though no goroutine waits for them. After true, call rest once c.mu is free.
-func (c *stream) setDepending(depending bool) {
-	switch {
-	case depending == c.depending:
-	case depending:
-		c.poller.depend()
-	default:
-		c.poller.dependents.Add(-1)
-	}
-	c.depending = depending
+// SetNoDelay(false) holds back small writes while any earlier one is in flight,
+// as Nagle's algorithm does. By default they wait only behind the few sends
+// that ask for a completion. No write ever waits on a timer.
+func (c *Conn) SetNoDelay(noDelay bool) error { return c.result("set", c.engine().SetNoDelay(noDelay)) }
+
+// SetLinger sets how Close treats bytes not yet delivered. Negative is the
+// default. Zero drops them and resets the peer. A positive number is how many
+// seconds in all Close waits for them.
+func (c *Conn) SetLinger(sec int) error { return c.result("set", c.engine().SetLinger(sec)) }
+
+// SetKeepAlive turns the probing of a quiet peer on or off.
+func (c *Conn) SetKeepAlive(keepalive bool) error {
+	return c.SetKeepAliveConfig(net.KeepAliveConfig{Enable: keepalive, Idle: -1, Interval: -1})
+}
+
+// SetKeepAlivePeriod sets how long the peer may be quiet before it is probed.
+func (c *Conn) SetKeepAlivePeriod(d time.Duration) error {
+	return c.result("set", c.engine().SetKeepAlivePeriod(d))
+}
+
+// SetKeepAliveConfig is as on a *net.TCPConn. Count is ignored: the device
+// repeats a probe itself, and one that stays unanswered ends the queue pair.
+func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
+	return c.result("set", c.engine().SetKeepAliveConfig(config))
 }

@@ -10,16 +10,3 @@
 // memory, completion queues and their budget. docs/architecture.md describes
 // the engine, and docs/protocol.md what it sends.
 package rsock
-
-// Lock order, outermost first:
-//
-//	stream.readers or stream.writers
-//	poller.token, stream.querying
-//	stream.handoff
-//	stream.mu
-//	Listener.mu, sharedQueue.mu, sendPool.mu
-//	device.mu
-//	pool.mu
-//
-// Stack.mu and poller.connsMu are never held while taking one of
-// the first four.

@@ -3,6 +3,8 @@ package rsock
 import (
 	"io"
 	"syscall"
+
+	"github.com/rsock-go/rnet/internal/engine/buffers"
 )
 
 // ReadFrom writes what r gives until its EOF. While r blocks, no bytes are held
@@ -17,22 +19,22 @@ func (c *Conn) ReadFrom(r io.Reader) (n int64, err error) {
 	} else {
 		n, err = relay(w, r)
 	}
-	return n, c.opError("readfrom", err)
+	return n, c.result("readfrom", err)
 }
 
 // WriteTo writes the stream to w until its EOF. While w blocks, no registered
 // buffer is held for it. What w does not take is read again next.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 	n, err := relay(w, c)
-	return n, c.opError("writeto", err)
+	return n, c.result("writeto", err)
 }
 
 // relay is io.Copy, but hands r back the bytes that w did not take.
 func relay(w io.Writer, r io.Reader) (int64, error) {
-	scratch := getBlock(maxBlock)
-	defer scratch.free()
+	scratch := buffers.GetBlock(buffers.MaxBlock)
+	defer scratch.Free()
 	source := &lastRead{Reader: r}
-	n, err := io.CopyBuffer(struct{ io.Writer }{w}, source, scratch.bytes)
+	n, err := io.CopyBuffer(struct{ io.Writer }{w}, source, scratch.Bytes)
 	if lost := int(source.total - n); lost > 0 {
 		rewind(r, source.last[len(source.last)-lost:])
 	}
@@ -71,13 +73,4 @@ func rewind(r io.Reader, data []byte) bool {
 	return false
 }
 
-// unread puts at most a block of bytes, which Read gave, back in front.
-func (c *stream) unread(data []byte) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.closed {
-		c.inbox.unpop(c.inbox.copyOf(data))
-		c.readTwice += len(data)
-		c.wake(&c.reader)
-	}
-}
+func (c *Conn) unread(data []byte) { c.engine().Unread(data) }

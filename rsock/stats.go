@@ -1,10 +1,8 @@
 package rsock
 
 import (
-	"cmp"
 	"maps"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
@@ -35,31 +33,6 @@ type Counters struct {
 	BytesSpilled uint64 `json:"bytesSpilled"`
 }
 
-// countData counts a message of n bytes, less what is left of its direction's preamble.
-func countData(n int, preamble *int, bytes, segments *uint64) {
-	hidden := min(n, *preamble)
-	if *preamble -= hidden; n > hidden {
-		*bytes += uint64(n - hidden)
-		*segments++
-	}
-}
-
-func (c *Counters) add(o Counters) {
-	c.BytesSent += o.BytesSent
-	c.BytesReceived += o.BytesReceived
-	c.SegmentsSent += o.SegmentsSent
-	c.SegmentsReceived += o.SegmentsReceived
-	c.CreditStalls += o.CreditStalls
-	c.WindowStalls += o.WindowStalls
-	c.BufferStalls += o.BufferStalls
-	c.UpdatesAlone += o.UpdatesAlone
-	c.UpdatesPiggybacked += o.UpdatesPiggybacked
-	c.Completions += o.Completions
-	c.Wakeups += o.Wakeups
-	c.Probes += o.Probes
-	c.BytesSpilled += o.BytesSpilled
-}
-
 // ConnStats is a connection at one moment.
 type ConnStats struct {
 	Counters
@@ -85,25 +58,13 @@ type ConnStats struct {
 
 // Stats returns the connection's counters and state. It works after Close too.
 func (c *Conn) Stats() ConnStats {
-	c.querying.Lock()
-	defer c.querying.Unlock()
-	c.mu.Lock()
-	s := ConnStats{
-		Counters: c.counts, Network: c.Network(), Device: c.device.attr.Name, Port: c.port,
-		Started: c.started, QP: c.qpNum,
-		SendWindow: c.sendWindow.Room(), RecvWindow: c.windowSize(), Unread: c.recvWindow.Unread() + c.readTwice,
+	s := c.engine().Stats()
+	return ConnStats{
+		Counters: Counters(s.Counters), Network: c.Network(), Device: s.Device, Port: s.Port,
+		Local: c.LocalAddr().String(), Remote: c.RemoteAddr().String(), Started: s.Started,
+		QP: s.QP, State: s.State, MTU: s.MTU, PeerQP: s.PeerQP,
+		SendCredits: s.SendCredits, SendWindow: s.SendWindow, RecvWindow: s.RecvWindow, Unread: s.Unread,
 	}
-	s.SendCredits, _ = c.credits.Load()
-	qp, ok := c.qp.(ibv.QueryableQP)
-	c.mu.Unlock()
-
-	s.Local, s.Remote = c.LocalAddr().String(), c.RemoteAddr().String()
-	if ok {
-		if attr, err := qp.Query(); err == nil {
-			s.State, s.MTU, s.PeerQP = attr.State, attr.MTU, attr.PeerQP
-		}
-	}
-	return s
 }
 
 // DeviceStats sums a stack's use of the devices of one name. Its counters
@@ -129,83 +90,22 @@ type DeviceStats struct {
 	RecvPoolInUse int `json:"recvPoolInUse"`
 }
 
-func (s *DeviceStats) add(o *DeviceStats) {
-	s.Counters.add(o.Counters)
-	if s.FailedCompletions == nil {
-		s.FailedCompletions = map[string]uint64{}
-	}
-	for status, n := range o.FailedCompletions {
-		s.FailedCompletions[status] += n
-	}
-	s.Interrupts += o.Interrupts
-	s.SRQLimits += o.SRQLimits
-	s.Conns += o.Conns
-	s.CQs += o.CQs
-	s.SendPoolBytes += o.SendPoolBytes
-	s.SendPoolInUse += o.SendPoolInUse
-	s.RecvPoolBytes += o.RecvPoolBytes
-	s.RecvPoolInUse += o.RecvPoolInUse
-}
-
-type deviceCounters struct {
-	wakeups, srqLimits atomic.Uint64
-	failures           [32]atomic.Uint64
-}
-
-func (c *deviceCounters) countFailure(status ibv.Status) {
-	c.failures[min(int(status), len(c.failures)-1)].Add(1)
-}
-
-func (d *device) stats() *DeviceStats {
-	d.mu.Lock()
-	s := &DeviceStats{Counters: d.ended, Conns: len(d.conns), CQs: len(d.pollers), FailedCompletions: map[string]uint64{}}
-	conns := slices.Collect(maps.Keys(d.conns))
-	d.mu.Unlock()
-	for _, c := range conns {
-		c.mu.Lock()
-		s.Counters.add(c.counts)
-		c.mu.Unlock()
-	}
-	s.Interrupts, s.SRQLimits = d.counts.wakeups.Load(), d.counts.srqLimits.Load()
-	for status := range d.counts.failures {
-		if n := d.counts.failures[status].Load(); n > 0 {
-			s.FailedCompletions[ibv.Status(status).String()] = n
-		}
-	}
-	s.SendPoolBytes, s.SendPoolInUse = d.sends.usage()
-	s.RecvPoolBytes, s.RecvPoolInUse = d.receives.usage()
-	return s
-}
-
 // Stats returns an entry for each name of a device that the stack has used.
-func (s *Stack) Stats() []DeviceStats {
-	sums := statsByName{}
-	s.mu.Lock()
-	for name, past := range s.past {
-		sums.add(name, past)
+func (s *Stack) Stats() (all []DeviceStats) {
+	sums := s.engine().Stats()
+	for _, name := range slices.Sorted(maps.Keys(sums)) {
+		d := sums[name]
+		all = append(all, DeviceStats{
+			Counters: Counters(d.Counters), Network: s.engine().Network(), Name: name,
+			FailedCompletions: d.FailedCompletions, Interrupts: d.Interrupts, SRQLimits: d.SRQLimits, Conns: d.Conns, CQs: d.CQs,
+			SendPoolBytes: d.SendPool.Bytes, SendPoolInUse: d.SendPool.InUse, RecvPoolBytes: d.RecvPool.Bytes, RecvPoolInUse: d.RecvPool.InUse,
+		})
 	}
-	devices := slices.Collect(maps.Values(s.devices))
-	s.mu.Unlock()
-	for _, d := range devices {
-		sums.add(d.attr.Name, d.stats())
-	}
-	var all []DeviceStats
-	for name, sum := range sums {
-		sum.Network, sum.Name = s.cfg.Network, name
-		all = append(all, *sum)
-	}
-	slices.SortFunc(all, func(a, b DeviceStats) int { return cmp.Compare(a.Name, b.Name) })
 	return all
 }
 
-type statsByName map[string]*DeviceStats
-
-func (m statsByName) add(name string, s *DeviceStats) {
-	if m[name] == nil {
-		m[name] = new(DeviceStats)
-	}
-	m[name].add(s)
-}
-
 // PinnedMemory returns how much of its MemoryLimit the stack uses, and the limit.
-func (s *Stack) PinnedMemory() (used, limit int64) { return s.pinned.used.Load(), s.pinned.limit }
+func (s *Stack) PinnedMemory() (used, limit int64) {
+	pinned := s.engine().Pinned()
+	return pinned.Used(), pinned.Limit()
+}

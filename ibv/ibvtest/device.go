@@ -91,7 +91,7 @@ func invalid(format string, args ...any) error {
 
 func (d *device) Attr() ibv.DeviceAttr {
 	cfg := &d.f.cfg
-	return ibv.DeviceAttr{
+	attr := ibv.DeviceAttr{
 		Name:              d.adapter.name,
 		Ports:             len(d.adapter.ports),
 		CompletionVectors: cfg.Vectors,
@@ -106,12 +106,19 @@ func (d *device) Attr() ibv.DeviceAttr {
 		MaxResponderDepth: maxReadDepth,
 		MaxInitiatorDepth: maxReadDepth,
 		RetriesRNR:        !d.adapter.iWARP,
+		AcknowledgesSends: !d.adapter.iWARP,
+		ReportsFailures:   !d.adapter.iWARP,
+		DisconnectFlushes: d.adapter.iWARP,
 		PinsMemory:        cfg.Memlock > 0,
 		PageSize:          cfg.PageSize,
 		QPOverhead:        cfg.QPOverhead,
 		OneSided:          true,
 		Atomics:           !d.adapter.iWARP && !cfg.NoAtomics,
 	}
+	if d.adapter.iWARP {
+		attr.DisconnectStatus = ibv.StatusLocalQPOperation
+	}
+	return attr
 }
 
 func (d *device) maxReadSGE() int {

@@ -124,11 +124,17 @@ func (d *device) queryAttr() error {
 		MaxResponderDepth: min(int(raw.MaxResponderDepth), maxDepth),
 		MaxInitiatorDepth: min(int(raw.MaxInitiatorDepth), maxDepth),
 		RetriesRNR:        !d.iWARP,
+		AcknowledgesSends: !d.iWARP,
+		ReportsFailures:   !d.iWARP,
+		DisconnectFlushes: d.iWARP,
 		PinsMemory:        true,
 		QPOverhead:        d.traits.qpOverhead,
 		Emulated:          raw.VendorID == vendorRXE || raw.VendorID == vendorSIW || noParent == nil,
 		OneSided:          true,
 		Atomics:           raw.AtomicCap != abi.IBV_ATOMIC_NONE,
+	}
+	if d.iWARP {
+		d.attr.DisconnectStatus = ibv.StatusLocalQPOperation // as siw reports a broken TCP connection
 	}
 	if raw.MaxSRQ > 0 {
 		d.attr.MaxSRQDepth = int(raw.MaxSRQWR)

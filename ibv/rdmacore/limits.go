@@ -71,5 +71,5 @@ func lockedMemoryError(err error) error {
 	if !errors.Is(err, syscall.ENOMEM) {
 		err = fmt.Errorf("%w: %w", err, syscall.ENOMEM)
 	}
-	return &ibv.LimitError{Limit: "locked memory", Remedy: "RLIMIT_MEMLOCK may be too low: raise it (ulimit -l)", Err: err}
+	return &ibv.LimitError{Limit: "locked memory", Remedy: "RLIMIT_MEMLOCK may be too low: raise it (ulimit -l)", LockedMemory: true, Err: err}
 }

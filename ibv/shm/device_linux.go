@@ -24,6 +24,13 @@ func (l *link) Attr() ibv.DeviceAttr {
 		MaxSRQDepth:       recvSlots,
 		MaxSGE:            maxSGE,
 		RetriesRNR:        true,
+		AcknowledgesSends: true,
+		ReportsFailures:   true,
+		DisconnectFlushes: true,
+		DisconnectStatus:  ibv.StatusRetryExceeded, // nothing times out here: the peer's QP is gone
+		SinglePeer:        true,
+		PeerSharesCores:   true,
+		FixedLimits:       true,
 		CopiesOnPost:      true,
 		NoticesPeerDeath:  true,
 	}

@@ -3,7 +3,6 @@ package lending
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"os"
@@ -12,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/internal/leaf/guarded"
+	"github.com/rsock-go/rnet/internal/leaf/loan"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -30,19 +30,16 @@ type direction struct {
 	// turn is held for a whole call, so that concurrent ones keep their order.
 	turn   sync.Mutex
 	buffer []byte
-	// pending is what is on loan, or was read and is not yet consumed.
+	// pending is what was read and is not yet consumed.
 	pending []byte
-	serial  uint64
-	// out is the serial of the standing loan, or zero. It is written under turn.
-	out atomic.Uint64
+	loan.Ledger
 }
 
-// A Loan is the buffer of one direction.
-type Loan struct {
-	Bytes  []byte
-	copier *Copier
-	serial uint64
-}
+// sendLender and recvLender take a Copier's loans back.
+type (
+	sendLender Copier
+	recvLender Copier
+)
 
 // NewCopier wraps conn.
 func NewCopier(conn net.Conn) *Copier {
@@ -72,7 +69,7 @@ func (c *Copier) usable(op string, d *direction) error {
 	switch ready := func(uintptr) bool { return true }; {
 	case c.closed.Load():
 		err = net.ErrClosed
-	case d.out.Load() != 0:
+	case d.Standing() != 0:
 		err = rsock.ErrBorrowed
 	case c.raw != nil && d == &c.send:
 		err = c.raw.Write(ready)
@@ -92,82 +89,61 @@ func (d *direction) memory() []byte {
 	return d.buffer
 }
 
-func (c *Copier) lend(d *direction) Loan {
-	d.serial++
-	d.out.Store(d.serial)
-	return Loan{d.pending[:len(d.pending):len(d.pending)], c, d.serial}
-}
-
-func (l Loan) end(op string, d *direction, n int) error {
-	switch {
-	case d.out.Load() != l.serial:
-		return l.copier.opError(op, rsock.ErrReturned)
-	case n < 0 || n > len(d.pending):
-		return l.copier.opError(op, fmt.Errorf("count %d is outside the %d bytes on loan", n, len(d.pending)))
-	}
-	d.out.Store(0)
-	return nil
-}
-
 // Borrow lends the send buffer.
-func (c *Copier) Borrow() (Loan, error) {
+func (c *Copier) Borrow() (rsock.SendBuffer, error) {
 	d := &c.send
 	d.turn.Lock()
 	defer d.turn.Unlock()
 	if err := c.usable("write", d); err != nil {
-		return Loan{}, err
+		return rsock.SendBuffer{}, err
 	}
-	d.pending = d.memory()
-	return c.lend(d), nil
+	return rsock.SendBuffer(d.Lend(d.memory(), (*sendLender)(c))), nil
 }
 
-// Commit ends a loan of Borrow and writes its first n bytes.
-func (l Loan) Commit(n int) (int, error) {
-	d := &l.copier.send
+func (l *sendLender) EndLoan(serial uint64, n int) (int, error) {
+	c, d := (*Copier)(l), &l.send
 	d.turn.Lock()
 	defer d.turn.Unlock()
-	if err := l.end("write", d, n); err != nil {
-		return 0, err
+	if err := d.End(serial, n); err != nil {
+		return 0, c.opError("write", err)
 	}
-	return l.copier.Write(d.pending[:n])
+	return c.Write(d.buffer[:n])
 }
 
 // Peek lends the next bytes of the stream.
-func (c *Copier) Peek() (Loan, error) {
+func (c *Copier) Peek() (rsock.RecvBuffer, error) {
 	d := &c.receive
 	d.turn.Lock()
 	defer d.turn.Unlock()
 	if err := c.usable("read", d); err != nil {
-		return Loan{}, err
+		return rsock.RecvBuffer{}, err
 	}
 	if len(d.pending) == 0 {
 		// An error that comes with bytes is the next Read's too.
 		n, err := io.ReadAtLeast(c.Conn, d.memory(), 1)
 		if err != nil {
-			return Loan{}, err
+			return rsock.RecvBuffer{}, err
 		}
 		d.pending = d.buffer[:n]
 	}
-	return c.lend(d), nil
+	return rsock.RecvBuffer(d.Lend(d.pending, (*recvLender)(c))), nil
 }
 
-// Release ends a loan of Peek and consumes its first n bytes.
-func (l Loan) Release(n int) error {
-	c, d := l.copier, &l.copier.receive
+func (l *recvLender) EndLoan(serial uint64, n int) (int, error) {
+	c, d := (*Copier)(l), &l.receive
 	// Once the loan is over, a Read may hold the turn for as long as it likes.
-	if d.out.Load() != l.serial {
-		return c.opError("read", rsock.ErrReturned)
+	if d.Standing() != serial {
+		return 0, c.opError("read", loan.ErrReturned)
 	}
 	d.turn.Lock()
 	defer d.turn.Unlock()
-	if err := l.end("read", d, n); err != nil {
-		return err
+	if err := d.End(serial, n); err != nil {
+		return 0, c.opError("read", err)
 	}
-	d.pending = d.pending[n:]
-	if c.closed.Load() {
-		return c.opError("read", net.ErrClosed)
+	if d.pending = d.pending[n:]; c.closed.Load() {
+		return 0, c.opError("read", net.ErrClosed)
 	}
-	return nil
+	return n, nil
 }
 
 // Read returns what Peek left over before it reads on.

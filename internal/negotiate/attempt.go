@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
@@ -135,7 +136,7 @@ func (a *attempt) prepare(ctx context.Context, raw syscall.RawConn, local *net.T
 
 // makeOffer sets a.stream, or adds to a.why.
 func (a *attempt) makeOffer(ctx context.Context, raw syscall.RawConn, transport Transport) {
-	stack, err := a.host.stack(transport)
+	fast, err := a.host.stack(transport)
 	if err != nil {
 		a.why.add(causeOf(transport, err))
 		return
@@ -160,19 +161,18 @@ func (a *attempt) makeOffer(ctx context.Context, raw syscall.RawConn, transport 
 
 	a.transport, a.offered = transport, offer{flow: flowOf(source, a.dst)}
 	_, _ = rand.Read(a.offered.marker[:]) // never fails
-	cfg := rsock.DialConfig{Config: a.Stream, Tag: a.offered.encode()}
-	cfg.PreambleSent, cfg.PreambleReceived = dialerPreamble, listenerPreamble
+	cfg := stack.DialConfig{Config: a.Stream, Tag: a.offered.encode(), Preamble: dialerPreamble}
 	if dst.addr == a.dst {
 		// The listener believes only the host that the TCP connection comes from.
 		cfg.Source = netip.AddrPortFrom(source.Addr(), 0)
 	}
 	var waited time.Duration
 	if transport == RDMA {
-		waited, err = a.dialFabric(ctx, stack, dst, cfg)
+		waited, err = a.dialFabric(ctx, fast, dst, cfg)
 	} else {
 		wait := a.startWait(ctx)
 		defer wait.cancel()
-		a.stream, err = stack.Dial(wait, dst.addr, cfg)
+		a.stream, err = asConn(fast.Dial(wait, dst.addr, cfg))
 		waited = wait.waitedInVain(err)
 	}
 	if err != nil {
@@ -182,10 +182,10 @@ func (a *attempt) makeOffer(ctx context.Context, raw syscall.RawConn, transport 
 
 // dialFabric times the peer's answer apart from this end's set-up, which is
 // slow on the first use of a device.
-func (a *attempt) dialFabric(ctx context.Context, stack *rsock.Stack, dst destination, cfg rsock.DialConfig) (waited time.Duration, err error) {
+func (a *attempt) dialFabric(ctx context.Context, fast *stack.Stack, dst destination, cfg stack.DialConfig) (waited time.Duration, err error) {
 	setup := a.startWait(ctx)
 	defer setup.cancel()
-	connect, err := stack.PrepareDial(setup, dst.addr, cfg)
+	connect, err := fast.PrepareDial(setup, dst.addr, cfg)
 	if errors.Is(err, syscall.EHOSTUNREACH) {
 		return setup.length, err // there is a route, and no neighbour on it has answered
 	} else if err != nil {
@@ -197,7 +197,7 @@ func (a *attempt) dialFabric(ctx context.Context, stack *rsock.Stack, dst destin
 		a.stream, err = a.probeHost(request, dst.host(), connect)
 		return min(request.waitedInVain(err), firstAnswerWait), err
 	}
-	a.stream, err = connect(request)
+	a.stream, err = asConn(connect(request))
 	a.host.noteAnswer(dst.host(), err)
 	return request.waitedInVain(err), err
 }

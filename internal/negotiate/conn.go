@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"weak"
 
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -28,6 +29,10 @@ func innermost(conn net.Conn) net.Conn {
 	}
 	return conn
 }
+
+// asConn and engineOf convert between the engine's streams and their public face.
+func asConn(h *stream.Handle, err error) (*rsock.Conn, error) { return (*rsock.Conn)(h), err }
+func engineOf(conn *rsock.Conn) *stream.Stream                { return (*stream.Handle)(conn).Stream() }
 
 // StreamOf returns the stream under conn, or nil if it is not on shm or RDMA.
 // Close conn, not the stream.
@@ -102,10 +107,10 @@ func reset(conn resettableConn) {
 }
 
 // copyAddrs gives stream the addresses of tcp.
-func copyAddrs(stream *rsock.Conn, nw network, tcp *net.TCPConn) {
+func copyAddrs(conn *rsock.Conn, nw network, tcp *net.TCPConn) {
 	local, _ := tcp.LocalAddr().(*net.TCPAddr)
 	remote, _ := tcp.RemoteAddr().(*net.TCPAddr)
-	stream.Rename(nw.name, local, remote)
+	engineOf(conn).Rename(stream.Names{Network: nw.name, Local: local, Remote: remote})
 }
 
 // control runs f on a socket, unless it is closed.

@@ -11,8 +11,8 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/wire"
-	"github.com/rsock-go/rnet/rsock"
 )
 
 // direct connects on the one transport that the network names.
@@ -20,7 +20,7 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (net.Conn, error
 	if err := d.checkLocal(); err != nil {
 		return nil, err
 	}
-	stack, err := d.host.stack(d.network.transport)
+	fast, err := d.host.stack(d.network.transport)
 	if err != nil {
 		return nil, err
 	}
@@ -29,7 +29,7 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (net.Conn, error
 		source = netip.AddrPortFrom(netip.Addr{}, source.Port())
 	}
 	dst := d.addrOn(d.network.transport, d.target(addr))
-	stream, err := stack.Dial(ctx, dst, rsock.DialConfig{Config: d.Stream, Source: source})
+	stream, err := asConn(fast.Dial(ctx, dst, stack.DialConfig{Config: d.Stream, Source: source}))
 	if err != nil {
 		return nil, cmp.Or(contextError(ctx), asKernelError(d.network.transport, source, err))
 	}
@@ -51,7 +51,7 @@ func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg
 			bind = netip.AddrPortFrom(netip.IPv4Unspecified(), bind.Port())
 		}
 	}
-	ln, err := h.bind(nw.transport, bind, nw.family == "6", &cfg, func(req rsock.Request) (func(), error) {
+	screen := func(req stack.Request) (func(), error) {
 		switch {
 		case !cfg.admits(req.Remote):
 			return nil, wire.RefusedFilter
@@ -59,7 +59,8 @@ func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg
 			return nil, wire.RefusedOffer
 		}
 		return nil, nil
-	})
+	}
+	ln, err := h.bind(nw.transport, bind, &cfg, stack.ListenConfig{IPv6Only: nw.family == "6", Screen: screen})
 	if err != nil {
 		return nil, listenError(nw, addr, asKernelError(nw.transport, bind, err))
 	}

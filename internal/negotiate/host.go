@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -63,12 +64,12 @@ func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 }
 
 // stack returns the stack of SHM or RDMA, and makes it on first use.
-func (h *Host) stack(transport Transport) (*rsock.Stack, error) { return h.stacks[transport].get() }
+func (h *Host) stack(transport Transport) (*stack.Stack, error) { return h.stacks[transport].get() }
 
 // OpenStacks iterates over the stacks that have been made, that of SHM first.
-func (h *Host) OpenStacks(yield func(Transport, *rsock.Stack) bool) {
+func (h *Host) OpenStacks(yield func(Transport, *stack.Stack) bool) {
 	for _, transport := range fastTransports {
-		if stack := h.stacks[transport].stack.Load(); stack != nil && !yield(transport, stack) {
+		if s := h.stacks[transport].stack.Load(); s != nil && !yield(transport, s) {
 			return
 		}
 	}
@@ -84,7 +85,7 @@ type opener func() (ibv.Provider, error)
 type lazyStack struct {
 	open  opener
 	cfg   rsock.StackConfig
-	stack atomic.Pointer[rsock.Stack] // stored under mu
+	stack atomic.Pointer[stack.Stack] // stored under mu
 
 	mu       sync.Mutex
 	closed   bool
@@ -92,39 +93,39 @@ type lazyStack struct {
 	failedAt time.Time
 }
 
-func (l *lazyStack) get() (*rsock.Stack, error) {
-	if stack := l.stack.Load(); stack != nil {
-		return stack, nil
+func (l *lazyStack) get() (*stack.Stack, error) {
+	if s := l.stack.Load(); s != nil {
+		return s, nil
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch stack := l.stack.Load(); {
-	case stack != nil:
-		return stack, nil
+	switch s := l.stack.Load(); {
+	case s != nil:
+		return s, nil
 	case l.closed:
 		return nil, net.ErrClosed
 	case l.err != nil && time.Since(l.failedAt) < reprobeInterval:
 		return nil, l.err
 	}
-	var stack *rsock.Stack
+	var s *stack.Stack
 	provider, err := l.open()
 	if err == nil {
-		stack, err = rsock.NewStack(provider, l.cfg)
+		s, err = stack.New(provider, stack.Limits(l.cfg))
 	}
 	if err != nil {
 		l.err, l.failedAt = err, time.Now()
 		return nil, err
 	}
-	l.stack.Store(stack)
-	return stack, nil
+	l.stack.Store(s)
+	return s, nil
 }
 
 func (l *lazyStack) close() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closed = true
-	if stack := l.stack.Load(); stack != nil {
-		return stack.Close()
+	if s := l.stack.Load(); s != nil {
+		return s.Close()
 	}
 	return nil
 }

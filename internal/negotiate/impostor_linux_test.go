@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -39,7 +40,7 @@ func startScript(ctx context.Context, t *testing.T, transport Transport, spawn f
 
 	s := script{ln: plain, stream: accept(t, fast).(*rsock.Conn), tcp: accept(t, plain)}
 	require.NoError(t, s.stream.SetDeadline(time.Now().Add(patience)))
-	s.offer, err = decodeOffer(s.stream.Tag())
+	s.offer, err = decodeOffer(engineOf(s.stream).Tag())
 	require.NoError(t, err)
 	s.dialed = background(t, func() (net.Conn, error) { return reached.finish(ctx) })
 	return s
@@ -335,7 +336,7 @@ func TestOffersAndDirectDialsDoNotMix(t *testing.T) {
 
 		future := newSource(t, negotiating).encode()
 		future[1]++
-		_, err = client.stack(transport).Dial(client.ctx, addrPortOf(negotiating.Addr()), rsock.DialConfig{Tag: future[:20]})
+		_, err = client.stack(transport).Dial(client.ctx, addrPortOf(negotiating.Addr()), stack.DialConfig{Tag: future[:20]})
 		require.ErrorIs(t, err, wire.RefusedOfferVersion)
 
 		direct, err := server.Listen(transport.String(), anyLoopbackPort, ListenConfig{})

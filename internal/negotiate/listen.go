@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -65,18 +66,15 @@ func listenError(nw network, addr net.Addr, err error) error {
 	return &net.OpError{Op: "listen", Net: nw.name, Addr: addr, Err: bare(err)}
 }
 
-func (h *Host) bind(transport Transport, addr netip.AddrPort, ipv6Only bool, cfg *ListenConfig, screen func(rsock.Request) (func(), error)) (*rsock.Listener, error) {
-	stack, err := h.stack(transport)
+// bind completes fast from the program's options, and listens with it.
+func (h *Host) bind(transport Transport, addr netip.AddrPort, cfg *ListenConfig, fast stack.ListenConfig) (*rsock.Listener, error) {
+	s, err := h.stack(transport)
 	if err != nil {
 		return nil, err
 	}
-	ln, err := stack.Listen(cfg.addrOn(transport, addr), rsock.ListenConfig{
-		Config:   cfg.Stream,
-		Backlog:  cfg.Backlog,
-		IPv6Only: ipv6Only,
-		Screen:   screen,
-	})
-	return ln, bare(err)
+	fast.Config, fast.Backlog = cfg.Stream, cfg.Backlog
+	ln, err := s.Listen(cfg.addrOn(transport, addr), fast)
+	return (*rsock.Listener)(ln), bare(err)
 }
 
 // listenKernel also returns what keeps the port's connections on kernel TCP.
@@ -151,8 +149,9 @@ func (l *listener) bindStream(transport Transport) error {
 	if _, err := l.host.stack(transport); err == nil && l.routes == nil {
 		l.routes, _ = routes.Open()
 	}
-	ln, err := l.host.bind(transport, addrPortOf(l.tcp.Addr()), servesIPv6Only(l.tcp), &l.cfg, func(req rsock.Request) (func(), error) {
-		return l.takeOffer(transport, req)
+	ln, err := l.host.bind(transport, addrPortOf(l.tcp.Addr()), &l.cfg, stack.ListenConfig{
+		IPv6Only: servesIPv6Only(l.tcp), Preamble: listenerPreamble,
+		Screen: func(req stack.Request) (func(), error) { return l.takeOffer(transport, req) },
 	})
 	if err == nil {
 		l.streams[transport] = ln

@@ -68,7 +68,6 @@ func (h *listenerHandle) Close() error {
 
 func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, keepsTCP bool) *listener {
 	cfg.Net = net.ListenConfig{} // its Control may refer to the handle
-	cfg.Stream.PreambleSent, cfg.Stream.PreambleReceived = listenerPreamble, dialerPreamble
 	l := &listener{
 		host:           h,
 		network:        nw,

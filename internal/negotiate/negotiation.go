@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -50,7 +51,7 @@ type negotiation struct {
 
 // takeOffer starts a negotiation, or refuses the request. It runs before the
 // dialer gets an answer, so always before the TCP connection comes.
-func (l *listener) takeOffer(transport Transport, req rsock.Request) (abandoned func(), refusal error) {
+func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned func(), refusal error) {
 	o, err := decodeOffer(req.Tag)
 	switch {
 	case err != nil:
@@ -104,7 +105,7 @@ func (l *listener) acceptStreams(transport Transport, ln *rsock.Listener) {
 		if err != nil {
 			return
 		}
-		o, _ := decodeOffer(stream.Tag()) // takeOffer has checked it
+		o, _ := decodeOffer(engineOf(stream).Tag()) // takeOffer has checked it
 		key := streamKey{o, transport, canonical(addrPortOf(stream.RemoteAddr()))}
 		l.mu.Lock()
 		n := l.awaitingStream[key]

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
-	"github.com/rsock-go/rnet/rsock"
 )
 
 const (
@@ -26,7 +26,7 @@ type Options struct {
 	// Transports lists those allowed. Empty allows all.
 	Transports []Transport
 	// Stream tunes connections over shm and RDMA.
-	Stream rsock.Config
+	Stream stack.Config
 	// FabricAddr maps a host's address to its address on the fabric.
 	FabricAddr func(netip.Addr) netip.Addr
 }

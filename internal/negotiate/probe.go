@@ -12,6 +12,7 @@ import (
 	"time"
 	"weak"
 
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -163,7 +164,7 @@ func (a *attempt) mayLackRDMA(host destination) bool {
 
 // probeHost sends the request to a host that may lack RDMA, and waits briefly.
 // ctx is the full wait, which applies again if the host answers another dial.
-func (a *attempt) probeHost(ctx context.Context, host destination, connect func(context.Context) (*rsock.Conn, error)) (*rsock.Conn, error) {
+func (a *attempt) probeHost(ctx context.Context, host destination, connect func(context.Context) (*stream.Handle, error)) (*rsock.Conn, error) {
 	h, wait := a.host, a.host.firstAnswerWait
 	if h.failures.waitedFor(host) >= firstAnswerWait {
 		wait = repeatAnswerWait
@@ -172,7 +173,7 @@ func (a *attempt) probeHost(ctx context.Context, host destination, connect func(
 	request, cancel := context.WithCancel(context.Background())
 	answered := make(chan answer, 1)
 	go func() {
-		stream, err := connect(request)
+		stream, err := asConn(connect(request))
 		h.noteAnswer(host, err)
 		leave()
 		answered <- answer{stream, err}

@@ -15,6 +15,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/ibv/shm"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -110,7 +111,7 @@ func negotiator(ln net.Listener) *listener { return ln.(*listenerHandle).listene
 
 // requireOfferTaken has l take an offer with no stream behind it.
 func requireOfferTaken(t *testing.T, l *listener, from source) {
-	_, err := l.takeOffer(RDMA, rsock.Request{Remote: from.flow.source, Tag: from.encode()})
+	_, err := l.takeOffer(RDMA, stack.Request{Remote: from.flow.source, Tag: from.encode()})
 	require.NoError(t, err)
 }
 
@@ -158,19 +159,19 @@ func (p process) dial(ln net.Listener, cfg DialConfig) net.Conn {
 	return closing(p.t, conn, err)
 }
 
-func (p process) stack(transport Transport) *rsock.Stack {
-	stack, err := p.Host.stack(transport)
+func (p process) stack(transport Transport) *stack.Stack {
+	s, err := p.Host.stack(transport)
 	require.NoError(p.t, err)
-	return stack
+	return s
 }
 
 // makeOffer plays a dialer's first step by hand.
 func (p process) makeOffer(transport Transport, dst netip.AddrPort, a offer) (*rsock.Conn, error) {
-	cfg := rsock.DialConfig{Tag: a.encode()}
+	cfg := stack.DialConfig{Tag: a.encode()}
 	if transport == RDMA && dst.Addr().IsLoopback() {
 		cfg.Source = netip.AddrPortFrom(a.flow.source.Addr(), 0)
 	}
-	stream, err := p.stack(transport).Dial(p.ctx, dst, cfg)
+	stream, err := asConn(p.stack(transport).Dial(p.ctx, dst, cfg))
 	if err == nil {
 		p.t.Cleanup(func() { reset(stream) })
 		err = stream.SetDeadline(time.Now().Add(patience))
@@ -184,7 +185,7 @@ func (p process) squat(transport Transport) (net.Listener, *rsock.Listener) {
 	for range 20 { // another test's process may hold the same shm name
 		plain := listenPlain(p.t)
 		var fast *rsock.Listener
-		if fast, err = p.stack(transport).Listen(addrPortOf(plain.Addr()), rsock.ListenConfig{}); err == nil {
+		if fast, err = (*rsock.Stack)(p.stack(transport)).Listen(addrPortOf(plain.Addr()), rsock.ListenConfig{}); err == nil {
 			return plain, closing(p.t, fast, nil)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
@@ -29,10 +30,12 @@ const (
 	msgProve = 'P'
 	// msgIPsec takes the place of either: its sender will stay on TCP.
 	msgIPsec = 'I'
+)
 
-	// What each end has written on a stream by the time that it switches.
-	dialerPreamble   = 1 + nonceSize
-	listenerPreamble = 1
+// What each end has sent and received on a stream by the time that it switches.
+var (
+	dialerPreamble   = stream.Preamble{Sent: 1 + nonceSize, Received: 1}
+	listenerPreamble = stream.Preamble{Sent: 1, Received: 1 + nonceSize}
 )
 
 // A flow identifies a TCP connection. A tag has no room for two IPv6 addresses,

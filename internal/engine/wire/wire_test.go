@@ -31,12 +31,6 @@ var (
 	version1 = wire.Versions{Min: 1, Max: 1}
 	hello    = wire.Hello{Versions: version1, Credits: 64, Segment: 32 << 10, Window: 256 << 10}
 
-	goldenHeaders = map[string]wire.Header{
-		"01 00 0000 00000000 0000040000000000":        {Type: wire.Open, Limit: 256 << 10},
-		"02 00 0201 03000000 0807060504030201 616263": {Type: wire.Data, Credits: 0x102, Length: 3, Limit: 0x0102030405060708},
-		"03 00 2000 00000000 0000060000000000":        {Type: wire.Update, Credits: 32, Limit: 384 << 10},
-		"04 00 ffff 00000000 ffffffffffffffff":        {Type: wire.Fin, Credits: 1<<16 - 1, Limit: 1<<64 - 1},
-	}
 	goldenRefusals = map[string]wire.Refusal{
 		"524e4554 01 01 01": wire.RefusedHandshake,
 		"524e4554 01 01 02": wire.RefusedVersion,
@@ -63,15 +57,6 @@ var (
 		goldenHello + "01 03 6162":                       "option 1 is cut short",
 		goldenHello + "01 21" + strings.Repeat("61", 33): "tag of 33 bytes",
 	}
-	badMessages = map[string]string{
-		"03 00 0000 00000000 00000000000000":      "15 bytes is shorter than a header",
-		"00 00 0000 00000000 0000000000000000":    "unknown message type 0",
-		"05 00 0000 00000000 0000000000000000":    "unknown message type 5",
-		"02 00 0000 02000000 0000000000000000 61": "length 2 for a payload of 1",
-		"02 00 0000 ffffffff 0000000000000000 61": "length 4294967295",
-		"02 00 0000 00000000 0000000000000000":    "bad length 0 for message type 2",
-		"04 00 0000 01000000 0000000000000000 61": "bad length 1 for message type 4",
-	}
 )
 
 func TestGoldenHello(t *testing.T) {
@@ -85,26 +70,6 @@ func TestGoldenHello(t *testing.T) {
 			assert.Equal(t, want, got)
 		}
 	}
-}
-
-func TestGoldenHeaders(t *testing.T) {
-	for golden, want := range goldenHeaders {
-		message, put := unhex(golden), bytes.Repeat([]byte{0xaa}, wire.HeaderSize)
-		want.Put(put)
-		assert.Equal(t, message[:wire.HeaderSize], put)
-		for _, want.Flags = range []wire.Flags{0, wire.Blocked | wire.Closed, 0xff} {
-			want.Put(message)
-			assert.Equal(t, byte(want.Flags), message[1])
-			var got wire.Header
-			err := got.Parse(message)
-			require.NoError(t, err)
-			assert.Equal(t, want, got)
-		}
-	}
-}
-
-func TestGoldenFlags(t *testing.T) {
-	assert.Equal(t, []wire.Flags{1, 2, 4, 8}, []wire.Flags{wire.Blocked, wire.Retract, wire.Retracted, wire.Closed})
 }
 
 func TestGoldenRefusals(t *testing.T) {
@@ -167,10 +132,6 @@ func TestBadInputSaysWhy(t *testing.T) {
 		_, err := wire.ParseHello(unhex(input))
 		require.ErrorContains(t, err, why)
 	}
-	for input, why := range badMessages {
-		err := new(wire.Header).Parse(unhex(input))
-		require.ErrorContains(t, err, why)
-	}
 }
 
 func seed[V any](f *testing.F, inputs map[string]V) {
@@ -207,24 +168,5 @@ func FuzzRefusal(f *testing.F) {
 		if err != nil {
 			require.Regexp(t, `^[ -~]{1,100}$`, err.Error(), "none of the peer's bytes reach the text")
 		}
-	})
-}
-
-func FuzzHeader(f *testing.F) {
-	seed(f, goldenHeaders)
-	seed(f, badMessages)
-	f.Fuzz(func(t *testing.T, message []byte) {
-		var h wire.Header
-		err := h.Parse(message)
-		if err != nil {
-			return
-		}
-		require.Len(t, message, wire.HeaderSize+int(h.Length))
-		require.Contains(t, []wire.Type{wire.Open, wire.Data, wire.Update, wire.Fin}, h.Type)
-		require.Equal(t, h.Type == wire.Data, h.Length > 0)
-		again := make([]byte, wire.HeaderSize)
-		h.Put(again)
-		again[1] = message[1] // reserved
-		require.Equal(t, message[:wire.HeaderSize], again)
 	})
 }

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -56,12 +57,12 @@ func (t *talk) dial() {
 	}
 	from, to := t.world.hosts[t.plan.ends[0].host], t.world.hosts[t.plan.ends[1].host]
 	start := time.Now()
-	c, err := from.stack.Dial(ctx, to.addr, rsock.DialConfig{Config: from.plan.conn, Tag: []byte{byte(t.number)}})
+	c, err := (*stack.Stack)(from.stack).Dial(ctx, to.addr, stack.DialConfig{Config: stack.Config(from.plan.conn), Tag: []byte{byte(t.number)}})
 	if took := time.Since(start); t.plan.dialLimit > 0 && took > t.plan.dialLimit {
 		t.errorf("a dial cancelled after %v returned after %v", t.plan.dialLimit, took)
 	}
 	if t.dialErr = err; err == nil {
-		t.ends[0].run(c)
+		t.ends[0].run((*rsock.Conn)(c))
 	}
 }
 

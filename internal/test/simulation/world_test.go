@@ -11,6 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -105,7 +107,7 @@ func (w *world) addHost(fabric *ibvtest.Fabric, i int) {
 			if err != nil {
 				return
 			}
-			w.spawn(func() { w.byTag[c.Tag()[0]].Load().ends[1].run(c) })
+			w.spawn(func() { w.byTag[(*stream.Handle)(c).Stream().Tag()[0]].Load().ends[1].run(c) })
 		}
 	}()
 }
@@ -126,7 +128,7 @@ func (w *world) playTalks(talks []*talk) {
 	w.await("calls are still blocked", callsLimit, func() bool { return w.running.Load() == 0 })
 	w.await("closed connections still hold a QP", releaseLimit, func() bool {
 		for _, h := range w.hosts {
-			if len(h.stack.Conns()) > 0 {
+			if len((*stack.Stack)(h.stack).Streams()) > 0 {
 				return false
 			}
 		}

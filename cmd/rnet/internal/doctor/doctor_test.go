@@ -175,7 +175,7 @@ func TestFixFollowsTheCause(t *testing.T) {
 	for want, err := range map[string]error{
 		"ulimit -n":      &ibv.LimitError{Limit: "file descriptors", Remedy: "raise RLIMIT_NOFILE (ulimit -n)", Err: syscall.EMFILE},
 		"ulimit -v":      &ibv.LimitError{Limit: "address space", Remedy: "raise RLIMIT_AS (ulimit -v)", Err: syscall.ENOMEM},
-		"prlimit":        &ibv.LimitError{Limit: "locked memory", Remedy: "raise RLIMIT_MEMLOCK"},
+		"prlimit":        &ibv.LimitError{Limit: "locked memory", Remedy: "raise RLIMIT_MEMLOCK", LockedMemory: true},
 		"RNET_SHM_USERS": errors.Join(syscall.ECONNREFUSED, syscall.EACCES),
 		"rdma://":        ibv.ErrTCPPorts,
 		"usual":          syscall.EACCES,

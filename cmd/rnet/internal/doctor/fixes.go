@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"errors"
-	"strings"
 	"syscall"
 
 	"github.com/rsock-go/rnet"
@@ -13,7 +12,7 @@ import (
 // same errnos.
 func lacksLockedMemory(err error) bool {
 	if limit, named := errors.AsType[*ibv.LimitError](err); named {
-		return strings.Contains(limit.Remedy, "RLIMIT_MEMLOCK")
+		return limit.LockedMemory
 	}
 	return errors.Is(err, syscall.ENOBUFS) || errors.Is(err, syscall.ENOMEM)
 }

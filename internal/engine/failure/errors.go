@@ -1,0 +1,87 @@
+package failure
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/sizing"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+)
+
+var (
+	// ErrClosed ends a connection that this end has closed.
+	ErrClosed error = &causedError{syscall.ECONNABORTED, net.ErrClosed}
+
+	errUndelivered = &causedError{syscall.ETIMEDOUT, errors.New("the peer has not acknowledged the last bytes written")}
+)
+
+// A ProtocolError is rsock.ProtocolError.
+type ProtocolError struct {
+	// Err says what the peer did.
+	Err error
+}
+
+func (e *ProtocolError) Error() string { return "protocol error: " + e.Err.Error() }
+
+func (e *ProtocolError) Unwrap() []error { return []error{e.Err, syscall.ECONNRESET, syscall.EPROTO} }
+
+// A causedError is the errno that TCP would give, with what really happened.
+// It has no Timeout method, since whatever it ends stays ended.
+type causedError struct {
+	errno syscall.Errno
+	cause error
+}
+
+func (e *causedError) Error() string { return fmt.Sprintf("%v: %v", e.errno, e.cause) }
+
+func (e *causedError) Unwrap() []error { return []error{e.errno, e.cause} }
+
+// OfSetup explains why a connection could not be made: it adds the listener's
+// reason to a refusal, and names the limit behind a provider's bare errno.
+func OfSetup(err error) error {
+	if rejection, ok := errors.AsType[*ibv.RejectError](err); ok {
+		if reason := wire.ParseRefusal(rejection.PrivateData); reason != nil {
+			return &causedError{syscall.ECONNREFUSED, reason}
+		}
+	}
+	switch {
+	case errors.Is(err, syscall.ENOBUFS):
+		return err
+	case errors.Is(err, syscall.ENOMEM):
+		return &ibv.LimitError{Limit: "device memory or queues", Remedy: sizing.MemoryRemedy, LockedMemory: true, Err: err}
+	case errors.Is(err, syscall.EMFILE):
+		return &ibv.LimitError{Limit: "file descriptors", Remedy: "raise RLIMIT_NOFILE (ulimit -n)", Err: err}
+	}
+	return err
+}
+
+// OfEvent returns the symptom that an event is.
+func OfEvent(attr *ibv.DeviceAttr, e ibv.Event) error {
+	if e.Type == ibv.EventDeviceRemoved && attr.SinglePeer {
+		e.Type = ibv.EventDisconnected
+	}
+	return &ibv.EventError{Event: e}
+}
+
+// OfCompletion returns the symptom that a failed send or receive is.
+func OfCompletion(attr *ibv.DeviceAttr, wc *ibv.Completion, send bool) error {
+	switch {
+	case !send && wc.Status == ibv.StatusLocalLength:
+		return &ProtocolError{errors.Join(errors.New("message longer than the segment size"), wc.Err())}
+	case send && wc.Status == attr.DisconnectStatus:
+		return &ibv.EventError{Event: ibv.Event{Type: ibv.EventDisconnected, Status: int(wc.Status)}}
+	}
+	return wc.Err()
+}
+
+// OfPost returns the symptom that a refused request is. Some devices refuse
+// where others would flush, and an event then says why.
+func OfPost(err error) error {
+	if classOf(err) == flushed {
+		return err
+	}
+	return &causedError{syscall.ECONNABORTED, err}
+}

@@ -1,0 +1,61 @@
+package stack
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"net/netip"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/failure"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+)
+
+// DialConfig is rsock.DialConfig, with more for the negotiation.
+type DialConfig struct {
+	Config
+	Source netip.AddrPort
+	// Tag travels with the request, for the listener to see. At most wire.MaxTag bytes.
+	Tag      []byte
+	Preamble stream.Preamble
+}
+
+// Dial is rsock.Stack.Dial.
+func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*stream.Handle, error) {
+	connect, err := s.PrepareDial(ctx, dst, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return connect(ctx)
+}
+
+// PrepareDial is Dial in two steps, for a caller that times the peer. It finds
+// the route and sets up this end. connect sends the request and waits for the
+// answer. It must be called once, from any goroutine.
+func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (connect func(context.Context) (*stream.Handle, error), err error) {
+	if err := cfg.Validate(); err != nil {
+		return nil, err
+	}
+	if len(cfg.Tag) > wire.MaxTag {
+		return nil, fmt.Errorf("field Tag has %d bytes, over the limit of %d", len(cfg.Tag), wire.MaxTag)
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	endpoint, err := s.provider.Resolve(ctx, dst, ibv.DialOptions{Source: cfg.Source, Path: cfg.path()})
+	if err != nil {
+		return nil, failure.OfSetup(err)
+	}
+	path, err := s.newStream(ctx, endpoint, &cfg.Config, bytes.Clone(cfg.Tag), cfg.Preamble)
+	if err != nil {
+		_ = endpoint.Close()
+		return nil, err
+	}
+	return func(ctx context.Context) (*stream.Handle, error) {
+		if err := path.Connect(ctx, endpoint); err != nil {
+			return nil, err
+		}
+		return path.HandOver(), nil
+	}, nil
+}

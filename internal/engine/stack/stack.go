@@ -1,0 +1,83 @@
+// Package stack dials and accepts streams on one provider, and holds the devices
+// and budgets that they share. Package rsock is its public face, without what
+// only the negotiation of network tcp needs: tags, preambles and screening.
+package stack
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/buffers"
+	"github.com/rsock-go/rnet/internal/engine/queuepair"
+	"github.com/rsock-go/rnet/internal/engine/sizing"
+	"github.com/rsock-go/rnet/internal/engine/stats"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+)
+
+// A Stack is rsock.Stack, under another name.
+type Stack struct {
+	provider ibv.Provider
+	network  string
+	pinned   *buffers.Pinned
+	unread   *buffers.Unread
+	devices  *queuepair.Devices
+
+	mu sync.Mutex
+	// listeners is nil once the stack is closed.
+	listeners map[*listener]struct{}
+}
+
+// New returns a stack over provider.
+func New(provider ibv.Provider, limits Limits) (*Stack, error) {
+	if provider == nil {
+		return nil, errors.New("provider is nil")
+	}
+	if err := limits.validate(); err != nil {
+		return nil, err
+	}
+	pinned := buffers.NewPinned(limits.MemoryLimit)
+	return &Stack{
+		provider: provider, network: cmp.Or(limits.Network, "rdma"), pinned: pinned, unread: buffers.NewUnread(limits.UnreadLimit),
+		devices:   queuepair.NewDevices(pinned, sizing.Options{SegmentSize: limits.SegmentSize, NoSRQ: limits.NoSRQ}),
+		listeners: map[*listener]struct{}{},
+	}, nil
+}
+
+// Close resets every stream, closes every listener, and waits until all that
+// they held is released.
+func (s *Stack) Close() error {
+	s.mu.Lock()
+	listeners := slices.Collect(maps.Keys(s.listeners))
+	s.listeners = nil
+	s.mu.Unlock()
+	for _, l := range listeners {
+		_ = l.close() // its owner may have closed it meanwhile
+	}
+	s.devices.Close()
+	return nil
+}
+
+func (s *Stack) Network() string         { return s.network }
+func (s *Stack) Pinned() *buffers.Pinned { return s.pinned }
+func (s *Stack) Unread() *buffers.Unread { return s.unread }
+func (s *Stack) Stats() stats.ByName     { return s.devices.Stats() }
+
+// Streams returns those that hold a queue pair, oldest first.
+func (s *Stack) Streams() (streams []*stream.Stream) {
+	for _, qp := range s.devices.QueuePairs() {
+		streams = append(streams, qp.Owner().(*stream.Stream))
+	}
+	return streams
+}
+
+func (s *Stack) newStream(ctx context.Context, endpoint ibv.Endpoint, cfg *Config, tag []byte, preamble stream.Preamble) (*stream.Stream, error) {
+	return stream.New(ctx, endpoint, &stream.Setup{
+		Transport: s.network, Devices: s.devices, Unread: s.unread, Tag: tag, Preamble: preamble,
+		ReadBuffer: cfg.ReadBuffer, WriteBuffer: cfg.WriteBuffer, SpinTime: cfg.SpinTime, KeepAlive: cfg.keepAlive(),
+	})
+}

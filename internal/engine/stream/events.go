@@ -1,0 +1,52 @@
+package stream
+
+import (
+	"github.com/rsock-go/rnet/internal/leaf/logging"
+)
+
+// These methods and OnMessage make a Stream the owner of its queue pair.
+
+// OnCompletions sends what was waiting for them, and wakes the calls that can go on.
+func (s *Stream) OnCompletions(delivered bool) {
+	if delivered && s.closing.closed {
+		s.noteDelivery()
+	}
+	s.out.advance()
+	if !s.in.inbox.empty() || s.in.finReceived {
+		s.wake(&s.reader)
+	}
+	if s.writer.Waiting() && s.out.writable() {
+		s.wake(&s.writer)
+	}
+}
+
+// OnDraining wakes only Close. Read and Write see the cause once every byte that
+// arrived is there to be read.
+func (s *Stream) OnDraining() {
+	s.peerTimeout.stop()
+	s.keepAlive.timer.stop()
+	s.in.window.stop(inflowDraining)
+	s.wake(&s.closer)
+}
+
+// OnEnded does not wait for Close: an open stream never holds up a device.
+func (s *Stream) OnEnded() {
+	if s.backlog != nil {
+		s.backlog.Abandoned(s)
+		s.backlog = nil
+	}
+	s.out.end()
+	s.in.end()
+	s.wakeAll()
+}
+
+// OnReleased logs a stream that has failed after its terms were agreed.
+func (s *Stream) OnReleased() {
+	s.mu.Lock()
+	failed, cause := s.out.agreed() && s.qp.Cause().WorthLogging(s.in.finReceived), s.qp.Cause().Err()
+	s.mu.Unlock()
+	if failed {
+		logging.Logger().Warn("connection failed", "transport", s.transport, "device", s.qp.Attr().Name,
+			"local", s.Names().Local.String(), "remote", s.Names().Remote.String(), "error", cause.Error())
+	}
+}

@@ -1,0 +1,96 @@
+package stream
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/rsock-go/rnet/internal/engine/buffers"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+)
+
+// The types of message. OnMessage says what each does, and the sender posts any
+// but Data through sendControl. Only Data has a payload, and it always has one.
+const (
+	msgOpen wire.Type = iota + 1
+	msgData
+	msgUpdate
+	msgFin
+	msgUnknown // and all after it
+)
+
+// The flags, which any message may carry. An end ignores those that it does not know.
+const (
+	// flagBlocked marks the Data that uses up the sender's window.
+	flagBlocked wire.Flags = 1 << iota
+	// flagRetract makes the header's Limit replace a higher one.
+	flagRetract
+	// flagRetracted answers flagRetract: no later Data goes past the lower limit.
+	flagRetracted
+	// flagClosed says that the sender's program will read no more.
+	flagClosed
+)
+
+// parseMessage decodes the header of a message, and checks it against its type.
+func parseMessage(h *wire.Header, message []byte) error {
+	switch err := h.Parse(message); {
+	case err != nil:
+		return err
+	case h.Type < msgOpen || h.Type >= msgUnknown:
+		return fmt.Errorf("unknown message type %d", h.Type)
+	case (h.Type == msgData) != (h.Length > 0):
+		return fmt.Errorf("bad length %d for message type %d", h.Length, h.Type)
+	}
+	return nil
+}
+
+// OnMessage gives the sender what a header grants, and the receiver the rest.
+func (s *Stream) OnMessage(message []byte, b *buffers.Buffer) (kept bool, err error) {
+	if !s.out.agreed() {
+		return false, errors.New("message before the handshake was over")
+	}
+	var h wire.Header
+	if err := parseMessage(&h, message); err != nil {
+		return false, err
+	}
+	if h.Credits > 0 && s.closing.closed && s.out.unconfirmed() {
+		s.noteDelivery()
+	}
+	if err := s.out.takeGrants(&h); err != nil {
+		return false, err
+	}
+	s.keepAlive.heard = true
+
+	switch {
+	case (h.Type == msgOpen) != (s.backlog != nil):
+		err = fmt.Errorf("message type %d out of turn: the dialer opens, first and once", h.Type)
+	case h.Type == msgOpen:
+		s.opened()
+	case h.Type == msgUpdate:
+		err = s.out.takeUpdate(h.Flags)
+	case s.in.finReceived:
+		err = fmt.Errorf("message type %d after FIN", h.Type)
+	case h.Type == msgFin:
+		s.in.takeFin()
+		s.out.confirmArrival()
+	case h.Type == msgData:
+		kept, err = s.in.takeData(message[wire.HeaderSize:], h.Flags&flagBlocked != 0, b, &s.qp)
+	}
+	if err == nil && h.Flags != 0 {
+		s.takeFlags(&h)
+	}
+	return kept, err
+}
+
+// takeFlags comes after the message's own data, which flagRetracted does not bind.
+func (s *Stream) takeFlags(h *wire.Header) {
+	if h.Flags&flagRetract != 0 {
+		s.out.takeRetraction(h.Limit)
+	}
+	if h.Flags&flagRetracted != 0 {
+		s.in.window.retracted()
+	}
+	if h.Flags&flagClosed != 0 {
+		s.closing.peerClosed = true
+		s.out.confirmArrival()
+	}
+}

@@ -1,0 +1,86 @@
+package stream
+
+import (
+	"bytes"
+	"encoding/hex"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/internal/engine/wire"
+)
+
+func unhex(t testing.TB, s string) []byte {
+	b, err := hex.DecodeString(strings.ReplaceAll(s, " ", ""))
+	require.NoError(t, err)
+	return b
+}
+
+// The golden bytes are version 1, as docs/protocol.md gives it. They never change.
+var (
+	goldenHeaders = map[string]wire.Header{
+		"01 00 0000 00000000 0000040000000000":        {Type: msgOpen, Limit: 256 << 10},
+		"02 00 0201 03000000 0807060504030201 616263": {Type: msgData, Credits: 0x102, Length: 3, Limit: 0x0102030405060708},
+		"03 00 2000 00000000 0000060000000000":        {Type: msgUpdate, Credits: 32, Limit: 384 << 10},
+		"04 00 ffff 00000000 ffffffffffffffff":        {Type: msgFin, Credits: 1<<16 - 1, Limit: 1<<64 - 1},
+	}
+	badMessages = map[string]string{
+		"03 00 0000 00000000 00000000000000":      "15 bytes is shorter than a header",
+		"00 00 0000 00000000 0000000000000000":    "unknown message type 0",
+		"05 00 0000 00000000 0000000000000000":    "unknown message type 5",
+		"02 00 0000 02000000 0000000000000000 61": "length 2 for a payload of 1",
+		"02 00 0000 ffffffff 0000000000000000 61": "length 4294967295",
+		"02 00 0000 00000000 0000000000000000":    "bad length 0 for message type 2",
+		"04 00 0000 01000000 0000000000000000 61": "bad length 1 for message type 4",
+	}
+)
+
+func TestGoldenHeaders(t *testing.T) {
+	for golden, want := range goldenHeaders {
+		message, put := unhex(t, golden), bytes.Repeat([]byte{0xaa}, wire.HeaderSize)
+		want.Put(put)
+		assert.Equal(t, message[:wire.HeaderSize], put)
+		for _, want.Flags = range []wire.Flags{0, flagBlocked | flagClosed, 0xff} {
+			want.Put(message)
+			assert.Equal(t, byte(want.Flags), message[1])
+			var got wire.Header
+			err := parseMessage(&got, message)
+			require.NoError(t, err)
+			assert.Equal(t, want, got)
+		}
+	}
+}
+
+func TestGoldenFlags(t *testing.T) {
+	assert.Equal(t, []wire.Flags{1, 2, 4, 8}, []wire.Flags{flagBlocked, flagRetract, flagRetracted, flagClosed})
+}
+
+func TestBadMessageSaysWhy(t *testing.T) {
+	for input, why := range badMessages {
+		require.ErrorContains(t, parseMessage(new(wire.Header), unhex(t, input)), why)
+	}
+}
+
+func FuzzHeader(f *testing.F) {
+	for _, input := range slices.AppendSeq(slices.Collect(maps.Keys(goldenHeaders)), maps.Keys(badMessages)) {
+		f.Add(unhex(f, input))
+	}
+	f.Fuzz(func(t *testing.T, message []byte) {
+		var h wire.Header
+		err := parseMessage(&h, message)
+		if err != nil {
+			return
+		}
+		require.Len(t, message, wire.HeaderSize+int(h.Length))
+		require.Contains(t, []wire.Type{msgOpen, msgData, msgUpdate, msgFin}, h.Type)
+		require.Equal(t, h.Type == msgData, h.Length > 0)
+		again := make([]byte, wire.HeaderSize)
+		h.Put(again)
+		again[1] = message[1] // reserved
+		require.Equal(t, message[:wire.HeaderSize], again)
+	})
+}

@@ -1,0 +1,85 @@
+package stream
+
+import (
+	"io"
+	"net"
+	"os"
+	"syscall"
+
+	"github.com/rsock-go/rnet/internal/engine/progress"
+	"github.com/rsock-go/rnet/internal/engine/queuepair"
+	"github.com/rsock-go/rnet/internal/leaf/loan"
+)
+
+// Read returns the bytes that have arrived, waiting only if there are none.
+func (s *Stream) Read(p []byte) (n int, err error) {
+	// The window reopens only afterwards, so even a large p takes a part at a time.
+	p = p[:min(len(p), progress.BatchSize*s.qp.Sizes().Segment)]
+	s.readers.Lock()
+	s.mu.Lock()
+	if len(p) > 0 || s.closing.closed {
+		s.in.reading = true
+		if err = s.awaitBytes(); err == nil {
+			if n = s.in.copyOut(p, &s.mu.Mutex); n == 0 {
+				err = os.NewSyscallError("read", syscall.EFAULT)
+			}
+			s.reopenWindow()
+		}
+		s.in.reading = false
+	}
+	s.mu.Unlock()
+	s.readers.Unlock()
+	return n, err
+}
+
+// awaitBytes returns nil once the inbox has some.
+func (s *Stream) awaitBytes() error {
+	for {
+		switch {
+		case s.closing.closed:
+			return net.ErrClosed
+		case s.readDeadline.expired:
+			return os.ErrDeadlineExceeded
+		case s.in.loan.Standing() != 0:
+			return loan.ErrBorrowed
+		case !s.in.inbox.empty():
+			return nil
+		case s.in.finReceived:
+			return io.EOF
+		case s.qp.State() == queuepair.Ended:
+			return s.qp.Cause().ForRead()
+		case s.closing.readClosed:
+			return io.EOF
+		}
+		s.wait(&s.reader)
+	}
+}
+
+// reopenWindow tells the peer of the room that a read has made, if that is worth a message.
+func (s *Stream) reopenWindow() {
+	if s.in.window.updateDue() {
+		s.out.advance()
+	}
+}
+
+// Unread puts at most buffers.MaxBlock bytes, which Read gave, back in front.
+func (s *Stream) Unread(data []byte) {
+	_ = s.set(func() {
+		s.in.unconsume(data)
+		s.wake(&s.reader)
+	})
+}
+
+// evict hears the receive pool.
+func (s *Stream) evict() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.in.spill()
+}
+
+func (s *Stream) SetReadBuffer(bytes int) error {
+	return s.set(func() {
+		s.in.window.fix(bytes)
+		s.out.advance()
+	})
+}

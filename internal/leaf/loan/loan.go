@@ -1,0 +1,65 @@
+// Package loan keeps the books for memory that a connection lends to its caller.
+package loan
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+)
+
+// These are rsock's errors of the same names.
+var (
+	ErrBorrowed = errors.New("a borrowed buffer has not been returned")
+	ErrReturned = errors.New("the buffer was already returned")
+)
+
+// A Loan is what rsock.SendBuffer and rsock.RecvBuffer are made of.
+type Loan struct {
+	Bytes  []byte
+	lender Lender
+	serial uint64
+}
+
+// A Lender is one direction of a connection. A Loan keeps it reachable.
+type Lender interface {
+	// EndLoan acts on the first n bytes, if the lender's Ledger lets the loan end.
+	EndLoan(serial uint64, n int) (int, error)
+}
+
+// End gives the loan back to its lender.
+func (l Loan) End(n int) (int, error) {
+	if l.lender == nil {
+		return 0, ErrReturned
+	}
+	return l.lender.EndLoan(l.serial, n)
+}
+
+// A Ledger allows one loan at a time. Calls of Lend and End must not overlap.
+type Ledger struct {
+	// out is the serial of the standing loan, or zero.
+	out    atomic.Uint64
+	serial uint64
+	size   int
+}
+
+// Standing returns the serial of the loan that is out, or zero.
+func (l *Ledger) Standing() uint64 { return l.out.Load() }
+
+// Lend records a loan of bytes. None may be out.
+func (l *Ledger) Lend(bytes []byte, lender Lender) Loan {
+	l.serial, l.size = l.serial+1, len(bytes)
+	l.out.Store(l.serial)
+	return Loan{bytes[:len(bytes):len(bytes)], lender, l.serial}
+}
+
+// End ends a loan of which n bytes were used, unless that is an error.
+func (l *Ledger) End(serial uint64, n int) error {
+	switch {
+	case serial == 0 || serial != l.Standing():
+		return ErrReturned
+	case n < 0 || n > l.size:
+		return fmt.Errorf("count %d is outside the %d bytes on loan", n, l.size)
+	}
+	l.out.Store(0)
+	return nil
+}

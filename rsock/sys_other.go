@@ -1,5 +1,0 @@
-//go:build !linux
-
-package rsock
-
-func memlockLimit() uint64 { return maxDefaultMemory }
