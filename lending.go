@@ -35,8 +35,8 @@ func Lending(conn net.Conn) *LendingConn {
 	switch conn := conn.(type) {
 	case *LendingConn:
 		return conn
-	case lender:
-		return &LendingConn{conn.(net.Conn), conn}
+	case *rsock.Conn: // and no wrapper of one, whose Read and Write a loan would bypass
+		return &LendingConn{conn, conn}
 	}
 	copying := lending.NewCopier(conn)
 	return &LendingConn{copying, copying}

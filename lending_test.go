@@ -3,6 +3,7 @@
 package rnet_test
 
 import (
+	"bytes"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -101,6 +102,21 @@ func TestWriteBuffersIsOneWriteThroughALender(t *testing.T) {
 	require.NoError(t, errOf(rnet.WriteBuffers(rnet.Lending(client), [][]byte{{1}, {2}, {3}})))
 	after, _ := rnet.StatsOf(client)
 	assert.EqualValues(t, 1, after.SegmentsSent-before.SegmentsSent)
+}
+
+// A shouter is a wrapper that has the methods for loans only by embedding.
+type shouter struct{ *rnet.LendingConn }
+
+func (s shouter) Write(p []byte) (int, error) { return s.LendingConn.Write(bytes.ToUpper(p)) }
+
+func TestLoansGoThroughAWrappersOwnWrite(t *testing.T) {
+	client, server := connectOver(t, rnet.SHM)
+	out, err := rnet.Lending(shouter{rnet.Lending(client)}).Borrow()
+	require.NoError(t, err)
+	require.NoError(t, errOf(out.Commit(copy(out.Bytes, "hello"))))
+	got := make([]byte, 5)
+	require.NoError(t, errOf(io.ReadFull(server, got)))
+	assert.Equal(t, "HELLO", string(got))
 }
 
 func TestMisuseOfALoanIsAnError(t *testing.T) {

@@ -44,12 +44,13 @@ type DeviceAttr struct {
 	// RetriesRNR says that a send which finds no receive is tried again.
 	// Without it, as on iWARP, such a send ends the connection.
 	RetriesRNR bool
-	// AcknowledgesSends says that a send completes only once the peer's device
-	// has its bytes. Without it, as on iWARP, they may still be on this host.
-	AcknowledgesSends bool
-	// ReportsFailures says that a connection which fails looks different from
-	// one that the peer has left. On iWARP both end in the same way.
-	ReportsFailures bool
+	// CompletesEarly says that a send may complete while its bytes are still on
+	// this host, as on iWARP, and that a flush can then undo it or a disconnect.
+	// Both ends of a connection agree on this and on HidesFailures.
+	CompletesEarly bool
+	// HidesFailures says that a connection which fails ends in the same way as
+	// one that the peer has left, as on iWARP.
+	HidesFailures bool
 	// DisconnectFlushes says that the peer's leaving can flush the QP, and that
 	// this can be seen before EventDisconnected.
 	DisconnectFlushes bool
@@ -70,7 +71,7 @@ type DeviceAttr struct {
 	// when its peer is gone, so that it needs no probes.
 	NoticesPeerDeath bool
 	// SinglePeer says that all of the device's connections lead to one process.
-	// The device is removed when that process goes.
+	// It is removed when that process goes, and a program may have many like it.
 	SinglePeer bool
 	// PeerSharesCores says that the peer runs on this host, and so may be
 	// waiting for the core of a call that spins.

@@ -194,8 +194,8 @@ func checkDisconnectAfterData(x *fixture) {
 		server.early = append(server.early, c)
 		server.receives(r, pattern(32, i))
 	}
-	// iWARP adapters flush when their TCP connection ends.
-	if server.attr.RetriesRNR {
+	// No flush touches the receives of an SRQ.
+	if !server.attr.DisconnectFlushes || server.srq != nil {
 		server.expectNothing()
 	}
 	require.NoError(x.t, server.endpoint.Disconnect())

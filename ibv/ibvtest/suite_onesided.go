@@ -178,7 +178,7 @@ func refusalCases() []suiteCase {
 func (r refusal) check(x *fixture) {
 	client, _, region := x.target(fullAccess &^ r.withheld)
 	x.needs(r.op < ibv.OpCompareSwap || client.attr.Atomics, "atomics")
-	x.needs(r.op != ibv.OpWrite || client.attr.RetriesRNR, "acknowledged writes")
+	x.needs(r.op != ibv.OpWrite || !client.attr.CompletesEarly, "acknowledged writes")
 	copy(region.Bytes(), pattern(targetSize, 1))
 	local := client.holding(pattern(8, 2))
 	request := operation(r.op, region.Remote().Add(r.offset), local)

@@ -158,8 +158,7 @@ func checkResize(x *fixture) {
 	cq, ok := server.cq.(ibv.ResizableCQ)
 	x.needs(ok, "CQ resize")
 	receives := burst(client, server, suiteDepth)
-	// Except on iWARP, a completed send has its receive in the peer's CQ.
-	if server.attr.RetriesRNR {
+	if !client.attr.CompletesEarly { // so the receives are in the CQ
 		require.Error(x.t, cq.Resize(1))
 	}
 	err := cq.Resize(4 * suiteEntries)

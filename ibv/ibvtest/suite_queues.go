@@ -131,8 +131,7 @@ func checkTooLong(x *fixture) {
 	// Soft-RoCE blames the receive request instead of the length.
 	server.fails(r.ID, ibv.StatusLocalLength, ibv.StatusLocalQPOperation, ibv.StatusRemoteInvalidRequest)
 	assert.Empty(x.t, unpadded(beyond.Buf))
-	// On iWARP the send has completed before the peer sees it.
-	if client.attr.RetriesRNR {
+	if !client.attr.CompletesEarly {
 		client.fails(id, ibv.StatusRemoteInvalidRequest, ibv.StatusRemoteOperation)
 		client.flushesLatePost()
 	}

@@ -24,8 +24,6 @@ func (l *link) Attr() ibv.DeviceAttr {
 		MaxSRQDepth:       recvSlots,
 		MaxSGE:            maxSGE,
 		RetriesRNR:        true,
-		AcknowledgesSends: true,
-		ReportsFailures:   true,
 		DisconnectFlushes: true,
 		DisconnectStatus:  ibv.StatusRetryExceeded, // nothing times out here: the peer's QP is gone
 		SinglePeer:        true,

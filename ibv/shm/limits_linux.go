@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/limit"
 )
 
@@ -17,7 +16,7 @@ var (
 	addressSpace = limit.Limit{Name: "address space", Remedy: fmt.Sprintf("raise RLIMIT_AS (ulimit -v) by %d MiB for each shm peer", 2*regionSize>>20)}
 	mappings     = limit.Limit{Name: "memory mappings", Remedy: "raise vm.max_map_count"}
 	fileSize     = limit.Limit{Name: "file size", Remedy: fmt.Sprintf("raise RLIMIT_FSIZE (ulimit -f) to %d MiB", regionSize>>20)}
-	lockedMemory = limit.Limit{Name: "locked memory", Remedy: "raise RLIMIT_MEMLOCK (ulimit -l)"}
+	lockedMemory = limit.Limit{Name: "locked memory", Remedy: "raise RLIMIT_MEMLOCK (ulimit -l)", LockedMemory: true}
 	commitLimit  = limit.Limit{Name: "memory that the host will commit", Remedy: "free memory, or raise vm.overcommit_ratio"}
 	epollWatches = limit.Limit{Name: "epoll watches", Remedy: "raise fs.epoll.max_user_watches"}
 
@@ -29,7 +28,8 @@ var (
 
 // listenerShortOf is the dialer's error for a limit that the listener has met.
 func listenerShortOf(what limit.Limit) error {
-	return &ibv.LimitError{Limit: what.Name + " at the shm listener", Remedy: what.Remedy, Err: unix.ECONNREFUSED}
+	what.Name += " at the shm listener"
+	return what.Reached(unix.ECONNREFUSED)
 }
 
 // mappingError names the limit behind a call that failed to map size more bytes.

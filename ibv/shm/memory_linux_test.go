@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"errors"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -203,6 +204,8 @@ func TestRegionFitsTheLimitAfterMlockall(t *testing.T) {
 	r.unmap()
 	_, err = create(64 << 10)
 	requireLimit(t, err, lockedMemory.Name, "RLIMIT_MEMLOCK")
+	named, _ := errors.AsType[*ibv.LimitError](err)
+	assert.True(t, named.LockedMemory)
 }
 
 func TestLinkLocksLittleAfterMlockall(t *testing.T) {

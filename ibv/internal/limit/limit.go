@@ -9,17 +9,21 @@ import (
 )
 
 // A Limit is something that can run out, and how to get more of it.
-type Limit struct{ Name, Remedy string }
+type Limit struct {
+	Name, Remedy string
+	// LockedMemory is as in ibv.LimitError.
+	LockedMemory bool
+}
 
 // The limits on descriptors.
 var (
-	Descriptors = Limit{"file descriptors", "raise RLIMIT_NOFILE (ulimit -n)"}
-	HostFiles   = Limit{"open files on the host", "raise fs.file-max"}
+	Descriptors = Limit{Name: "file descriptors", Remedy: "raise RLIMIT_NOFILE (ulimit -n)"}
+	HostFiles   = Limit{Name: "open files on the host", Remedy: "raise fs.file-max"}
 )
 
 // Reached returns the *ibv.LimitError for a call that failed with err.
 func (l Limit) Reached(err error) error {
-	return &ibv.LimitError{Limit: l.Name, Remedy: l.Remedy, Err: err}
+	return &ibv.LimitError{Limit: l.Name, Remedy: l.Remedy, LockedMemory: l.LockedMemory, Err: err}
 }
 
 // Named reports whether err names a limit.

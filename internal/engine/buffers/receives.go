@@ -1,8 +1,6 @@
 package buffers
 
 import (
-	"time"
-
 	"github.com/rsock-go/rnet/ibv"
 )
 
@@ -34,10 +32,9 @@ type Offer struct {
 	// SRQ and RecvDepth go in the ibv.QPConfig.
 	SRQ       ibv.SRQ
 	RecvDepth int
-	// RNRRetry and RNRDelay go in the ibv.ConnParams. With no retries, every
-	// credit is sure of a posted receive.
+	// RNRRetry goes in the ibv.ConnParams. With none, every credit is sure of a
+	// posted receive.
 	RNRRetry uint8
-	RNRDelay time.Duration
 }
 
 // A ReceiveQueue is one queue pair's receives. Its calls must not overlap, and

@@ -65,7 +65,7 @@ func (q *sharedQueue) stop() {
 }
 
 func (q *sharedQueue) Offer() Offer {
-	return Offer{Credits: q.size.Credits, SRQ: q.srq, RNRRetry: ibv.EndlessRNRRetry, RNRDelay: q.size.RNRDelayAmong(q.queuePairs() + 1)}
+	return Offer{Credits: q.size.Credits, SRQ: q.srq, RNRRetry: ibv.EndlessRNRRetry}
 }
 
 func (q *sharedQueue) Open(_ ibv.QP, _ Offer, batch *Batch) (ReceiveQueue, error) {

@@ -144,7 +144,7 @@ func (c *Cause) ForClose(gaveUp, peerClosed bool) error {
 		return &causedError{syscall.ECONNABORTED, c.err}
 	case errors.Is(c.err, net.ErrClosed):
 		return nil
-	case errors.Is(c.err, syscall.ECONNRESET) && (peerClosed || c.attr.ReportsFailures):
+	case errors.Is(c.err, syscall.ECONNRESET) && (peerClosed || !c.attr.HidesFailures):
 		return nil
 	}
 	return c.err

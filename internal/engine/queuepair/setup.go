@@ -67,10 +67,11 @@ func (q *QueuePair) createQP() error {
 }
 
 func (q *QueuePair) connParams(privateData []byte) ibv.ConnParams {
-	offer := &q.reserved.receives
-	return ibv.ConnParams{
-		PrivateData: privateData, Retry: transportRetries, RNRRetry: offer.RNRRetry, RNRDelay: offer.RNRDelay, OnEvent: q.onEvent,
+	params := ibv.ConnParams{PrivateData: privateData, Retry: transportRetries, RNRRetry: q.reserved.receives.RNRRetry, OnEvent: q.onEvent}
+	if q.SendsMayWait() {
+		params.RNRDelay = q.device.size.RNRDelayAmong(q.device.countQueuePairs())
 	}
+	return params
 }
 
 // Connect sends a request and returns the private data of the answer. A failure

@@ -32,7 +32,7 @@ func (q *QueuePair) Fail(symptom error) {
 
 // Close ends a connection whose last send has completed.
 func (q *QueuePair) Close() {
-	if !q.device.attr.AcknowledgesSends {
+	if q.device.attr.CompletesEarly {
 		// The disconnect may still be on this host, where a flush could undo it.
 		q.disconnected = make(chan struct{})
 	}

@@ -53,7 +53,7 @@ func (s *Stream) Close() error {
 		s.awaitDelivery()
 	}
 	// What only the peer can tell may be among the completions that the teardown takes in.
-	needsPeer := s.out.needsAnswers() || !s.qp.Attr().ReportsFailures
+	needsPeer := s.out.needsAnswers() || s.qp.Attr().HidesFailures
 	for needsPeer && s.qp.State() == queuepair.Draining && s.closeError() != nil {
 		s.wait(&s.closer)
 	}

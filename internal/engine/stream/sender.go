@@ -121,7 +121,7 @@ func (s *sender) sendControl(kind wire.Type, purpose credits.Purpose, signaled b
 
 // needsAnswers reports whether only the return of a credit shows that a message
 // has arrived. That then holds for the peer too.
-func (s *sender) needsAnswers() bool { return !s.qp.Attr().AcknowledgesSends }
+func (s *sender) needsAnswers() bool { return s.qp.Attr().CompletesEarly }
 
 // confirmArrival answers the peer's last message, where the device has not.
 func (s *sender) confirmArrival() { s.answerOwed = s.needsAnswers() }
@@ -142,7 +142,7 @@ func (s *sender) finish(how ending) {
 
 // close is finish, and then a disconnect.
 func (s *sender) close(how ending) {
-	if !s.qp.Attr().ReportsFailures {
+	if s.qp.Attr().HidesFailures {
 		s.flagsOwed |= flagClosed // or the peer would take the disconnect for one
 	}
 	s.disconnect = true
