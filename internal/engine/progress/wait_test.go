@@ -1,0 +1,192 @@
+package progress
+
+import (
+	"runtime"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/ibv"
+)
+
+// spinFor has room for two spinners. While a bubble's clock stands still, a spin
+// ends after one poll for each nanosecond.
+func spinFor(d time.Duration) SpinPolicy { return NewSpinPolicy(d, &ibv.DeviceAttr{}, 4, 4) }
+
+// spinAndSucceed returns with arming put off, and the last Arm used up.
+func (r *rig) spinAndSucceed(t *testing.T, times int) {
+	c := r.caller(9)
+	for range times {
+		r.cq.add(9)
+		require.False(t, c.wait(spinFor(100)), "slept")
+	}
+	r.cq.complete(0)
+	require.False(t, r.cq.armed.Load())
+}
+
+// pollsInVain counts those of a wait of QP 1 before it sleeps.
+func (r *rig) pollsInVain(c *caller, policy SpinPolicy) int {
+	before := r.cq.polls.Load()
+	go c.wait(policy)
+	time.Sleep(time.Second)
+	defer r.cq.complete(1)
+	return int(r.cq.polls.Load() - before)
+}
+
+func TestWaitSleepsUntilWake(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		c, slept := r.caller(1), make(chan bool, 1)
+		assert.False(t, r.Wake(&c.Waiter), "nobody waits yet")
+		go func() { slept <- c.wait(spinFor(100)) }()
+		synctest.Wait()
+		r.cq.complete(2)
+		assert.Empty(t, slept)
+		assert.True(t, c.Waiting())
+		r.cq.complete(1)
+		assert.True(t, <-slept)
+		assert.False(t, c.Waiting())
+		r.spinAndSucceed(t, 1) // so the call is urgent no longer
+	})
+}
+
+func TestArmingIsPutOffWhileSpinsSucceed(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		for range 5 {
+			r.spinAndSucceed(t, 1)
+			time.Sleep(ArmDelay)
+			synctest.Wait()
+			assert.False(t, r.cq.armed.Load())
+		}
+		time.Sleep(ArmDelay)
+		synctest.Wait()
+		assert.True(t, r.cq.armed.Load())
+		assert.Empty(t, r.cq.queue)
+	})
+}
+
+func TestArmingIsNotPutOffForTheUrgent(t *testing.T) {
+	for name, urge := range map[string]func(*rig){
+		"a handler":       func(r *rig) { r.AddUrgent(); r.EnsureWatched() },
+		"a sleeping call": func(r *rig) { go r.caller(1).wait(SpinPolicy{}) },
+	} {
+		simulate(t, func(t *testing.T, r *rig) {
+			r.spinAndSucceed(t, SoloStreak)
+			urge(r)
+			synctest.Wait()
+			assert.True(t, r.cq.armed.Load(), name)
+			r.cq.complete(1)
+		})
+	}
+}
+
+func TestLongStreakTakesTheUrgentToBeIdle(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		r.AddUrgent()
+		r.spinAndSucceed(t, SoloStreak)
+	})
+}
+
+func TestSpinEndsWhenItsTimeAndPollsAreUsedUp(t *testing.T) {
+	for _, c := range []struct {
+		spinTime, perPoll time.Duration
+		want              int
+	}{
+		{-1, time.Microsecond, 1},
+		{50 * time.Microsecond, time.Microsecond, 80},
+		{0, time.Microsecond, defaultSpinPolls},
+		{0, 100 * time.Nanosecond, 1024},
+	} {
+		simulate(t, func(t *testing.T, r *rig) {
+			r.cq.onPoll = func() error { time.Sleep(c.perPoll); return nil }
+			assert.Equal(t, c.want, r.pollsInVain(r.caller(1), spinFor(c.spinTime)), "%+v", c)
+			time.Sleep(time.Second)
+		})
+	}
+}
+
+func TestSpinsInVainBecomeRare(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		c, spun := r.caller(1), []int{}
+		for wait := range 600 {
+			if r.pollsInVain(c, spinFor(100)) > 1 {
+				spun = append(spun, wait)
+			}
+		}
+		assert.Equal(t, []int{0, 1, 5, 21, 85, 341, 597}, spun)
+	})
+}
+
+func TestSpinsThatSucceedMakeUpForMisses(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		c := r.caller(1)
+		for range 5 {
+			assert.Greater(t, r.pollsInVain(c, spinFor(100)), 1)
+			for range 2 {
+				r.cq.add(1)
+				c.wait(spinFor(100))
+			}
+		}
+	})
+}
+
+func TestSpinnerGivesWayToACallThatItWakes(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		go r.caller(2).wait(SpinPolicy{})
+		synctest.Wait()
+		r.cq.add(2)
+		assert.Equal(t, 1, r.pollsInVain(r.caller(1), spinFor(100)))
+	})
+}
+
+func TestOneCallSpinsOnAQueueAndFewInTheProcess(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		policy, others := spinFor(100), new([2]Poller)
+		defer spinners.Store(0)
+		assert.True(t, others[0].startSpinning(&policy))
+		assert.False(t, others[0].startSpinning(&policy))
+		assert.True(t, others[1].startSpinning(&policy))
+		assert.Equal(t, 1, r.pollsInVain(r.caller(1), policy))
+		assert.EqualValues(t, 2, spinners.Load())
+	})
+}
+
+func TestSpinnersLeaveThePeerACore(t *testing.T) {
+	for _, c := range []struct {
+		processors, cores int
+		want              int32
+	}{{1, 1, 0}, {8, 1, 0}, {1, 2, 1}, {1, 64, 1}, {2, 2, 1}, {8, 4, 2}, {8, 64, 4}} {
+		assert.Equal(t, c.want, NewSpinPolicy(0, &ibv.DeviceAttr{}, c.processors, c.cores).maxSpinners, "%+v", c)
+	}
+}
+
+func TestSoleProcessorSpinsUntilItIsDueToSleep(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	defer pollsAwake.Store(0)
+	simulate(t, func(t *testing.T, r *rig) {
+		c, slept := r.caller(1), make(chan bool, 1)
+		wait := func() { slept <- c.wait(NewSpinPolicy(time.Second, &ibv.DeviceAttr{}, 1, 2)) }
+
+		pollsAwake.Store(pollsPerSleep - 1)
+		go wait()
+		for turn := 0; spinners.Load() == 0; turn++ {
+			require.Less(t, turn, 10000, "the call never spins")
+			runtime.Gosched()
+		}
+		r.cq.complete(1)
+		require.False(t, <-slept)
+		require.GreaterOrEqual(t, pollsAwake.Load(), int64(pollsPerSleep))
+
+		go wait()
+		for range 100 {
+			runtime.Gosched()
+			assert.Zero(t, spinners.Load())
+		}
+		synctest.Wait()
+		assert.Zero(t, pollsAwake.Load(), "the call went to sleep")
+		r.cq.complete(1)
+		require.True(t, <-slept)
+	})
+}
