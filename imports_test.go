@@ -1,7 +1,9 @@
 package rnet_test
 
 import (
+	"cmp"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -25,4 +27,81 @@ func TestAProgramLinksOnlySysAndPurego(t *testing.T) {
 		return !strings.Contains(site, ".")
 	})
 	assert.Equal(t, []string{"github.com/ebitengine/purego", "github.com/rsock-go/rnet", "golang.org/x/sys"}, modules)
+}
+
+// layers is the table of docs/architecture.md. A package imports only from the
+// rows below its own. A name covers the folders beneath it that have no entry.
+var layers = [][]string{
+	{"internal/test"},
+	{"examples", "cmd/rnet", "bench", "integration"},
+	{"rnetgrpc", "rnethttp", "rnetprom"},
+	{"."},
+	{"internal/negotiate", "internal/lending"},
+	{"rsock"},
+	{"internal/engine/stack"},
+	{"internal/engine/stream"},
+	{"internal/engine/queuepair"},
+	{"internal/engine/progress", "internal/engine/buffers", "internal/engine/failure"},
+	{"internal/engine/sizing", "internal/engine/stats", "internal/engine/wire"},
+	{"rsock/credits", "rsock/ring"},
+	{"ibv/rdmacore", "ibv/shm", "ibv/ibvtest"},
+	{"ibv/internal"},
+	{"ibv"},
+	{"internal/leaf"},
+}
+
+// forbidden are imports that point down, and are wrong all the same.
+var forbidden = []struct{ from, to, why string }{
+	{`^examples/`, `^internal/`, "an example shows what any program can do"},
+	{`^(cmd/|bench|integration|rnet)`, `^internal/(negotiate|lending|engine)`, "programs stand on the public API"},
+	{`^(rsock|internal/engine)`, `^ibv/`, "the engine asks what a device can do, never what it is"},
+	{`^(internal/engine/(wire|stats)|rsock/)`, `^(ibv|internal/leaf)`, "these are pure"},
+	{`^internal/leaf/`, `.`, "a leaf imports nothing of ours"},
+}
+
+// layerOf returns the longest entry that covers pkg, and its row or else -1.
+func layerOf(pkg string) (entry string, row int) {
+	row = -1
+	for i, names := range layers {
+		for _, name := range names {
+			if strings.HasPrefix(pkg+"/", name+"/") && len(name) > len(entry) {
+				entry, row = name, i
+			}
+		}
+	}
+	return entry, row
+}
+
+func TestImportsPointDownTheLayers(t *testing.T) {
+	skipOnRealDevice(t)
+	for _, system := range []string{"linux", "windows"} {
+		list := exec.CommandContext(t.Context(), "go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "work")
+		list.Env = append(list.Environ(), "GOOS="+system)
+		out, err := list.Output()
+		require.NoError(t, err)
+		for line := range strings.Lines(string(out)) {
+			var ours []string
+			for path := range strings.FieldsSeq(line) {
+				if rest, ok := strings.CutPrefix(path, "github.com/rsock-go/rnet"); ok {
+					ours = append(ours, cmp.Or(strings.TrimPrefix(rest, "/"), "."))
+				}
+			}
+			checkImports(t, ours[0], ours[1:])
+		}
+	}
+}
+
+func checkImports(t *testing.T, pkg string, imports []string) {
+	t.Helper()
+	entry, row := layerOf(pkg)
+	assert.NotEqual(t, -1, row, "%s needs a place in the table", pkg)
+	for _, imported := range imports {
+		importedEntry, importedRow := layerOf(imported)
+		assert.True(t, importedRow > row || importedEntry == entry, "%s imports %s, which is not below it", pkg, imported)
+		for _, rule := range forbidden {
+			if regexp.MustCompile(rule.from).MatchString(pkg) {
+				assert.NotRegexp(t, rule.to, imported, "%s: %s", pkg, rule.why)
+			}
+		}
+	}
 }

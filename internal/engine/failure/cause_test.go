@@ -24,8 +24,8 @@ var (
 	disconnect       = event(ibv.EventDisconnected)
 	fatal            = event(ibv.EventDeviceFatal)
 
-	reporting = ibv.DeviceAttr{ReportsFailures: true}
-	flushing  = ibv.DeviceAttr{DisconnectFlushes: true}
+	reporting = ibv.DeviceAttr{}
+	flushing  = ibv.DeviceAttr{DisconnectFlushes: true, HidesFailures: true}
 )
 
 func causeOf(attr ibv.DeviceAttr, symptoms ...error) *failure.Cause {
@@ -128,7 +128,7 @@ func TestEachCapabilityChangesOnlyItsOwnBehaviour(t *testing.T) {
 	want := map[string][]string{
 		"SinglePeer":        {"removal"},
 		"DisconnectStatus":  {"failed send"},
-		"ReportsFailures":   {"Close after disconnect"},
+		"HidesFailures":   {"Close after disconnect"},
 		"DisconnectFlushes": {"I/O after flush", "Close after flush", "Close after QP error"},
 	}
 	without := behaviours(ibv.DeviceAttr{})

@@ -210,3 +210,14 @@ func TestOnlyFaultsAreCountedByTheirStatus(t *testing.T) {
 		assert.EqualValues(t, 1, w.client.stats().FailedCompletions["transport retries exceeded"])
 	})
 }
+
+func TestEndedQueuePairIsNoLongerUrgent(t *testing.T) {
+	simulate(t, ibvtest.Config{}, func(t *testing.T, w *world) {
+		a, _ := w.connect()
+		a.step(func() {
+			a.SetUrgent(true)
+			a.Close()
+		})
+		a.do(func() { assert.False(t, a.urgent, "its CQ would be armed for every message") })
+	})
+}

@@ -113,7 +113,7 @@ func TestCloseReportsAFailureThatEndsItsWait(t *testing.T) {
 	}
 }
 
-func TestCloseReportsGatheredBytesThatTheDeviceRefused(t *testing.T) {
+func TestCloseReportsCoalescedBytesThatTheDeviceRefused(t *testing.T) {
 	simulate(t, setup{}, func(t *testing.T, w *world) {
 		p := w.connect()
 		w.client.Pause()

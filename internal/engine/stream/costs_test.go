@@ -149,7 +149,7 @@ func TestSmallWritesShareMessages(t *testing.T) {
 	}
 }
 
-func TestWritesGatherOnlyBehindASignaledSend(t *testing.T) {
+func TestWritesCoalesceOnlyBehindASignaledSend(t *testing.T) {
 	simulate(t, setup{}, func(t *testing.T, w *world) {
 		p, began := w.connect(), time.Now()
 		w.lockstep()

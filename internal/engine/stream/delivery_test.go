@@ -118,7 +118,7 @@ func TestDeviceThatCopiesOnPostTakesWholeSegments(t *testing.T) {
 func TestCreditsGoBackWhileSendsDoNotComplete(t *testing.T) {
 	for name, write := range map[string]func(*testing.T, *rsock.Conn){
 		"data fills the send queue": func(_ *testing.T, c *rsock.Conn) { startWrite(c, content(0, firstWindow)) },
-		"a write is gathered": func(t *testing.T, c *rsock.Conn) {
+		"a write is coalesced": func(t *testing.T, c *rsock.Conn) {
 			send(t, c, content(0, 400))
 			send(t, c, content(0, 10))
 		},

@@ -133,7 +133,7 @@ func TestEndedConnectionsLeaveNoMemoryRegistered(t *testing.T) {
 		w.server.Vanish()
 		for _, p := range pairs {
 			send(t, p.a, content(0, 2000))
-			send(t, p.a, content(0, 10)) // gathered behind it
+			send(t, p.a, content(0, 10)) // coalesced behind it
 		}
 		require.Equal(t, 2*len(pairs)*segment, w.client.stats().SendPoolInUse)
 		for _, p := range pairs {

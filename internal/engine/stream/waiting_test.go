@@ -120,7 +120,7 @@ func TestSpinnerIsNoLongerAloneOnceAnotherCallStirs(t *testing.T) {
 	}
 }
 
-func TestGatheredWriteDoesNotWaitForASpinnersReturn(t *testing.T) {
+func TestCoalescedWriteDoesNotWaitForASpinnersReturn(t *testing.T) {
 	simulate(t, oneCQ, func(t *testing.T, w *world) {
 		p := w.connectSpinner()
 		require.Zero(t, w.paySpins(p, 1))
@@ -128,7 +128,7 @@ func TestGatheredWriteDoesNotWaitForASpinnersReturn(t *testing.T) {
 		send(t, p.a, content(2000, 10))
 		idle(0)
 		require.Equal(t, 2010, p.b.Stats().Unread)
-		assert.Zero(t, w.paySpins(p, 2), "nothing is gathered any more")
+		assert.Zero(t, w.paySpins(p, 2), "nothing is coalesced any more")
 	})
 }
 

@@ -127,7 +127,7 @@ func writeFromMemoryThatFaults(t *testing.T, n *testbed.Network) {
 	require.LessOrEqual(t, count, sound)
 	want := bytes.Clone(data[:count])
 
-	// These meet the fault while small writes gather.
+	// These meet the fault while small writes coalesce.
 	send(t, client, string(data[:3000]))
 	send(t, client, "gathered")
 	requireAsSystemCall(t, write(client, mapping[sound:][:10]), "write", syscall.EFAULT)

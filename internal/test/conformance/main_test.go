@@ -96,7 +96,7 @@ func TestTCPConnMethods(t *testing.T) {
 		{check: vectoredWriteKeepsOrder},
 		{check: delayedWritesStillArrive},
 		// Only a simulated fabric can hold sends in flight, and iWARP completes them regardless.
-		{check: noDelayDecidesWhetherWritesGather, except: testbed.Kernel | testbed.Shared | testbed.Adapter | testbed.IWARP},
+		{check: noDelayDecidesWhetherWritesCoalesce, except: testbed.Kernel | testbed.Shared | testbed.Adapter | testbed.IWARP},
 		{check: writeBufferBoundsBytesInFlight, except: testbed.Kernel | testbed.Shared | testbed.Adapter | testbed.IWARP},
 		{check: keepAliveSparesAnIdlePeer, idles: true},
 		{check: keepAliveFindsAVanishedHost, idles: true, except: testbed.Kernel | testbed.Shared | testbed.Adapter},

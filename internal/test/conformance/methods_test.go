@@ -114,7 +114,7 @@ func holdSends(t *testing.T, n *testbed.Network) (release func()) {
 	return release
 }
 
-func noDelayDecidesWhetherWritesGather(t *testing.T, n *testbed.Network) {
+func noDelayDecidesWhetherWritesCoalesce(t *testing.T, n *testbed.Network) {
 	const writes = 5
 	for noDelay, want := range map[bool]int{true: writes, false: 1} {
 		client, server := pair(t, n)
