@@ -14,10 +14,10 @@ import (
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 
-func copiesOnPost(a *ibv.DeviceAttr)       { a.CopiesOnPost = true }
-func noAcknowledgements(a *ibv.DeviceAttr) { a.AcknowledgesSends = false }
-func noFailureReports(a *ibv.DeviceAttr)   { a.ReportsFailures = false }
-func neither(a *ibv.DeviceAttr)            { a.AcknowledgesSends, a.ReportsFailures = false, false }
+func copiesOnPost(a *ibv.DeviceAttr)   { a.CopiesOnPost = true }
+func completesEarly(a *ibv.DeviceAttr) { a.CompletesEarly = true }
+func hidesFailures(a *ibv.DeviceAttr)  { a.HidesFailures = true }
+func likeIWARP(a *ibv.DeviceAttr)      { a.CompletesEarly, a.HidesFailures = true, true }
 
 // inline, buffered and chained are data with nothing else in its header.
 func inline(n int) message   { return message{kind: msgData, length: n} }
@@ -277,7 +277,7 @@ func TestSenderGoesOnWithUpdatesAfterFin(t *testing.T) {
 		tc.close(endReset)
 		tc.wantMessage("FIN has confirmed everything", disconnected)
 	})
-	testSender(t, terms{device: noFailureReports}, func(tc *senderTest) {
+	testSender(t, terms{device: hidesFailures}, func(tc *senderTest) {
 		tc.finish(endFin)
 		tc.close(endFin)
 		tc.wantMessage("the close waits for FIN", fin)
@@ -299,13 +299,13 @@ func TestSenderDisconnectsOnceItsEndHasArrived(t *testing.T) {
 		needsCredit bool
 	}{
 		"FIN":                            {nil, endFin, []message{fin}, false},
-		"FIN without acknowledgements":   {noAcknowledgements, endFin, []message{fin}, true},
-		"FIN without failure reports":    {noFailureReports, endFin, []message{closedFin}, false},
-		"FIN with neither":               {neither, endFin, []message{closedFin}, true},
+		"FIN without acknowledgements":   {completesEarly, endFin, []message{fin}, true},
+		"FIN without failure reports":    {hidesFailures, endFin, []message{closedFin}, false},
+		"FIN like iWARP":                 {likeIWARP, endFin, []message{closedFin}, true},
 		"reset":                          {nil, endReset, []message{loneProbe}, false},
-		"reset without acknowledgements": {noAcknowledgements, endReset, []message{closedUpdate}, true},
-		"reset without failure reports":  {noFailureReports, endReset, []message{loneProbe, closedUpdate}, false},
-		"reset with neither":             {neither, endReset, []message{closedUpdate}, true},
+		"reset without acknowledgements": {completesEarly, endReset, []message{closedUpdate}, true},
+		"reset without failure reports":  {hidesFailures, endReset, []message{loneProbe, closedUpdate}, false},
+		"reset like iWARP":               {likeIWARP, endReset, []message{closedUpdate}, true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			testSender(t, terms{device: test.device}, func(tc *senderTest) {
@@ -327,7 +327,7 @@ func TestSenderDisconnectsOnceItsEndHasArrived(t *testing.T) {
 			})
 		})
 	}
-	testSender(t, terms{device: noAcknowledgements}, func(tc *senderTest) {
+	testSender(t, terms{device: completesEarly}, func(tc *senderTest) {
 		tc.close(endReset)
 		tc.complete()
 		tc.wantMessage("a reset with no data to confirm needs no answer", loneProbe, disconnected)
@@ -336,7 +336,7 @@ func TestSenderDisconnectsOnceItsEndHasArrived(t *testing.T) {
 
 func TestSenderWaitsForACreditToSayThatItHasClosed(t *testing.T) {
 	closed := message{kind: msgUpdate, flags: flagClosed, credits: 1, signaled: true}
-	testSender(t, terms{credits: 4, device: noFailureReports}, func(tc *senderTest) {
+	testSender(t, terms{credits: 4, device: hidesFailures}, func(tc *senderTest) {
 		tc.write(1)
 		tc.write(1)
 		tc.finish(endFin)
@@ -346,7 +346,7 @@ func TestSenderWaitsForACreditToSayThatItHasClosed(t *testing.T) {
 		tc.hear(wire.Header{})
 		tc.wantMessage("which may go once it returns another", closed)
 	})
-	testSender(t, terms{credits: 4, device: noAcknowledgements}, func(tc *senderTest) {
+	testSender(t, terms{credits: 4, device: completesEarly}, func(tc *senderTest) {
 		tc.write(1)
 		tc.write(1)
 		tc.oweCredits(tc.qp.Credits() / 2)
@@ -358,13 +358,13 @@ func TestSenderWaitsForACreditToSayThatItHasClosed(t *testing.T) {
 }
 
 func TestSenderConfirmsAnArrivalOnlyWhereTheDeviceDoesNot(t *testing.T) {
-	testSender(t, terms{device: noAcknowledgements}, func(tc *senderTest) {
+	testSender(t, terms{device: completesEarly}, func(tc *senderTest) {
 		tc.confirmArrival()
 		tc.hear(wire.Header{})
 		tc.advance()
 		tc.wantMessage("the credit goes back at once, and once", message{kind: msgUpdate, credits: 1})
 	})
-	testSender(t, terms{device: noFailureReports}, func(tc *senderTest) {
+	testSender(t, terms{device: hidesFailures}, func(tc *senderTest) {
 		tc.confirmArrival()
 		tc.hear(wire.Header{})
 		tc.wantIdle("the peer has its completion")
