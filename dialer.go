@@ -54,7 +54,8 @@ type Dialer struct {
 	// 4 MiB, and a send buffer of 2 MiB.
 	ReadBuffer, WriteBuffer int
 	// SpinTime is how long a blocked call polls before it sleeps, on shm and
-	// RDMA, up to 100 ms. Zero lets it adapt; a negative value never polls.
+	// RDMA, up to 100 ms. Zero means about 100 µs, and a negative value never
+	// polls. A call that keeps polling in vain does so ever more rarely.
 	SpinTime time.Duration
 
 	// PreferSubnet puts a name's addresses within it ahead of the others.

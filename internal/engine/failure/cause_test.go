@@ -128,7 +128,7 @@ func TestEachCapabilityChangesOnlyItsOwnBehaviour(t *testing.T) {
 	want := map[string][]string{
 		"SinglePeer":        {"removal"},
 		"DisconnectStatus":  {"failed send"},
-		"HidesFailures":   {"Close after disconnect"},
+		"HidesFailures":     {"Close after disconnect"},
 		"DisconnectFlushes": {"I/O after flush", "Close after flush", "Close after QP error"},
 	}
 	without := behaviours(ibv.DeviceAttr{})
@@ -150,7 +150,7 @@ func TestEachCapabilityChangesOnlyItsOwnBehaviour(t *testing.T) {
 }
 
 func TestProvidersErrorsAreExplained(t *testing.T) {
-	refusal := failure.OfSetup(&ibv.RejectError{PrivateData: wire.RefusedBacklog.Marshal()})
+	refusal := failure.OfRefusal(&ibv.RejectError{PrivateData: wire.RefusedBacklog.Marshal(wire.Versions{})}, wire.Versions{})
 	assert.ErrorIs(t, refusal, syscall.ECONNREFUSED)
 	assert.ErrorIs(t, refusal, wire.RefusedBacklog)
 	assert.ErrorContains(t, failure.OfSetup(syscall.ENOMEM), "RLIMIT_MEMLOCK")

@@ -39,14 +39,18 @@ func (e *causedError) Error() string { return fmt.Sprintf("%v: %v", e.errno, e.c
 
 func (e *causedError) Unwrap() []error { return []error{e.errno, e.cause} }
 
-// OfSetup explains why a connection could not be made: it adds the listener's
-// reason to a refusal, and names the limit behind a provider's bare errno.
-func OfSetup(err error) error {
+// OfRefusal adds the listener's reason, if it gave one, to the error of a dial.
+func OfRefusal(err error, ours wire.Versions) error {
 	if rejection, ok := errors.AsType[*ibv.RejectError](err); ok {
-		if reason := wire.ParseRefusal(rejection.PrivateData); reason != nil {
+		if reason := wire.ParseRefusal(rejection.PrivateData, ours); reason != nil {
 			return &causedError{syscall.ECONNREFUSED, reason}
 		}
 	}
+	return err
+}
+
+// OfSetup names the limit behind a provider's bare errno.
+func OfSetup(err error) error {
 	switch {
 	case errors.Is(err, syscall.ENOBUFS):
 		return err

@@ -127,8 +127,9 @@ func (p *Poller) startSpinning(policy *SpinPolicy) bool {
 func (p *Poller) pollUntilWoken(w *Waiter, policy *SpinPolicy) (polls int, timedOut bool) {
 	wakes := p.wakes.Load()
 	var start time.Time
-	// The count of polls is a second bound, for a clock that stands still.
-	for polls = 1; polls < int(policy.time); polls++ {
+	// No poll takes under a nanosecond. This bound is for a clock that stands still.
+	maxPolls := int(policy.time.Nanoseconds())
+	for polls = 1; polls < maxPolls; polls++ {
 		p.TryPoll()
 		if !w.Waiting() || p.wakes.Load() != wakes {
 			return polls, false

@@ -122,7 +122,7 @@ func refuse(endpoint ibv.Endpoint, why, detail error) {
 	logging.Logger().Info("request refused", "local", endpoint.LocalAddr().String(),
 		"remote", endpoint.RemoteAddr().String(), "error", cmp.Or(detail, why).Error())
 	if reason, ok := errors.AsType[wire.Refusal](why); ok {
-		_ = endpoint.Reject(reason.Marshal())
+		_ = endpoint.Reject(reason.Marshal(stream.Versions))
 	}
 	_ = endpoint.Close() // this rejects too
 }
@@ -142,7 +142,7 @@ func (l *listener) answer(endpoint ibv.Endpoint) {
 		l.Abandoned(nil)
 		refuse(endpoint, why, detail)
 	}
-	peer, err := wire.ParseHello(endpoint.PrivateData())
+	peer, err := wire.ParseHello(endpoint.PrivateData(), stream.Versions)
 	if _, ok := errors.AsType[*wire.VersionError](err); ok {
 		turnDown(wire.RefusedVersion, err)
 		return

@@ -15,6 +15,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/rsock"
@@ -111,7 +112,7 @@ func TestDialReportsWhatFailedItsQP(t *testing.T) {
 						case <-ctx.Done():
 							return ctx.Err()
 						case <-time.After(time.Second):
-							return &ibv.RejectError{PrivateData: wire.RefusedBacklog.Marshal()}
+							return &ibv.RejectError{PrivateData: wire.RefusedBacklog.Marshal(stream.Versions)}
 						}
 					}
 					w.tapClient(tp)
@@ -183,7 +184,7 @@ func TestRefusalIsLoggedByTheListenerOnly(t *testing.T) {
 		require.Len(t, records, 2)
 		assert.Equal(t, map[string]string{
 			"level": "INFO", "msg": "request refused", "local": w.server.addr.String(), "remote": r.endpoint.LocalAddr().String(),
-			"error": "no common protocol version: this end speaks 1 to 1, the peer 2 to 3",
+			"error": "no common protocol version: " + noCommonVersion,
 		}, records[0])
 		assert.Equal(t, wire.RefusedFilter.Error(), records[1]["error"])
 	})

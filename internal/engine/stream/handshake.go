@@ -86,11 +86,11 @@ func (s *Stream) Connect(ctx context.Context, endpoint ibv.Endpoint) error {
 }
 
 func (s *Stream) connect(ctx context.Context, endpoint ibv.Endpoint) error {
-	reply, err := s.qp.Connect(ctx, s.hello(wire.Supported, s.tag))
+	reply, err := s.qp.Connect(ctx, s.hello(Versions, s.tag))
 	if err != nil {
-		return err
+		return failure.OfRefusal(err, Versions)
 	}
-	peer, err := wire.ParseHello(reply)
+	peer, err := wire.ParseHello(reply, Versions)
 	if err != nil {
 		return &failure.ProtocolError{Err: err}
 	}

@@ -8,8 +8,16 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
-// The types of message. OnMessage says what each does, and the sender posts any
-// but Data through sendControl. Only Data has a payload, and it always has one.
+// Versions is the one version of the protocol that this package speaks. The
+// handshake turns away a peer with another, so nothing else depends on it.
+var Versions = wire.Versions{Min: 1, Max: 1}
+
+// The types of message. Only Data has a payload, and it always has one. A new type needs:
+//
+//   - A case in OnMessage. If the peer may repeat it, that calls takeUpdate, which stops a flood.
+//   - A case in sender.advance, which posts it with sendControl. If it must not
+//     wait behind a coalesced write, it counts in updateDue too.
+//   - A new version, since older peers disconnect on it. A flag needs none.
 const (
 	msgOpen wire.Type = iota + 1
 	msgData
@@ -63,12 +71,12 @@ func (s *Stream) OnMessage(message []byte, b *buffers.Buffer) (kept bool, err er
 	switch {
 	case (h.Type == msgOpen) != (s.backlog != nil):
 		err = fmt.Errorf("message type %d out of turn: the dialer opens, first and once", h.Type)
+	case s.in.finReceived && (h.Type == msgData || h.Type == msgFin):
+		err = fmt.Errorf("message type %d after FIN", h.Type)
 	case h.Type == msgOpen:
 		s.opened()
 	case h.Type == msgUpdate:
 		err = s.out.takeUpdate(h.Flags)
-	case s.in.finReceived:
-		err = fmt.Errorf("message type %d after FIN", h.Type)
 	case h.Type == msgFin:
 		s.in.takeFin()
 		s.out.confirmArrival()

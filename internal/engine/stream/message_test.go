@@ -3,6 +3,7 @@ package stream
 import (
 	"bytes"
 	"encoding/hex"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -31,11 +32,12 @@ var (
 	badMessages = map[string]string{
 		"03 00 0000 00000000 00000000000000":      "15 bytes is shorter than a header",
 		"00 00 0000 00000000 0000000000000000":    "unknown message type 0",
-		"05 00 0000 00000000 0000000000000000":    "unknown message type 5",
 		"02 00 0000 02000000 0000000000000000 61": "length 2 for a payload of 1",
 		"02 00 0000 ffffffff 0000000000000000 61": "length 4294967295",
 		"02 00 0000 00000000 0000000000000000":    "bad length 0 for message type 2",
 		"04 00 0000 01000000 0000000000000000 61": "bad length 1 for message type 4",
+
+		fmt.Sprintf("%02x 00 0000 00000000 0000000000000000", msgUnknown): fmt.Sprint("unknown message type ", msgUnknown),
 	}
 )
 
@@ -55,7 +57,8 @@ func TestGoldenHeaders(t *testing.T) {
 	}
 }
 
-func TestGoldenFlags(t *testing.T) {
+func TestGoldenFlagsAndVersion(t *testing.T) {
+	assert.Equal(t, wire.Versions{Min: 1, Max: 1}, Versions)
 	assert.Equal(t, []wire.Flags{1, 2, 4, 8}, []wire.Flags{flagBlocked, flagRetract, flagRetracted, flagClosed})
 }
 

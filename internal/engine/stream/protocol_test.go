@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"slices"
 	"syscall"
@@ -27,13 +28,14 @@ func helloWith(change func(*wire.Hello)) []byte {
 }
 
 var (
-	futureHello = helloWith(func(h *wire.Hello) { h.Versions = wire.Versions{Min: 2, Max: 3} })
-	badHellos   = map[string]struct {
+	futureHello     = helloWith(func(h *wire.Hello) { h.Versions = wire.Versions{Min: 200, Max: 201} })
+	noCommonVersion = fmt.Sprintf("this end speaks %d to %d, the peer 200 to 201", stream.Versions.Min, stream.Versions.Max)
+	badHellos       = map[string]struct {
 		hello   []byte
 		refusal wire.Refusal
 	}{
-		"wrong magic": {[]byte("GET / HTTP/1.1\r\n"), wire.RefusedHandshake},
-		"this end speaks 1 to 1, the peer 2 to 3": {futureHello, wire.RefusedVersion},
+		"wrong magic":     {[]byte("GET / HTTP/1.1\r\n"), wire.RefusedHandshake},
+		noCommonVersion:   {futureHello, wire.RefusedVersion},
 		"3 credits":       {helloWith(func(h *wire.Hello) { h.Credits = 3 }), wire.RefusedHandshake},
 		"segment size 16": {helloWith(func(h *wire.Hello) { h.Segment = 16 }), wire.RefusedHandshake},
 		"window 0":        {helloWith(func(h *wire.Hello) { h.Window = 0 }), wire.RefusedHandshake},
@@ -45,7 +47,7 @@ func TestListenerRefusesBadRequestsAtNoCost(t *testing.T) {
 		for why, c := range badHellos {
 			_, err := w.rawDial(c.hello)
 			got := requireAs[*ibv.RejectError](t, err).PrivateData
-			assert.Equal(t, c.refusal.Marshal(), bytes.TrimRight(got, "\x00"), why)
+			assert.Equal(t, c.refusal.Marshal(stream.Versions), bytes.TrimRight(got, "\x00"), why)
 		}
 		assert.Zero(t, w.server.Counters().PinnedBytes)
 		exchange(t, 100, w.connect())
@@ -61,8 +63,8 @@ func TestDialExplainsABadAnswer(t *testing.T) {
 			assert.Empty(t, r.heard)
 		}
 		for why, rejection := range map[string]string{
-			"this end speaks 1 to 1, the peer 2 to 3": "RNET\x02\x03\x02",
-			syscall.ECONNREFUSED.Error():              "some other protocol",
+			noCommonVersion:              "RNET\xc8\xc9\x02",
+			syscall.ECONNREFUSED.Error(): "some other protocol",
 		} {
 			_, _, err := w.dialRaw(func(e ibv.Endpoint) error { return e.Reject([]byte(rejection)) })
 			require.ErrorIs(t, err, syscall.ECONNREFUSED)
@@ -73,12 +75,12 @@ func TestDialExplainsABadAnswer(t *testing.T) {
 	})
 }
 
-func TestNewerDialerGetsVersion1AndItsTermsAreKept(t *testing.T) {
+func TestNewerDialerGetsOurVersionAndItsTermsAreKept(t *testing.T) {
 	simulate(t, setup{}, func(t *testing.T, w *world) {
-		request := helloWith(func(h *wire.Hello) { h.Versions.Max, h.Window = 7, 500 })
+		request := helloWith(func(h *wire.Hello) { h.Versions.Max, h.Window = 200, 500 })
 		r, err := w.rawDial(append(request, "\x63\x02??\x01\x03tag"...))
 		require.NoError(t, err)
-		assert.Equal(t, wire.Hello{Versions: wire.Versions{Min: 1, Max: 1}, Credits: 64, Segment: segment, Window: firstWindow}, r.terms)
+		assert.Equal(t, wire.Hello{Versions: stream.Versions, Credits: 64, Segment: segment, Window: firstWindow}, r.terms)
 		r.send(wire.Header{Type: stream.MsgOpen}, nil)
 		c, err := w.server.ln.AcceptConn()
 		require.NoError(t, err)
@@ -123,7 +125,7 @@ var violations = map[string]struct {
 	"half a header":       {commit: sends(make([]byte, 8)), why: "shorter than a header"},
 	"empty message":       {commit: sends(nil), why: "shorter than a header"},
 	"longer than segment": {commit: func(r *rawPeer) { r.sendData(make([]byte, segment)) }, why: "longer than the segment"},
-	"unknown type":        {commit: sends(frame(wire.Header{Type: 9}, nil)), why: "unknown message type 9"},
+	"unknown type":        {commit: sends(frame(wire.Header{Type: 99}, nil)), why: "unknown message type 99"},
 	"open out of turn":    {commit: sends(frame(wire.Header{Type: stream.MsgOpen}, nil)), why: "out of turn"},
 	"flood of updates":    {commit: func(r *rawPeer) { r.flood(1000) }, why: "flood"},
 	"FIN after FIN":       {commit: sends(frame(wire.Header{Type: stream.MsgFin}, nil), frame(wire.Header{Type: stream.MsgFin}, nil)), why: "after FIN"},

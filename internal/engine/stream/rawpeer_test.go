@@ -19,7 +19,7 @@ const (
 	rawSendSize = 2 * segment
 )
 
-var rawHello = wire.Hello{Versions: wire.Supported, Credits: 64, Segment: wire.MinSegment, Window: 1000}
+var rawHello = wire.Hello{Versions: stream.Versions, Credits: 64, Segment: wire.MinSegment, Window: 1000}
 
 // A rawPeer speaks verbs on a simulated host of its own, and so can send what
 // no stack would.
@@ -67,7 +67,7 @@ func (w *world) rawDial(request []byte) (*rawPeer, error) {
 	r := w.rawPeer(endpoint)
 	reply, err := endpoint.Connect(w.t.Context(), ibv.ConnParams{PrivateData: request})
 	if err == nil {
-		r.terms, err = wire.ParseHello(reply)
+		r.terms, err = wire.ParseHello(reply, stream.Versions)
 	}
 	synctest.Wait()
 	return r, err
@@ -96,7 +96,7 @@ func (w *world) dialRaw(answer func(ibv.Endpoint) error) (r *rawPeer, c *rsock.C
 	endpoint, err := ln.Accept()
 	require.NoError(w.t, err)
 	r = w.rawPeer(endpoint)
-	r.terms, err = wire.ParseHello(endpoint.PrivateData())
+	r.terms, err = wire.ParseHello(endpoint.PrivateData(), stream.Versions)
 	require.NoError(w.t, err)
 	require.NoError(w.t, answer(endpoint))
 	err = <-dialed

@@ -18,9 +18,9 @@ const (
 )
 
 const (
-	// preambleSize covers the magic and the versions, which no version moves.
-	preambleSize = 6
-	helloSize    = 16
+	// prefixSize covers the magic and the versions, which no version moves.
+	prefixSize = 6
+	helloSize  = 16
 
 	optionEnd = 0
 	optionTag = 1
@@ -31,9 +31,6 @@ var ErrMagic = errors.New("peer does not speak the rnet protocol (wrong magic)")
 
 // Versions is a range of protocol versions, both ends included.
 type Versions struct{ Min, Max uint8 }
-
-// Supported is what this implementation speaks.
-var Supported = Versions{1, 1}
 
 // Negotiate returns the highest version in both ranges.
 func (v Versions) Negotiate(peer Versions) (uint8, error) {
@@ -51,10 +48,10 @@ func (e *VersionError) Error() string {
 		e.Ours.Min, e.Ours.Max, e.Peers.Min, e.Peers.Max)
 }
 
-func appendPreamble(v Versions) []byte { return append([]byte(magic), v.Min, v.Max) }
+func appendPrefix(v Versions) []byte { return append([]byte(magic), v.Min, v.Max) }
 
-func parsePreamble(b []byte) (Versions, error) {
-	if len(b) < preambleSize || string(b[:len(magic)]) != magic {
+func parsePrefix(b []byte) (Versions, error) {
+	if len(b) < prefixSize || string(b[:len(magic)]) != magic {
 		return Versions{}, ErrMagic
 	}
 	return Versions{b[4], b[5]}, nil
@@ -73,7 +70,7 @@ type Hello struct {
 
 // Marshal encodes h, whose fields must be within their limits.
 func (h Hello) Marshal() []byte {
-	b := order.AppendUint16(appendPreamble(h.Versions), uint16(h.Credits))
+	b := order.AppendUint16(appendPrefix(h.Versions), uint16(h.Credits))
 	b = order.AppendUint32(b, uint32(h.Segment))
 	b = order.AppendUint32(b, uint32(h.Window))
 	if len(h.Tag) > 0 {
@@ -84,12 +81,12 @@ func (h Hello) Marshal() []byte {
 
 // ParseHello decodes and checks private data, which may be padded with zeros.
 // The result's Versions are narrowed to the one that both ends will speak.
-func ParseHello(b []byte) (Hello, error) {
-	offered, err := parsePreamble(b)
+func ParseHello(b []byte, ours Versions) (Hello, error) {
+	offered, err := parsePrefix(b)
 	if err != nil {
 		return Hello{}, err
 	}
-	version, err := Supported.Negotiate(offered)
+	version, err := ours.Negotiate(offered)
 	if err != nil {
 		return Hello{}, err
 	}

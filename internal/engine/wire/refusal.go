@@ -44,17 +44,17 @@ func (r Refusal) Error() string {
 }
 
 // Marshal encodes the private data of a rejection.
-func (r Refusal) Marshal() []byte { return append(appendPreamble(Supported), byte(r)) }
+func (r Refusal) Marshal(ours Versions) []byte { return append(appendPrefix(ours), byte(r)) }
 
 // ParseRefusal returns the reason in the private data of a rejection, or nil if
 // no rnet listener wrote it.
-func ParseRefusal(b []byte) error {
-	peers, err := parsePreamble(b)
+func ParseRefusal(b []byte, ours Versions) error {
+	peers, err := parsePrefix(b)
 	switch {
-	case err != nil || len(b) == preambleSize:
+	case err != nil || len(b) == prefixSize:
 		return nil //nolint:nilerr // a rejection need not give a reason
-	case Refusal(b[preambleSize]) == RefusedVersion:
-		return &VersionError{Supported, peers}
+	case Refusal(b[prefixSize]) == RefusedVersion:
+		return &VersionError{ours, peers}
 	}
-	return Refusal(b[preambleSize])
+	return Refusal(b[prefixSize])
 }

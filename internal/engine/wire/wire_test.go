@@ -65,7 +65,7 @@ func TestGoldenHello(t *testing.T) {
 	for golden, want := range map[string]wire.Hello{goldenHello: hello, goldenHello + "01 03 616263": tagged} {
 		assert.Equal(t, unhex(golden), want.Marshal())
 		for _, padding := range []int{0, 1, 180} {
-			got, err := wire.ParseHello(append(unhex(golden), make([]byte, padding)...))
+			got, err := wire.ParseHello(append(unhex(golden), make([]byte, padding)...), version1)
 			require.NoError(t, err)
 			assert.Equal(t, want, got)
 		}
@@ -74,16 +74,16 @@ func TestGoldenHello(t *testing.T) {
 
 func TestGoldenRefusals(t *testing.T) {
 	for golden, refusal := range goldenRefusals {
-		assert.Equal(t, unhex(golden), refusal.Marshal())
+		assert.Equal(t, unhex(golden), refusal.Marshal(version1))
 		assert.NotContains(t, refusal.Error(), "gave reason")
 		if refusal != wire.RefusedVersion {
-			assert.Equal(t, refusal, wire.ParseRefusal(unhex(golden+"0000")))
+			assert.Equal(t, refusal, wire.ParseRefusal(unhex(golden+"0000"), version1))
 		}
 	}
-	require.ErrorContains(t, wire.ParseRefusal(unhex("524e4554 03 04 02")), "this end speaks 1 to 1, the peer 3 to 4")
-	require.ErrorContains(t, wire.ParseRefusal(unhex("524e4554 01 01 63")), "reason 99")
+	require.ErrorContains(t, wire.ParseRefusal(unhex("524e4554 03 04 02"), version1), "this end speaks 1 to 1, the peer 3 to 4")
+	require.ErrorContains(t, wire.ParseRefusal(unhex("524e4554 01 01 63"), version1), "reason 99")
 	for _, foreign := range []string{"", "0000000000000000", "524e4554 01 01"} {
-		assert.NoError(t, wire.ParseRefusal(unhex(foreign)))
+		assert.NoError(t, wire.ParseRefusal(unhex(foreign), version1))
 	}
 }
 
@@ -108,7 +108,7 @@ func TestNegotiationPicksTheHighestCommonVersion(t *testing.T) {
 			}
 		}
 	}
-	got, err := wire.ParseHello(unhex("524e4554 01 09 4000 00800000 00000400"))
+	got, err := wire.ParseHello(unhex("524e4554 01 09 4000 00800000 00000400"), version1)
 	require.NoError(t, err)
 	assert.Equal(t, hello, got)
 }
@@ -121,7 +121,7 @@ func TestOptions(t *testing.T) {
 		"00 01 01 61":                  "",
 		"01 02 0000 00 ff ff ff ff ff": "\x00\x00",
 	} {
-		got, err := wire.ParseHello(unhex(goldenHello + options))
+		got, err := wire.ParseHello(unhex(goldenHello+options), version1)
 		require.NoError(t, err, options)
 		assert.Equal(t, tag, string(got.Tag), options)
 	}
@@ -129,7 +129,7 @@ func TestOptions(t *testing.T) {
 
 func TestBadInputSaysWhy(t *testing.T) {
 	for input, why := range badHellos {
-		_, err := wire.ParseHello(unhex(input))
+		_, err := wire.ParseHello(unhex(input), version1)
 		require.ErrorContains(t, err, why)
 	}
 }
@@ -145,7 +145,7 @@ func FuzzHello(f *testing.F) {
 	f.Add(unhex(goldenHello + "07 01 00 01 20" + strings.Repeat("61", wire.MaxTag)))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		input = bytes.Clone(input)
-		h, err := wire.ParseHello(input)
+		h, err := wire.ParseHello(input, version1)
 		if err != nil {
 			return
 		}
@@ -154,7 +154,7 @@ func FuzzHello(f *testing.F) {
 		require.Equal(t, input[6:16], encoded[6:16])
 		require.Equal(t, version1, h.Versions)
 		clear(input) // the provider may use its memory again
-		again, err := wire.ParseHello(encoded)
+		again, err := wire.ParseHello(encoded, version1)
 		require.NoError(t, err)
 		require.Equal(t, h, again)
 	})
@@ -163,7 +163,7 @@ func FuzzHello(f *testing.F) {
 func FuzzRefusal(f *testing.F) {
 	seed(f, goldenRefusals)
 	f.Fuzz(func(t *testing.T, input []byte) {
-		err := wire.ParseRefusal(input)
+		err := wire.ParseRefusal(input, version1)
 		require.Equal(t, len(input) > 6 && bytes.HasPrefix(input, []byte("RNET")), err != nil)
 		if err != nil {
 			require.Regexp(t, `^[ -~]{1,100}$`, err.Error(), "none of the peer's bytes reach the text")
