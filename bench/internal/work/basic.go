@@ -10,14 +10,7 @@ import (
 
 var errWrongEcho = errors.New("the echo differs from what was sent")
 
-func roundTrips(size int) Workload {
-	return Workload{
-		Headline: stats.TimePerOp, Needs: contender.OneStream, IgnoresPayload: true, Peers: 1, Serve: serveStreams,
-		Run: func(c *Client) (stats.Figures, error) { return c.measureRoundTrips(size) },
-	}
-}
-
-func (c *Client) measureRoundTrips(size int) (stats.Figures, error) {
+func (c *Client) roundTrips(size int) (stats.Figures, error) {
 	conn, err := c.open(c.Peers[0], modeEcho, size)
 	if err != nil {
 		return nil, err
@@ -39,25 +32,22 @@ func (c *Client) measureWrites(size int) (stats.Figures, error) {
 }
 
 // fanout has one goroutine write to each peer in turn.
-func fanout(peers int) Workload {
-	run := func(c *Client) (stats.Figures, error) {
-		message := pattern(mediumMessage)
-		senders := make([]sender, peers)
-		for i, peer := range c.Peers {
-			conn, err := c.open(peer, modeSink, len(message))
-			if err != nil {
-				return nil, err
-			}
-			senders[i] = sender{conn: conn, message: message}
+func (c *Client) fanout(peers int) (stats.Figures, error) {
+	message := pattern(mediumMessage)
+	senders := make([]sender, peers)
+	for i, peer := range c.Peers {
+		conn, err := c.open(peer, modeSink, len(message))
+		if err != nil {
+			return nil, err
 		}
-		turn := 0
-		return c.measure(len(message), &worker{
-			op: func() error {
-				turn = (turn + 1) % peers
-				return senders[turn].write()
-			},
-			confirm: func() error { return inParallel(peers, func(i int) error { return senders[i].confirm() }) },
-		})
+		senders[i] = sender{conn: conn, message: message}
 	}
-	return Workload{Headline: stats.Rate, Needs: contender.ManyStreams, Peers: peers, Run: run, Serve: serveStreams}
+	turn := 0
+	return c.measure(len(message), &worker{
+		op: func() error {
+			turn = (turn + 1) % peers
+			return senders[turn].write()
+		},
+		confirm: func() error { return inParallel(peers, func(i int) error { return senders[i].confirm() }) },
+	})
 }

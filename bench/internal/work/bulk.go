@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet"
-	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
 )
 
@@ -18,39 +17,34 @@ import (
 // progressPoll is the pause between two questions while the stream drains.
 const progressPoll = 200 * time.Microsecond
 
-func writes(size int) Workload {
-	w := bulk(size, modeReadingSink, func(conn net.Conn) func() (int, error) {
+func (c *Client) writes(size int) (stats.Figures, error) {
+	return c.bulk(size, modeReadingSink, func(conn net.Conn) func() (int, error) {
 		message := pattern(size)
 		return func() (int, error) { return conn.Write(message) }
 	})
-	w.Size = size
-	return w
 }
 
-func loans(size int) Workload {
-	return bulk(size, modePeekingSink, func(conn net.Conn) func() (int, error) {
+func (c *Client) loans(size int) (stats.Figures, error) {
+	return c.bulk(size, modePeekingSink, func(conn net.Conn) func() (int, error) {
 		lending := rnet.Lending(conn)
 		return func() (int, error) { return commit(lending, size) }
 	})
 }
 
-func bulk(size int, m mode, sendOn func(net.Conn) func() (int, error)) Workload {
-	run := func(c *Client) (stats.Figures, error) {
-		conn, err := c.open(c.Peers[0], m, size)
-		if err != nil {
-			return nil, err
-		}
-		send, sent := sendOn(conn), int64(0)
-		return c.measure(size, &worker{
-			op: func() error {
-				n, err := send()
-				sent += int64(n)
-				return err
-			},
-			confirm: func() error { return awaitReceived(c.Peers[0], sent) },
-		})
+func (c *Client) bulk(size int, m mode, sendOn func(net.Conn) func() (int, error)) (stats.Figures, error) {
+	conn, err := c.open(c.Peers[0], m, size)
+	if err != nil {
+		return nil, err
 	}
-	return Workload{Headline: stats.Rate, Needs: contender.OneStream, IgnoresPayload: true, Peers: 1, Run: run, Serve: serveStreams}
+	send, sent := sendOn(conn), int64(0)
+	return c.measure(size, &worker{
+		op: func() error {
+			n, err := send()
+			sent += int64(n)
+			return err
+		},
+		confirm: func() error { return awaitReceived(c.Peers[0], sent) },
+	})
 }
 
 // commit sends size bytes, in as many loans as that takes.

@@ -7,47 +7,39 @@ import (
 	"slices"
 	"time"
 
-	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
 )
 
 // settleLimit bounds the wait for what is released in the background.
 const settleLimit = 10 * time.Second
 
-func dialRate() Workload {
-	return dialing(func(c *Client) (stats.Figures, error) { return c.measure(0, &worker{op: c.cycle()}) })
-}
+func (c *Client) dialRate() (stats.Figures, error) { return c.measure(0, &worker{op: c.cycle()}) }
 
 // dialCycles runs n cycles, and reports what they leave behind.
-func dialCycles(n int) Workload {
-	return dialing(func(c *Client) (stats.Figures, error) {
-		before, err := c.held()
-		if err != nil {
-			return nil, err
+func (c *Client) dialCycles(n int) (stats.Figures, error) {
+	before, err := c.held()
+	if err != nil {
+		return nil, err
+	}
+	cycle, start := c.cycle(), now()
+	for i := range n {
+		if err := cycle(); err != nil {
+			return nil, fmt.Errorf("after %d cycles: %w", i, err)
 		}
-		cycle, start := c.cycle(), now()
-		for i := range n {
-			if err := cycle(); err != nil {
-				return nil, fmt.Errorf("after %d cycles: %w", i, err)
-			}
+	}
+	var f stats.Figures
+	f.Add(stats.Rate, float64(n)/(now()-start).Seconds())
+	for deadline := now() + settleLimit; ; time.Sleep(100 * time.Millisecond) {
+		after, err := c.held()
+		left := leftOver(before, after)
+		if err != nil || now() > deadline || !slices.ContainsFunc(left, func(l stats.Figure) bool { return l.Value > 0 }) {
+			return append(f, left...), err
 		}
-		var f stats.Figures
-		f.Add(stats.Rate, float64(n)/(now()-start).Seconds())
-		for deadline := now() + settleLimit; ; time.Sleep(100 * time.Millisecond) {
-			after, err := c.held()
-			left := leftOver(before, after)
-			if err != nil || now() > deadline || !slices.ContainsFunc(left, func(l stats.Figure) bool { return l.Value > 0 }) {
-				return append(f, left...), err
-			}
-		}
-	})
+	}
 }
 
-func dialing(run func(*Client) (stats.Figures, error)) Workload {
-	serve := func(s *Server, ln net.Listener) error {
-		return s.accept(ln, func(conn net.Conn) error { return echo(conn, make([]byte, smallMessage)) })
-	}
-	return Workload{Headline: stats.Rate, Needs: contender.ManyStreams, Peers: 1, Run: run, Serve: serve}
+func serveDials(s *Server, ln net.Listener) error {
+	return s.accept(ln, func(conn net.Conn) error { return echo(conn, make([]byte, smallMessage)) })
 }
 
 // cycle returns an operation that dials, makes one round trip and closes.

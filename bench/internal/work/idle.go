@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
 	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
@@ -17,38 +16,39 @@ const (
 	dialers = 8
 )
 
-// idle measures what n connections cost while they do nothing.
-func idle(n int, m mode) Workload {
-	run := func(c *Client) (stats.Figures, error) {
-		before, err := c.held()
-		if err != nil {
-			return nil, err
-		}
-		start := now()
-		if err := c.openIdle(n, m); err != nil {
-			return nil, err
-		}
-		setUp := now() - start
-		time.Sleep(c.Time) // spinning and trimming after the last message are not idleness
-		cpu, err := c.idleCPU()
-		if err != nil {
-			return nil, err
-		}
-		after, err := c.held()
-		if err != nil {
-			return nil, err
-		}
-		perEnd := func(client, server int64) float64 { return float64(client+server) / float64(2*n) }
-		var f stats.Figures
-		f.Add(residentPerEnd, perEnd(after.client.Resident-before.client.Resident, after.server.Resident-before.server.Resident))
-		f.Add("pinned-B/end", perEnd(after.client.Pinned-before.client.Pinned, after.server.Pinned-before.server.Pinned))
-		f.Add("threads", float64(max(after.client.Threads, after.server.Threads)))
-		f.Add("fds/end", perEnd(after.client.Descriptors-before.client.Descriptors, after.server.Descriptors-before.server.Descriptors))
-		f.Add("idle-cpu-ns/s", cpu)
-		f.Add("setup-ns/conn", float64(setUp)/float64(n))
-		return f, nil
+func (c *Client) idle(n int) (stats.Figures, error) { return c.idleCost(n, modeIdle) }
+
+func (c *Client) idleReading(n int) (stats.Figures, error) { return c.idleCost(n, modeIdleReading) }
+
+// idleCost measures what n connections cost while they do nothing.
+func (c *Client) idleCost(n int, m mode) (stats.Figures, error) {
+	before, err := c.held()
+	if err != nil {
+		return nil, err
 	}
-	return Workload{Headline: residentPerEnd, Needs: contender.ManyStreams, Peers: 1, Run: run, Serve: serveStreams}
+	start := now()
+	if err := c.openIdle(n, m); err != nil {
+		return nil, err
+	}
+	setUp := now() - start
+	time.Sleep(c.Time) // spinning and trimming after the last message are not idleness
+	cpu, err := c.idleCPU()
+	if err != nil {
+		return nil, err
+	}
+	after, err := c.held()
+	if err != nil {
+		return nil, err
+	}
+	perEnd := func(client, server int64) float64 { return float64(client+server) / float64(2*n) }
+	var f stats.Figures
+	f.Add(residentPerEnd, perEnd(after.client.Resident-before.client.Resident, after.server.Resident-before.server.Resident))
+	f.Add("pinned-B/end", perEnd(after.client.Pinned-before.client.Pinned, after.server.Pinned-before.server.Pinned))
+	f.Add("threads", float64(max(after.client.Threads, after.server.Threads)))
+	f.Add("fds/end", perEnd(after.client.Descriptors-before.client.Descriptors, after.server.Descriptors-before.server.Descriptors))
+	f.Add("idle-cpu-ns/s", cpu)
+	f.Add("setup-ns/conn", float64(setUp)/float64(n))
+	return f, nil
 }
 
 // openIdle opens n connections, and has each carry one message each way.

@@ -7,46 +7,42 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
 )
 
 const incastMessage = 16 << 10
 
 // incast has n connections write into one process, which checks every byte.
-func incast(n int) Workload {
-	run := func(c *Client) (stats.Figures, error) {
-		senders := make([]sender, n)
-		for i := range senders {
-			conn, err := c.open(c.Peers[0], modeCheckedSink, incastMessage)
-			if err != nil {
-				return nil, err
-			}
-			senders[i].conn = conn
-			if err := senders[i].confirm(); err != nil {
-				return nil, err
-			}
-		}
-		rnrBefore, err := c.rnr()
+func (c *Client) incast(n int) (stats.Figures, error) {
+	senders := make([]sender, n)
+	for i := range senders {
+		conn, err := c.open(c.Peers[0], modeCheckedSink, incastMessage)
 		if err != nil {
 			return nil, err
 		}
-		var stop atomic.Bool
-		source := pattern(incastMessage + patternPeriod)
-		sent := make(chan error, 1)
-		go func() { sent <- inParallel(n, func(i int) error { return senders[i].flood(source, &stop) }) }()
-		f, err := c.watchReceiver(n)
-		stop.Store(true)
-		if err := errors.Join(err, <-sent); err != nil {
+		senders[i].conn = conn
+		if err := senders[i].confirm(); err != nil {
 			return nil, err
 		}
-		rnr, err := c.rnr()
-		for _, name := range slices.Sorted(maps.Keys(rnr)) {
-			f.Add(stats.Unit(name), float64(rnr[name]-rnrBefore[name]))
-		}
-		return f, err
 	}
-	return Workload{Headline: stats.Throughput, Needs: contender.ManyStreams, Peers: 1, Run: run, Serve: serveStreams}
+	rnrBefore, err := c.rnr()
+	if err != nil {
+		return nil, err
+	}
+	var stop atomic.Bool
+	source := pattern(incastMessage + patternPeriod)
+	sent := make(chan error, 1)
+	go func() { sent <- inParallel(n, func(i int) error { return senders[i].flood(source, &stop) }) }()
+	f, err := c.watchReceiver(n)
+	stop.Store(true)
+	if err := errors.Join(err, <-sent); err != nil {
+		return nil, err
+	}
+	rnr, err := c.rnr()
+	for _, name := range slices.Sorted(maps.Keys(rnr)) {
+		f.Add(stats.Unit(name), float64(rnr[name]-rnrBefore[name]))
+	}
+	return f, err
 }
 
 // flood writes the unbroken pattern until told to stop.

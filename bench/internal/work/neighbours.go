@@ -4,18 +4,17 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
 )
 
 const stalledMessage = 16 << 10
 
-func busyAmong(n int) Workload {
-	return amongNeighbours(func(c *Client, _ *stats.Figures) error { return c.openIdle(n, modeIdleReading) })
+func (c *Client) busyAmong(n int) (stats.Figures, error) {
+	return c.amongNeighbours(func(*stats.Figures) error { return c.openIdle(n, modeIdleReading) })
 }
 
-func stalled(n int) Workload {
-	return amongNeighbours(func(c *Client, f *stats.Figures) error {
+func (c *Client) stalled(n int) (stats.Figures, error) {
+	return c.amongNeighbours(func(f *stats.Figures) error {
 		accepted, err := c.stall(n)
 		f.Add("stalled-B/conn", float64(accepted)/float64(n))
 		return err
@@ -24,37 +23,34 @@ func stalled(n int) Workload {
 
 // amongNeighbours measures a new connection before and after others are added,
 // and reports the fraction of its speed that it keeps.
-func amongNeighbours(add func(*Client, *stats.Figures) error) Workload {
-	run := func(c *Client) (stats.Figures, error) {
-		tripAlone, rateAlone, err := c.speed()
-		if err != nil {
-			return nil, err
-		}
-		var extra stats.Figures
-		if err := add(c, &extra); err != nil {
-			return nil, err
-		}
-		// Collect the garbage of the set-up now, and not during the measurement.
-		if _, err := c.held(); err != nil {
-			return nil, err
-		}
-		trip, rate, err := c.speed()
-		if err != nil {
-			return nil, err
-		}
-		var f stats.Figures
-		f.Add(stats.Rate, rate)
-		f.Add("rate-kept", rate/rateAlone)
-		f.Add("rtt-ns", trip)
-		f.Add("rtt-kept", tripAlone/trip)
-		return append(f, extra...), nil
+func (c *Client) amongNeighbours(add func(*stats.Figures) error) (stats.Figures, error) {
+	tripAlone, rateAlone, err := c.speed()
+	if err != nil {
+		return nil, err
 	}
-	return Workload{Headline: stats.Rate, Needs: contender.ManyStreams, Peers: 1, Run: run, Serve: serveStreams}
+	var extra stats.Figures
+	if err := add(&extra); err != nil {
+		return nil, err
+	}
+	// Collect the garbage of the set-up now, and not during the measurement.
+	if _, err := c.held(); err != nil {
+		return nil, err
+	}
+	trip, rate, err := c.speed()
+	if err != nil {
+		return nil, err
+	}
+	var f stats.Figures
+	f.Add(stats.Rate, rate)
+	f.Add("rate-kept", rate/rateAlone)
+	f.Add("rtt-ns", trip)
+	f.Add("rtt-kept", tripAlone/trip)
+	return append(f, extra...), nil
 }
 
 // speed measures a 64 B round trip and the rate of 2 KiB writes.
 func (c *Client) speed() (tripNs, rate float64, err error) {
-	trips, err := c.measureRoundTrips(smallMessage)
+	trips, err := c.roundTrips(smallMessage)
 	if err != nil {
 		return 0, 0, err
 	}

@@ -13,7 +13,6 @@ import (
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
-	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
 )
 
@@ -23,32 +22,30 @@ const authority = "bench.invalid"
 const yamuxMessage = 64 << 10
 
 // httpRequests gives each caller a keep-alive connection of its own.
-func httpRequests(callers int) Workload {
-	run := func(c *Client) (stats.Figures, error) {
-		workers := make([]*worker, callers)
-		for i := range workers {
-			transport := &http.Transport{
-				DialContext: func(context.Context, string, string) (net.Conn, error) { return c.dial(c.Peers[0]) },
-			}
-			request, err := http.NewRequest(http.MethodGet, "http://"+authority+"/", nil)
-			if err != nil {
-				return nil, err
-			}
-			workers[i] = &worker{op: func() error { return get(transport, request) }}
-			if err := workers[i].op(); err != nil {
-				return nil, err
-			}
+func (c *Client) httpRequests(callers int) (stats.Figures, error) {
+	workers := make([]*worker, callers)
+	for i := range workers {
+		transport := &http.Transport{
+			DialContext: func(context.Context, string, string) (net.Conn, error) { return c.dial(c.Peers[0]) },
 		}
-		return c.measure(0, workers...)
+		request, err := http.NewRequest(http.MethodGet, "http://"+authority+"/", nil)
+		if err != nil {
+			return nil, err
+		}
+		workers[i] = &worker{op: func() error { return get(transport, request) }}
+		if err := workers[i].op(); err != nil {
+			return nil, err
+		}
 	}
-	serve := func(_ *Server, ln net.Listener) error {
-		body := pattern(smallMessage)
-		return http.Serve(ln, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-			w.Header().Set("Content-Type", "application/octet-stream")
-			_, _ = w.Write(body)
-		}))
-	}
-	return Workload{Headline: stats.Rate, Needs: contender.FullConn, Peers: 1, Run: run, Serve: serve}
+	return c.measure(0, workers...)
+}
+
+func serveHTTP(_ *Server, ln net.Listener) error {
+	body := pattern(smallMessage)
+	return http.Serve(ln, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/octet-stream")
+		_, _ = w.Write(body)
+	}))
 }
 
 func get(transport *http.Transport, request *http.Request) error {
@@ -65,67 +62,67 @@ func get(transport *http.Transport, request *http.Request) error {
 }
 
 // grpcCalls has all callers share one connection, as gRPC clients do.
-func grpcCalls(callers int) Workload {
-	run := func(c *Client) (stats.Figures, error) {
-		conn, err := grpc.NewClient("passthrough:///"+authority,
-			grpc.WithTransportCredentials(insecure.NewCredentials()),
-			grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return c.dial(c.Peers[0]) }))
-		if err != nil {
-			return nil, err
-		}
-		client := grpc_health_v1.NewHealthClient(conn)
-		call := func() error {
-			_, err := client.Check(context.Background(), &grpc_health_v1.HealthCheckRequest{})
-			return err
-		}
-		workers := make([]*worker, callers)
-		for i := range workers {
-			workers[i] = &worker{op: call}
-		}
-		return c.measure(0, workers...)
+func (c *Client) grpcCalls(callers int) (stats.Figures, error) {
+	conn, err := grpc.NewClient("passthrough:///"+authority,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return c.dial(c.Peers[0]) }))
+	if err != nil {
+		return nil, err
 	}
-	serve := func(_ *Server, ln net.Listener) error {
-		server := grpc.NewServer()
-		grpc_health_v1.RegisterHealthServer(server, health.NewServer())
-		return server.Serve(ln)
+	client := grpc_health_v1.NewHealthClient(conn)
+	call := func() error {
+		_, err := client.Check(context.Background(), &grpc_health_v1.HealthCheckRequest{})
+		return err
 	}
-	return Workload{Headline: stats.Rate, Needs: contender.FullConn, Peers: 1, Run: run, Serve: serve}
+	workers := make([]*worker, callers)
+	for i := range workers {
+		workers[i] = &worker{op: call}
+	}
+	return c.measure(0, workers...)
 }
 
-func yamuxBulk(streams int) Workload {
+func serveGRPC(_ *Server, ln net.Listener) error {
+	server := grpc.NewServer()
+	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
+	return server.Serve(ln)
+}
+
+func quietYamux() *yamux.Config {
 	config := yamux.DefaultConfig()
 	config.LogOutput = io.Discard
-	run := func(c *Client) (stats.Figures, error) {
-		conn, err := c.dial(c.Peers[0])
+	return config
+}
+
+func (c *Client) yamuxBulk(streams int) (stats.Figures, error) {
+	conn, err := c.dial(c.Peers[0])
+	if err != nil {
+		return nil, err
+	}
+	session, err := yamux.Client(conn, quietYamux())
+	if err != nil {
+		return nil, err
+	}
+	message := pattern(yamuxMessage)
+	workers := make([]*worker, streams)
+	for i := range workers {
+		stream, err := session.Open()
 		if err != nil {
 			return nil, err
 		}
-		session, err := yamux.Client(conn, config)
-		if err != nil {
+		if err := sendOpening(stream, modeSink, len(message)); err != nil {
 			return nil, err
 		}
-		message := pattern(yamuxMessage)
-		workers := make([]*worker, streams)
-		for i := range workers {
-			stream, err := session.Open()
-			if err != nil {
-				return nil, err
-			}
-			if err := sendOpening(stream, modeSink, len(message)); err != nil {
-				return nil, err
-			}
-			workers[i] = (&sender{conn: stream, message: message}).worker()
+		workers[i] = (&sender{conn: stream, message: message}).worker()
+	}
+	return c.measure(len(message), workers...)
+}
+
+func serveYamux(s *Server, ln net.Listener) error {
+	return s.accept(ln, func(conn net.Conn) error {
+		session, err := yamux.Server(conn, quietYamux())
+		if err != nil {
+			return err
 		}
-		return c.measure(len(message), workers...)
-	}
-	serve := func(s *Server, ln net.Listener) error {
-		return s.accept(ln, func(conn net.Conn) error {
-			session, err := yamux.Server(conn, config)
-			if err != nil {
-				return err
-			}
-			return serveStreams(s, session)
-		})
-	}
-	return Workload{Headline: stats.Throughput, Needs: contender.FullConn, Peers: 1, Run: run, Serve: serve}
+		return serveStreams(s, session)
+	})
 }

@@ -46,42 +46,53 @@ type Workload struct {
 
 // A family is the workloads named PREFIX-N.
 type family struct {
-	prefix string
-	limit  int
-	build  func(n int) Workload
+	prefix   string
+	limit    int
+	headline stats.Unit
+	needs    contender.Ability
+	run      func(c *Client, n int) (stats.Figures, error)
+	serve    func(*Server, net.Listener) error
 }
 
 var families = []family{
-	{"rtt", MaxSize, func(n int) Workload { w := roundTrips(n); w.Size = n; return w }},
-	{"write", MaxSize, writes},
-	{"lend", MaxSize, loans},
-	{"fanout", MaxPeers, fanout},
-	{"http", maxCallers, httpRequests},
-	{"grpc", maxCallers, grpcCalls},
-	{"yamux", maxCallers, yamuxBulk},
-	{"idle", maxConnections, func(n int) Workload { return idle(n, modeIdle) }},
-	{"idle-read", maxConnections, func(n int) Workload { return idle(n, modeIdleReading) }},
-	{"busy-among", maxConnections, busyAmong},
-	{"incast", maxCallers, incast},
-	{"stalled", maxCallers, stalled},
-	{"dial", maxCycles, dialCycles},
+	{"rtt", MaxSize, stats.TimePerOp, contender.OneStream, (*Client).roundTrips, serveStreams},
+	{"write", MaxSize, stats.Rate, contender.OneStream, (*Client).writes, serveStreams},
+	{"lend", MaxSize, stats.Rate, contender.OneStream, (*Client).loans, serveStreams},
+	{"fanout", MaxPeers, stats.Rate, contender.ManyStreams, (*Client).fanout, serveStreams},
+	{"http", maxCallers, stats.Rate, contender.FullConn, (*Client).httpRequests, serveHTTP},
+	{"grpc", maxCallers, stats.Rate, contender.FullConn, (*Client).grpcCalls, serveGRPC},
+	{"yamux", maxCallers, stats.Throughput, contender.FullConn, (*Client).yamuxBulk, serveYamux},
+	{"idle", maxConnections, residentPerEnd, contender.ManyStreams, (*Client).idle, serveStreams},
+	{"idle-read", maxConnections, residentPerEnd, contender.ManyStreams, (*Client).idleReading, serveStreams},
+	{"busy-among", maxConnections, stats.Rate, contender.ManyStreams, (*Client).busyAmong, serveStreams},
+	{"incast", maxCallers, stats.Throughput, contender.ManyStreams, (*Client).incast, serveStreams},
+	{"stalled", maxCallers, stats.Rate, contender.ManyStreams, (*Client).stalled, serveStreams},
+	{"dial", maxCycles, stats.Rate, contender.ManyStreams, (*Client).dialCycles, serveDials},
+}
+
+func (f family) member(name string, n int) Workload {
+	w := Workload{Name: name, Headline: f.headline, Needs: f.needs, Peers: 1, Serve: f.serve}
+	w.Run = func(c *Client) (stats.Figures, error) { return f.run(c, n) }
+	switch f.prefix {
+	case "rtt", "write":
+		w.Size, w.IgnoresPayload = n, true
+	case "lend":
+		w.IgnoresPayload = true
+	case "fanout":
+		w.Peers = n
+	}
+	return w
 }
 
 // Find returns the workload with a name.
 func Find(name string) (Workload, error) {
-	w, err := build(name)
-	w.Name = name
-	return w, err
-}
-
-func build(name string) (Workload, error) {
 	switch name {
 	case "rtt-busy", "rtt-1p":
-		w := roundTrips(smallMessage)
-		w.BusyCores, w.OneProc = name == "rtt-busy", name == "rtt-1p"
-		return w, nil
+		w, err := Find("rtt-64")
+		w.Name, w.Size, w.BusyCores, w.OneProc = name, 0, name == "rtt-busy", name == "rtt-1p"
+		return w, err
 	case "dial":
-		return dialRate(), nil
+		return Workload{Name: name, Headline: stats.Rate, Needs: contender.ManyStreams, Peers: 1, Run: (*Client).dialRate, Serve: serveDials}, nil
 	}
 	known := []string{"rtt-busy", "rtt-1p", "dial"}
 	dash := strings.LastIndexByte(name, '-')
@@ -91,7 +102,7 @@ func build(name string) (Workload, error) {
 			if err != nil || n < 1 || n > int64(f.limit) {
 				return Workload{}, fmt.Errorf("workload %q: want %s-N with N from 1 to %d", name, f.prefix, f.limit)
 			}
-			return f.build(int(n)), nil
+			return f.member(name, int(n)), nil
 		}
 		known = append(known, f.prefix+"-N")
 	}
