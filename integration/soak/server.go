@@ -53,20 +53,15 @@ func serve(network, address string) error {
 	if err := child.Send(client, a); err != nil {
 		return err
 	}
-	for {
-		if _, err := child.Receive[struct{}](client); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
+	err := child.Answer(client, func(struct{}) sample {
 		s, err := takeSample()
-		if err != nil {
-			return err
-		}
-		if err := child.Send(client, s); err != nil {
-			return err
-		}
+		failServer(err)
+		return s
+	})
+	if errors.Is(err, io.EOF) {
+		return nil
 	}
+	return err
 }
 
 func echoBody(w http.ResponseWriter, r *http.Request) {

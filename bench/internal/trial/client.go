@@ -25,13 +25,7 @@ func playClient(parent *child.Channel) error {
 		_, err := child.Receive[struct{}](parent)
 		ended <- err
 	}()
-	go func() {
-		result, err := measure(spec)
-		if err != nil {
-			result = Result{Problem: problemOf(err)}
-		}
-		ended <- child.Send(parent, result)
-	}()
+	go func() { ended <- child.Send(parent, resultOf(measure(spec))) }()
 	return <-ended
 }
 

@@ -37,6 +37,11 @@ type reply struct {
 	Answer   work.Answer `json:",omitzero"`
 }
 
+func withProblem(r reply, err error) reply {
+	r.Problem = problemOf(err)
+	return r
+}
+
 // A Problem is an error on its way between processes. Its texts may come from
 // another host.
 type Problem struct {

@@ -74,18 +74,10 @@ func (d Daemon) session(conn net.Conn) error {
 	_ = conn.SetDeadline(time.Now().Add(d.Timeout))
 
 	server := &peer{Channel: process.Channel}
-	answer, err := call(server, r)
-	for {
-		answer.Problem = problemOf(err)
-		if err := child.Send(client, answer); err != nil {
-			return err
-		}
-		var cmd command
-		if cmd, err = child.Receive[command](client); err != nil {
-			return err
-		}
-		answer, err = call(server, cmd)
+	if err := child.Send(client, withProblem(call(server, r))); err != nil {
+		return err
 	}
+	return child.Answer(client, func(cmd command) reply { return withProblem(call(server, cmd)) })
 }
 
 func (d Daemon) admit(r request) (work.Workload, error) {

@@ -26,15 +26,7 @@ func playServer(parent *child.Channel) error {
 	if failure := child.Send(parent, reply{Problem: problemOf(err), Address: address}); failure != nil || err != nil {
 		return failure
 	}
-	for {
-		cmd, err := child.Receive[command](parent)
-		if err != nil {
-			return err
-		}
-		if err := child.Send(parent, s.handle(cmd)); err != nil {
-			return err
-		}
-	}
+	return child.Answer(parent, s.handle)
 }
 
 func (s *server) start(r request) (address string, err error) {
@@ -72,8 +64,7 @@ func (s *server) handle(cmd command) (r reply) {
 	default:
 		r.ToolPort, err = s.tool.restart(cmd.ToolCount)
 	}
-	r.Problem = problemOf(err)
-	return r
+	return withProblem(r, err)
 }
 
 func (s *server) stop() {

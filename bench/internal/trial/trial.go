@@ -43,8 +43,9 @@ func (s Spec) profile(role string) string {
 }
 
 // Run runs a trial and waits for its processes.
-func Run(spec Spec) Result {
-	result, err := run(spec)
+func Run(spec Spec) Result { return resultOf(run(spec)) }
+
+func resultOf(result Result, err error) Result {
 	if err != nil {
 		return Result{Problem: problemOf(err)}
 	}

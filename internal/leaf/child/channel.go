@@ -34,3 +34,16 @@ func Receive[T any](c *Channel) (message T, err error) {
 	err = json.Unmarshal(c.lines.Bytes(), &message)
 	return message, err
 }
+
+// Answer replies to each message until the channel fails or gives io.EOF.
+func Answer[Question, Reply any](c *Channel, reply func(Question) Reply) error {
+	for {
+		question, err := Receive[Question](c)
+		if err != nil {
+			return err
+		}
+		if err := Send(c, reply(question)); err != nil {
+			return err
+		}
+	}
+}
