@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -47,16 +48,19 @@ func parseOptions(args []string, usage io.Writer) (o options, err error) {
 	if err := o.validate(); err != nil {
 		return o, err
 	}
-	if *workloads == "" {
-		*workloads = o.defaultWorkloads()
+	usualWork, usualContenders := "basic", "tcp,shm"
+	if o.serve.IsValid() {
+		usualWork = "all,sweep,lending"
+	} else if o.plotDir != "" {
+		usualWork = "sweep"
 	}
-	if *contenders == "" {
-		*contenders = o.defaultContenders()
+	if o.ip() != "" {
+		usualContenders = "tcp,rdma"
 	}
-	if o.workloads, err = expand(*workloads, work.Groups, work.Find); err != nil {
+	if o.workloads, err = expand(cmp.Or(*workloads, usualWork), work.Groups, work.Find); err != nil {
 		return o, err
 	}
-	o.contenders, err = expand(*contenders, contender.Groups, contender.Find)
+	o.contenders, err = expand(cmp.Or(*contenders, usualContenders), contender.Groups, contender.Find)
 	return o, err
 }
 
@@ -77,23 +81,6 @@ func (o options) validate() error {
 		}
 	}
 	return nil
-}
-
-func (o options) defaultWorkloads() string {
-	switch {
-	case o.serve.IsValid():
-		return "all,sweep,lending"
-	case o.plotDir != "":
-		return "sweep"
-	}
-	return "basic"
-}
-
-func (o options) defaultContenders() string {
-	if o.ip() != "" {
-		return "tcp,rdma"
-	}
-	return "tcp,shm"
 }
 
 // ip is the servers' address, or empty for loopback.

@@ -3,12 +3,14 @@
 package contender
 
 import (
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"net"
 	"strings"
 
+	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/bench/internal/tool"
 )
 
@@ -59,20 +61,29 @@ type Contender struct {
 	Tool tool.Tool
 }
 
-func all() []Contender {
-	list := []Contender{
-		{Name: "tcp", Ability: FullConn, Listen: listenOn(net.Listen, "tcp"), Dial: dialOn(net.Dial, "tcp")},
-		{Name: "unix", Reach: SameHost, Ability: FullConn, Listen: listenUnix, Dial: dialOn(net.Dial, "unix")},
-		{Name: "ring", Reach: SameHost, Ability: OneStream, Listen: listenRing, Dial: dialRing},
-		{Name: "sim", Reach: Simulated, Ability: FullConn, Listen: listenSimulated, Dial: dialSimulated},
+var all = []Contender{
+	{Name: "tcp", Ability: FullConn, Listen: listenTCP, Dial: dialOn(net.Dial, "tcp")},
+	{Name: "unix", Reach: SameHost, Ability: FullConn, Listen: listenUnix, Dial: dialOn(net.Dial, "unix")},
+	{Name: "ring", Reach: SameHost, Ability: OneStream, Listen: listenRing, Dial: dialRing},
+	{Name: "sim", Reach: Simulated, Ability: FullConn, Listen: listenSimulated, Dial: dialSimulated},
+	onRnet("shm", "shm", SameHost),
+	onRnet("rdma", "rdma", RDMAAddress),
+	onRnet("auto", "tcp", AnyAddress),
+	onRnet("auto-rdma", "tcp", RDMAAddress, rnet.RDMA, rnet.TCP),
+	{Name: "fallback", Ability: FullConn, Negotiates: true, Listen: listenTCP, Dial: dialOn(new(rnet.Dialer).Dial, "tcp")},
+	rsockets("rsockets", tool.Rstream{}),
+	rsockets("rsockets-block", tool.Rstream{Blocking: true}),
+	rsockets("rsockets-api", nil),
+	{Name: "rstream-tcp", Tool: tool.Rstream{Blocking: true, KernelTCP: true}},
+	{Name: "verbs", Reach: RDMAAddress, Tool: tool.Perftest{}},
+}
+
+func onRnet(name, network string, reach Reach, allowed ...rnet.Transport) Contender {
+	dialer, config := &rnet.Dialer{Transports: allowed}, &rnet.ListenConfig{Transports: allowed}
+	listen := func(ip string) (net.Listener, error) {
+		return config.Listen(context.Background(), network, net.JoinHostPort(ip, "0"))
 	}
-	return append(append(list, rnetContenders()...),
-		rsockets("rsockets", tool.Rstream{}),
-		rsockets("rsockets-block", tool.Rstream{Blocking: true}),
-		rsockets("rsockets-api", nil),
-		Contender{Name: "rstream-tcp", Tool: tool.Rstream{Blocking: true, KernelTCP: true}},
-		Contender{Name: "verbs", Reach: RDMAAddress, Tool: tool.Perftest{}},
-	)
+	return Contender{Name: name, Reach: reach, Ability: FullConn, Negotiates: network == "tcp", Listen: listen, Dial: dialOn(dialer.Dial, network)}
 }
 
 func rsockets(name string, t tool.Tool) Contender {
@@ -89,7 +100,7 @@ var Groups = map[string][]string{
 // Find returns the contender with a name.
 func Find(name string) (Contender, error) {
 	var names []string
-	for _, c := range all() {
+	for _, c := range all {
 		if c.Name == name {
 			return c, nil
 		}
@@ -98,13 +109,11 @@ func Find(name string) (Contender, error) {
 	return Contender{}, fmt.Errorf("unknown contender %q: want one of %s", name, strings.Join(names, ", "))
 }
 
-func listenOn(listen func(network, address string) (net.Listener, error), network string) func(string) (net.Listener, error) {
-	return func(ip string) (net.Listener, error) { return listen(network, net.JoinHostPort(ip, "0")) }
-}
-
 func dialOn(dial func(network, address string) (net.Conn, error), network string) func(string) (net.Conn, error) {
 	return func(address string) (net.Conn, error) { return dial(network, address) }
 }
+
+func listenTCP(ip string) (net.Listener, error) { return net.Listen("tcp", net.JoinHostPort(ip, "0")) }
 
 // listenUnix takes an abstract name, so that a killed process leaves no file.
 func listenUnix(string) (net.Listener, error) { return net.Listen("unix", "@rnet-bench-"+rand.Text()) }

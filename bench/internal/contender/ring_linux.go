@@ -102,23 +102,17 @@ func listenRing(string) (net.Listener, error) {
 	return ringListener{ln}, nil
 }
 
-func (l ringListener) Accept() (net.Conn, error) {
-	socket, err := l.Listener.Accept()
-	if err != nil {
-		return nil, err
-	}
-	return setUpRing(socket, offerRing)
-}
+func (l ringListener) Accept() (net.Conn, error) { return setUpRing(l.Listener.Accept, offerRing) }
 
 func dialRing(address string) (net.Conn, error) {
-	socket, err := net.Dial("unix", address)
+	return setUpRing(func() (net.Conn, error) { return net.Dial("unix", address) }, takeRing)
+}
+
+func setUpRing(connect func() (net.Conn, error), setUp func(*net.UnixConn) (net.Conn, error)) (net.Conn, error) {
+	socket, err := connect()
 	if err != nil {
 		return nil, err
 	}
-	return setUpRing(socket, takeRing)
-}
-
-func setUpRing(socket net.Conn, setUp func(*net.UnixConn) (net.Conn, error)) (net.Conn, error) {
 	c, err := setUp(socket.(*net.UnixConn))
 	if err != nil {
 		_ = socket.Close()

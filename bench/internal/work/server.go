@@ -65,17 +65,13 @@ func (s *Server) Answer(q Question) (a Answer, err error) {
 		a.IdleCPU = usage.IdleCPU(s.Time)
 	case AskRNR:
 		a.RNR = readRNR(deviceClass)
-	case AskProgress:
+	case AskProgress, AskFault:
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		a.At = now()
 		for _, n := range s.received {
 			a.Received = append(a.Received, n.Load())
 		}
-		a.Fault = s.fault
-	case AskFault:
-		s.mu.Lock()
-		defer s.mu.Unlock()
 		a.Fault = s.fault
 	default:
 		err = fmt.Errorf("unknown question %q", q)
