@@ -4,10 +4,10 @@ package usage
 import (
 	"bytes"
 	"cmp"
+	"fmt"
 	"os"
 	"runtime"
 	"runtime/debug"
-	"strconv"
 	"strings"
 	"time"
 )
@@ -60,23 +60,13 @@ func ReadHeld() (Held, error) {
 	return held, cmp.Or(errStatus, errMaps, errDescriptors)
 }
 
-func parseStatus(status string) (held Held) {
-	for line := range strings.Lines(status) {
-		fields := strings.Fields(line)
-		if len(fields) < 2 {
-			continue
-		}
-		n, _ := strconv.ParseInt(fields[1], 10, 64)
-		switch fields[0] {
-		case "VmRSS:":
-			held.Resident = n << 10
-		case "VmPin:":
-			held.Pinned = n << 10
-		case "Threads:":
-			held.Threads = n
-		}
+func parseStatus(status string) Held {
+	number := func(key string) (n int64) {
+		_, value, _ := strings.Cut(status, "\n"+key+":")
+		_, _ = fmt.Sscan(value, &n) // a key that this kernel lacks counts as zero
+		return n
 	}
-	return held
+	return Held{Resident: number("VmRSS") << 10, Pinned: number("VmPin") << 10, Threads: number("Threads")}
 }
 
 func countShared(maps string) (n int64) {
