@@ -3,6 +3,7 @@ module github.com/rsock-go/rnet
 go 1.26.0
 
 require (
+	github.com/agext/levenshtein v1.2.3
 	github.com/ebitengine/purego v0.11.3
 	github.com/hashicorp/yamux v0.1.2
 	github.com/stretchr/testify v1.12.1

@@ -22,8 +22,6 @@ type Dial struct {
 	Why string `json:"why,omitempty"`
 }
 
-const onServer = "rnet doctor  # on the server, which must listen with rnet"
-
 var fallbackFixes = map[rnet.Reason][]string{
 	rnet.ReasonRestricted:  {"unset RNET_TRANSPORTS  # and leave out -transports"},
 	rnet.ReasonUnavailable: {"# see the problems above"},
@@ -56,7 +54,7 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 		d.Reason, d.Why = string(why.Reason()), why.Error()
 		fix, known := fallbackFixes[why.Reason()]
 		if !known {
-			fix = []string{onServer}
+			fix = []string{"rnet doctor  # on the server, which must listen with rnet"}
 		}
 		r.problem("dial", Warn, FellBack, detail+", because "+d.Why, fixOr(why, fix...)...)
 		return

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agext/levenshtein"
+
 	"github.com/rsock-go/rnet/internal/leaf/settings"
 	"github.com/rsock-go/rnet/internal/leaf/units"
 )
@@ -70,6 +72,7 @@ func (r *Report) checkLimit(v settings.Variable[int64], inUse bool) {
 // checkNames leaves out the values, since a report is for sharing and they may
 // be another program's secrets. RNET_TEST_ variables are for rnet's own tests.
 func (r *Report) checkNames() {
+	edits := levenshtein.NewParams().SubCost(2) // a deletion and an insertion
 	for _, entry := range slices.Sorted(slices.Values(os.Environ())) {
 		name, _, _ := strings.Cut(entry, "=")
 		upper := strings.ToUpper(strings.TrimSpace(name))
@@ -80,23 +83,9 @@ func (r *Report) checkNames() {
 			continue
 		}
 		nearest := slices.MinFunc(settings.Names, func(a, b string) int {
-			return cmp.Compare(editDistance(upper, a), editDistance(upper, b))
+			return cmp.Compare(levenshtein.Distance(upper, a, edits), levenshtein.Distance(upper, b, edits))
 		})
 		r.problem(environmentCheck, Warn, UnknownVariable, fmt.Sprintf("rnet does not read %q; the nearest name is %s", name, nearest),
 			"unset "+shellWord(name)+"  # and set "+nearest+", if that was meant")
 	}
-}
-
-// editDistance counts the bytes to insert and delete to turn a into b.
-func editDistance(a, b string) int {
-	common := make([]int, len(b)+1) // the longest subsequence that a shares with each prefix of b
-	for i := range len(a) {
-		before := slices.Clone(common)
-		for j := range len(b) {
-			if common[j+1] = max(common[j], before[j+1]); a[i] == b[j] {
-				common[j+1] = before[j] + 1
-			}
-		}
-	}
-	return len(a) + len(b) - 2*common[len(b)]
 }

@@ -79,8 +79,8 @@ func (r *Report) problem(check string, status Status, code Code, detail string, 
 	r.Findings = append(r.Findings, Finding{check, status, code, detail, fix})
 }
 
-func (r *Report) has(codes ...Code) bool {
-	return slices.ContainsFunc(r.Findings, func(f Finding) bool { return slices.Contains(codes, f.Code) })
+func (r *Report) has(code Code) bool {
+	return slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.Code == code })
 }
 
 // Print writes the report for a reader. The report may be a peer's, so every
