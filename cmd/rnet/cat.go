@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"flag"
-	"io"
 	"log/slog"
 	"net"
 	"os"
@@ -106,7 +105,13 @@ func cat(inv *invocation, conn rnet.Conn, in *input, quit bool) error {
 		sent <- err
 	}()
 	go func() {
-		n, err := copyPlainly(committingWriter{os.Stdout, in}, stream)
+		var n int64
+		err := endpoint.ReadEach(stream, make([]byte, chunkSize), func(got []byte) error {
+			in.commit()
+			n += int64(len(got))
+			_, err := os.Stdout.Write(got)
+			return err
+		})
 		if err == nil {
 			in.commit()
 			log.Log(inv.stop, level, "received", "bytes", n)
@@ -156,21 +161,4 @@ func cat(inv *invocation, conn rnet.Conn, in *input, quit bool) error {
 	case <-inv.stop.Done():
 		return errInterrupted
 	}
-}
-
-// copyPlainly avoids ReadFrom and WriteTo, whose errors do not tell the file
-// from the connection.
-func copyPlainly(dst io.Writer, src io.Reader) (int64, error) {
-	return io.CopyBuffer(struct{ io.Writer }{dst}, struct{ io.Reader }{src}, make([]byte, chunkSize))
-}
-
-// A committingWriter commits an input to the peer whose bytes it writes.
-type committingWriter struct {
-	io.Writer
-	in *input
-}
-
-func (w committingWriter) Write(p []byte) (int, error) {
-	w.in.commit()
-	return w.Writer.Write(p)
 }

@@ -46,29 +46,20 @@ func parseAddresses(args []string, least, most int) ([]endpoint.Address, error) 
 	return addrs, nil
 }
 
-// A value is a flag that a function parses and checks.
-type value[T any] struct {
-	target *T
-	parse  func(string) (T, error)
-	text   string
-}
-
-func (v *value[T]) String() string { return v.text }
-
-func (v *value[T]) Set(s string) (err error) {
-	*v.target, err = v.parse(s)
-	return err
-}
-
-// define adds a flag whose default, if any, is spelled as a user would.
+// define adds a flag that parse reads and checks. Its default, if any, is
+// spelled as a user would.
 func define[T any](flags *flag.FlagSet, target *T, name, initial, usage string, parse func(string) (T, error)) {
-	v := &value[T]{target, parse, initial}
+	set := func(s string) (err error) {
+		*target, err = parse(s)
+		return err
+	}
 	if initial != "" {
-		if err := v.Set(initial); err != nil {
+		if err := set(initial); err != nil {
 			panic(err)
 		}
 	}
-	flags.Var(v, name, usage)
+	flags.Func(name, usage, set)
+	flags.Lookup(name).DefValue = initial
 }
 
 func within[T cmp.Ordered](least, most T, parse func(string) (T, error)) func(string) (T, error) {

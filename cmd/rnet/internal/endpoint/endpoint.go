@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -113,6 +114,24 @@ func Reset(conn rnet.Conn) {
 func IsReset(err error) bool {
 	const wsaeConnReset = syscall.Errno(10054)
 	return errors.Is(err, syscall.ECONNRESET) || errors.Is(err, wsaeConnReset)
+}
+
+// ReadEach passes everything up to EOF to use. Unlike io.Copy it avoids ReadFrom
+// and WriteTo, whose errors do not tell a file from the connection.
+func ReadEach(r io.Reader, buf []byte, use func([]byte) error) error {
+	for {
+		n, err := r.Read(buf)
+		if n > 0 {
+			if err := use(buf[:n]); err != nil {
+				return err
+			}
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
 }
 
 // Accept passes each connection to take, until ctx ends or ln fails for good.

@@ -150,7 +150,7 @@ func (f *flow) send(timeUp *atomic.Bool) error {
 
 func (f *flow) receive(timeUp *atomic.Bool) error {
 	verify, askedToStop := f.req.verifier(), false
-	err := readAll(f.conn, make([]byte, readSize), func(got []byte) error {
+	err := endpoint.ReadEach(f.conn, make([]byte, readSize), func(got []byte) error {
 		f.bytes.Add(int64(len(got)))
 		if !askedToStop && timeUp.Load() {
 			askedToStop = true

@@ -15,6 +15,8 @@ import (
 	"os"
 	"strings"
 	"time"
+
+	"github.com/rsock-go/rnet"
 )
 
 const (
@@ -109,18 +111,20 @@ func readFirstReply(r io.Reader, request []byte) ([]byte, error) {
 	return header.readBody(r)
 }
 
-// readMagic fails at the first wrong byte, since a stranger may send no more.
-func readMagic(r io.Reader, peer string) error {
+// readMessage reads the magic and the fixed-size T that follows it. It fails at
+// the first wrong byte, since a stranger may send no more.
+func readMessage[T Request | replyHeader](r io.Reader, peer string) (message T, err error) {
 	got := make([]byte, len(magic))
 	for have := 0; have < len(got); {
 		n, err := r.Read(got[have:])
 		if have += n; !strings.HasPrefix(magic, string(got[:have])) {
-			return strangerError{peer, got[:have]}
+			return message, strangerError{peer, got[:have]}
 		} else if err != nil && have < len(got) {
-			return err
+			return message, err
 		}
 	}
-	return nil
+	err = binary.Read(r, binary.BigEndian, &message)
+	return message, err
 }
 
 type strangerError struct {
@@ -132,12 +136,7 @@ func (e strangerError) Error() string {
 	return fmt.Sprintf("not a perf %s of this version: it sent %q", e.peer, e.sent)
 }
 
-func readRequest(r io.Reader) (req Request, err error) {
-	if err = readMagic(r, "client"); err == nil {
-		err = binary.Read(r, binary.BigEndian, &req)
-	}
-	return req, err
-}
+func readRequest(r io.Reader) (Request, error) { return readMessage[Request](r, "client") }
 
 type replyHeader struct {
 	Failed bool
@@ -162,10 +161,8 @@ func readReply(r io.Reader) ([]byte, error) {
 	return header.readBody(r)
 }
 
-func readHeader(r io.Reader) (header replyHeader, err error) {
-	if err = readMagic(r, "server"); err == nil {
-		err = binary.Read(r, binary.BigEndian, &header)
-	}
+func readHeader(r io.Reader) (replyHeader, error) {
+	header, err := readMessage[replyHeader](r, "server")
 	if err != nil && !errors.As(err, new(strangerError)) {
 		err = fmt.Errorf("no reply, so the server is full, gone or not rnet's: %w", err)
 	}
@@ -187,10 +184,7 @@ func (header replyHeader) readBody(r io.Reader) ([]byte, error) {
 }
 
 // FinishSink half-closes an OpSink test and compares the server's count with sent.
-func FinishSink(conn interface {
-	io.Reader
-	CloseWrite() error
-}, sent int64) error {
+func FinishSink(conn rnet.Conn, sent int64) error {
 	if err := conn.CloseWrite(); err != nil {
 		return err
 	}

@@ -169,29 +169,12 @@ func echo(conn rnet.Conn, _ Request, buf []byte) error {
 	}
 }
 
-// readAll passes everything up to EOF to use.
-func readAll(r io.Reader, buf []byte, use func([]byte) error) error {
-	for {
-		n, err := r.Read(buf)
-		if n > 0 {
-			if err := use(buf[:n]); err != nil {
-				return err
-			}
-		}
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-	}
-}
-
 // sink reads on past a wrong byte, since closing early would lose the reply.
 func sink(conn rnet.Conn, req Request, buf []byte) error {
 	var count int64
 	var wrong error
 	verify := req.verifier()
-	err := readAll(conn, buf, func(got []byte) error {
+	err := endpoint.ReadEach(conn, buf, func(got []byte) error {
 		if count += int64(len(got)); wrong == nil {
 			wrong = verify(got)
 		}
@@ -223,7 +206,7 @@ func source(conn rnet.Conn, req Request, buf []byte) error {
 }
 
 func mirror(conn rnet.Conn, _ Request, buf []byte) error {
-	return readAll(conn, buf, func(got []byte) error {
+	return endpoint.ReadEach(conn, buf, func(got []byte) error {
 		_, err := conn.Write(got)
 		return err
 	})

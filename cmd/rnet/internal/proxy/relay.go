@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io"
 	"sync"
 	"syscall"
 	"time"
@@ -47,24 +46,18 @@ func relay(ctx context.Context, a, b *endpoint.Stream) (aToB, bToA int64, err er
 func pump(dst, src *endpoint.Stream, fail context.CancelCauseFunc) (copied int64, undelivered error) {
 	buf := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(buf)
-	for {
-		n, err := src.Read(buf[:])
-		if n > 0 {
-			if _, err := dst.Write(buf[:n]); err != nil {
-				src.LimitWrites(deliveryTimeout)
-				if !errors.Is(err, syscall.EPIPE) && !errors.Is(err, syscall.ECONNRESET) {
-					fail(err)
-				}
-				return copied, err
-			}
-			copied += int64(n)
+	err := endpoint.ReadEach(src, buf[:], func(got []byte) error {
+		if _, undelivered = dst.Write(got); undelivered != nil {
+			src.LimitWrites(deliveryTimeout)
+			return undelivered
 		}
-		if errors.Is(err, io.EOF) {
-			_ = dst.CloseWrite() // if dst is gone, reading from it says so
-			return copied, nil
-		} else if err != nil {
-			fail(err)
-			return copied, nil
-		}
+		copied += int64(len(got))
+		return nil
+	})
+	if err == nil {
+		_ = dst.CloseWrite() // if dst is gone, reading from it says so
+	} else if !errors.Is(undelivered, syscall.EPIPE) && !errors.Is(undelivered, syscall.ECONNRESET) {
+		fail(err)
 	}
+	return copied, undelivered
 }

@@ -31,14 +31,27 @@ var checks = []struct {
 	name string
 	run  func(*session) error
 }{
-	{"message sizes", (*session).messageSizes},
-	{"half-close", (*session).halfClose},
-	{"read deadline", (*session).readDeadline},
-	{"write deadline", (*session).writeDeadline},
-	{"close frees a read", (*session).closeFreesRead},
-	{"reset", (*session).reset},
+	{"message sizes", on(perf.Request{Op: perf.OpMirror}, messageSizes)},
+	{"half-close", on(checkedSink, halfClose)},
+	{"read deadline", on(perf.Request{Op: perf.OpMirror}, readDeadline)},
+	{"write deadline", on(perf.Request{Op: perf.OpMirror}, writeDeadline)},
+	{"close frees a read", on(perf.Request{Op: perf.OpMirror}, closeFreesRead)},
+	{"reset", on(perf.Request{Op: perf.OpReset}, reset)},
 	{"hashed transfer", (*session).hashedTransfer},
 	{"many connections", (*session).manyConnections},
+}
+
+var checkedSink = perf.Request{Op: perf.OpSink, Check: true}
+
+// on makes a check that needs one connection, opened with req.
+func on(req perf.Request, check func(rnet.Conn) error) func(*session) error {
+	return func(s *session) error {
+		conn, err := s.open(req)
+		if err != nil {
+			return err
+		}
+		return check(conn)
+	}
 }
 
 func runCheck(ctx context.Context, target perf.Target, cfg *Config, check func(*session) error) error {
@@ -91,8 +104,7 @@ func unexpected(call string, got error, want string) error {
 }
 
 // messageSizes passes the limits of inline data, packets and segments.
-func (s *session) messageSizes() error {
-	conn, err := s.open(perf.Request{Op: perf.OpMirror})
+func messageSizes(conn rnet.Conn) (err error) {
 	var pattern perf.Pattern
 	for size := 2; size <= 128<<10; size *= 2 {
 		for n := size - 1; n <= size+1 && err == nil; n++ {
@@ -102,12 +114,8 @@ func (s *session) messageSizes() error {
 	return err
 }
 
-func (s *session) halfClose() error {
+func halfClose(conn rnet.Conn) error {
 	const size = 100_000
-	conn, err := s.open(perf.Request{Op: perf.OpSink, Check: true})
-	if err != nil {
-		return err
-	}
 	if _, err := conn.Write(new(perf.Pattern).Next(size)); err != nil {
 		return err
 	}
@@ -120,11 +128,7 @@ func (s *session) halfClose() error {
 	return expectEOF(conn)
 }
 
-func (s *session) readDeadline() error {
-	conn, err := s.open(perf.Request{Op: perf.OpMirror})
-	if err != nil {
-		return err
-	}
+func readDeadline(conn rnet.Conn) error {
 	_ = conn.SetReadDeadline(time.Now().Add(20 * time.Millisecond))
 	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
 		return unexpected("an idle read", err, "a timeout")
@@ -135,11 +139,7 @@ func (s *session) readDeadline() error {
 
 // writeDeadline writes without reading until the deadline. Exactly the bytes
 // that Write accepted must then come back.
-func (s *session) writeDeadline() error {
-	conn, err := s.open(perf.Request{Op: perf.OpMirror})
-	if err != nil {
-		return err
-	}
+func writeDeadline(conn rnet.Conn) (err error) {
 	var pattern perf.Pattern
 	sent, accepted := sha256.New(), int64(0)
 	_ = conn.SetWriteDeadline(time.Now().Add(100 * time.Millisecond))
@@ -164,11 +164,7 @@ func (s *session) writeDeadline() error {
 	return expectEOF(conn)
 }
 
-func (s *session) closeFreesRead() error {
-	conn, err := s.open(perf.Request{Op: perf.OpMirror})
-	if err != nil {
-		return err
-	}
+func closeFreesRead(conn rnet.Conn) error {
 	defer time.AfterFunc(20*time.Millisecond, func() { _ = conn.Close() }).Stop()
 	if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, net.ErrClosed) {
 		return unexpected("a read that Close interrupts", err, "net.ErrClosed")
@@ -176,11 +172,7 @@ func (s *session) closeFreesRead() error {
 	return nil
 }
 
-func (s *session) reset() error {
-	conn, err := s.open(perf.Request{Op: perf.OpReset})
-	if err != nil {
-		return err
-	}
+func reset(conn rnet.Conn) (err error) {
 	if _, err = conn.Write([]byte{0}); err == nil {
 		_, err = conn.Read(make([]byte, 1))
 	}

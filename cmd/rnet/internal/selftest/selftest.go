@@ -2,6 +2,7 @@
 package selftest
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -74,8 +75,7 @@ func (c *Config) Listen(ctx context.Context, hostPort string, log *slog.Logger) 
 
 // Alone tests against a server in this process. It calls done after each check.
 func (c *Config) Alone(ctx context.Context, done func(Check)) *Report {
-	r := c.newRun(ctx, done)
-	r.Between = "within one process"
+	r := c.newRun(ctx, "within one process", done)
 	var server *perf.Server
 	var ln net.Listener
 	if r.check("listen", doctor.Fail, func() (err error) {
@@ -90,8 +90,7 @@ func (c *Config) Alone(ctx context.Context, done func(Check)) *Report {
 
 // Against tests against the server at hostPort. It calls done after each check.
 func (c *Config) Against(ctx context.Context, hostPort string, done func(Check)) *Report {
-	r := c.newRun(ctx, done)
-	r.Between = "against " + hostPort
+	r := c.newRun(ctx, "against "+hostPort, done)
 	r.test(hostPort, true)
 	return r.Report
 }
@@ -111,8 +110,8 @@ type run struct {
 	done func(Check)
 }
 
-func (c *Config) newRun(ctx context.Context, done func(Check)) run {
-	return run{&Report{Transport: c.Transport.String(), Host: c.Host, Passed: true}, ctx, c, done}
+func (c *Config) newRun(ctx context.Context, between string, done func(Check)) run {
+	return run{&Report{Transport: c.Transport.String(), Between: between, Host: c.Host, Passed: true}, ctx, c, done}
 }
 
 // check records the outcome of f, as onError if it fails.
@@ -203,10 +202,6 @@ func (r run) negotiate(server perf.Target, at endpoint.Address) error {
 		return err
 	}
 	at.Network = "tcp"
-	return runCheck(r.ctx, perf.TargetAt(at.WithPort(port), r.cfg.options()), r.cfg, func(s *session) error {
-		if err := s.halfClose(); err != nil {
-			return err
-		}
-		return rnet.FallbackReason(s.conns[0])
-	})
+	switched := func(conn rnet.Conn) error { return cmp.Or(halfClose(conn), rnet.FallbackReason(conn)) }
+	return runCheck(r.ctx, perf.TargetAt(at.WithPort(port), r.cfg.options()), r.cfg, on(checkedSink, switched))
 }
