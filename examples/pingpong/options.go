@@ -47,17 +47,16 @@ func parseOptions(args []string, complaints io.Writer) (options, error) {
 
 	// Flags may follow the host too, as they may with getopt.
 	var hosts []string
-	for ; ; args = flags.Args()[1:] {
-		if err := flags.Parse(args); err != nil {
-			return o, err
-		}
-		if flags.NArg() == 0 {
-			break
-		}
-		o.server, hosts = flags.Arg(0), append(hosts, flags.Arg(0))
+	err := flags.Parse(args)
+	if err == nil && flags.NArg() > 0 {
+		o.server, hosts = flags.Arg(0), []string{flags.Arg(0)}
+		err = flags.Parse(flags.Args()[1:])
 	}
-	err := o.check()
-	if len(hosts) > 1 || slices.Contains(hosts, "") {
+	if err != nil {
+		return o, err
+	}
+	err = o.check()
+	if hosts = append(hosts, flags.Args()...); len(hosts) > 1 || slices.Contains(hosts, "") {
 		err = fmt.Errorf("want one host or none, not %q", hosts)
 	}
 	if err != nil {
