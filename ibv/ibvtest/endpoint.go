@@ -76,7 +76,7 @@ func (e *endpoint) CreateQP(domain ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
 		return nil, err
 	}
 	q.endpoint, q.port, e.qp = e, e.port, q
-	q.setState(ibv.StateInit)
+	q.state = ibv.StateInit
 	return q, nil
 }
 
@@ -90,7 +90,7 @@ func (e *endpoint) beginHandshake(name string, asDialer bool, params ibv.ConnPar
 		return e.f.violation("%s on an endpoint that is not waiting for it", name)
 	case e.qp == nil || e.qp.closed:
 		return e.f.violation("%s without a QP", name)
-	case e.qp.failed:
+	case e.qp.failed():
 		return invalid("%s with a QP in error", name)
 	case len(params.PrivateData) > ibv.MaxPrivateData:
 		return invalid("%s with %d bytes of private data", name, len(params.PrivateData))
@@ -178,7 +178,7 @@ func (e *endpoint) Disconnect() error {
 	if e.state == fresh {
 		return invalid("Disconnect without a connection")
 	}
-	if q := e.qp; q != nil && !q.failed {
+	if q := e.qp; q != nil && !q.failed() {
 		q.draining = q.socket.len > 0
 		q.enterError()
 	}

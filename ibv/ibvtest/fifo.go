@@ -1,5 +1,7 @@
 package ibvtest
 
+import "slices"
+
 // A fifo is a queue that grows on demand, so that an idle QP costs little
 // however deep it was asked to be.
 type fifo[T any] struct {
@@ -11,17 +13,11 @@ func (q *fifo[T]) at(i int) *T { return &q.items[(q.head+i)&(len(q.items)-1)] }
 
 func (q *fifo[T]) push(item T) {
 	if q.len == len(q.items) {
-		q.grow()
+		q.items = slices.Concat(q.items[q.head:], q.items[:q.head], make([]T, max(q.len, 2)))
+		q.head = 0
 	}
 	*q.at(q.len) = item
 	q.len++
-}
-
-func (q *fifo[T]) grow() {
-	items := make([]T, max(2*q.len, 2))
-	n := copy(items, q.items[q.head:])
-	copy(items[n:], q.items[:q.head])
-	q.items, q.head = items, 0
 }
 
 func (q *fifo[T]) pop() T {

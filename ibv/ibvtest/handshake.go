@@ -93,7 +93,6 @@ func (e *endpoint) onReject(data []byte) {
 	case accepted:
 		e.state = abandoned
 		e.emit(ibv.Event{Type: ibv.EventRejected})
-	default:
 	}
 }
 
@@ -115,11 +114,11 @@ func (e *endpoint) joinQPs() {
 	if !e.dev.adapter.iWARP {
 		q.rnrRetry = e.peer.params.RNRRetry
 	}
-	q.setState(ibv.StateReadyToSend)
+	q.state = ibv.StateReadyToSend
 }
 
 func (e *endpoint) onAccept() {
-	if e.state == connecting && e.qp.failed {
+	if e.state == connecting && e.qp.failed() {
 		e.finishConnect(&ibv.EventError{Event: ibv.Event{Type: ibv.EventConnectError}})
 	}
 	if e.state != connecting {

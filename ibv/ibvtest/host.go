@@ -28,13 +28,8 @@ type Host struct {
 
 	paused, vanished bool
 	pausedWaits      []*sync.Cond // waits that only the pause holds up
-	events           fifo[pendingEvent]
+	events           fifo[func()] // calls of handlers
 	dispatching      bool
-}
-
-type pendingEvent struct {
-	handler func(ibv.Event)
-	event   ibv.Event
 }
 
 var (
@@ -123,7 +118,7 @@ func (h *Host) await(changed *sync.Cond, ready, interrupted func() bool) {
 // emit hands an event to the host's event goroutine.
 func (h *Host) emit(handler func(ibv.Event), event ibv.Event) {
 	if handler != nil {
-		h.events.push(pendingEvent{handler, event})
+		h.events.push(func() { handler(event) })
 		h.startDispatch()
 	}
 }
@@ -140,7 +135,7 @@ func (h *Host) dispatch() {
 	for !h.paused && h.events.len > 0 {
 		next := h.events.pop()
 		h.f.mu.Unlock()
-		next.handler(next.event)
+		next()
 		h.f.mu.Lock()
 	}
 	h.dispatching = false

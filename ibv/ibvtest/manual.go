@@ -55,7 +55,7 @@ func (q manualQP) Init(attr ibv.InitAttr) error {
 		return invalid("Init with %+v", attr)
 	}
 	q.port, q.access = ports[attr.Port-1], attr.Access
-	q.setState(ibv.StateInit)
+	q.state = ibv.StateInit
 	return nil
 }
 
@@ -71,7 +71,7 @@ func (q manualQP) ReadyToReceive(attr ibv.ReceiveAttr) error {
 	}
 	q.peer, q.peerNum, q.recvPSN = q.f.findQP(attr), attr.QP, attr.PSN&psnMask
 	q.mtu, q.responderDepth, q.rnrDelay = attr.MTU, attr.ResponderDepth, attr.RNRDelay
-	q.setState(ibv.StateReadyToReceive)
+	q.state = ibv.StateReadyToReceive
 	if q.peer != nil {
 		q.peer.recheckObstacle()
 	}
@@ -110,6 +110,6 @@ func (q manualQP) ReadyToSend(attr ibv.SendAttr) error {
 		q.retryTimeout = max(q.f.cfg.RetryTimeout, attr.AckTimeout*time.Duration(attr.Retry+1))
 	}
 	q.maySend = true
-	q.setState(ibv.StateReadyToSend)
+	q.state = ibv.StateReadyToSend
 	return nil
 }

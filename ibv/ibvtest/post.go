@@ -87,47 +87,25 @@ func (f *Fabric) watch(r *request) {
 }
 
 func (q *qp) PostSend(requests []ibv.SendRequest) (int, error) {
-	activeCalls := q.activeCalls.Add(1)
-	defer q.activeCalls.Add(-1)
-	q.f.mu.Lock()
-	defer q.f.mu.Unlock()
-	if err := q.enterPost("PostSend", activeCalls); err != nil {
-		return 0, err
-	}
-	defer q.ringDoorbell()
-	for i := range requests {
+	return q.postEach("PostSend", len(requests), func(i int) error {
 		req := &requests[i]
 		if req.Op != ibv.OpSend && (req.Op != ibv.OpProbe || len(req.List) > 0) {
-			return i, q.f.violation("PostSend takes OpSend, or OpProbe with no list, not operation %d", req.Op)
+			return q.f.violation("PostSend takes OpSend, or OpProbe with no list, not operation %d", req.Op)
 		}
-		if err := q.post(q.f.newRequest(req.ID, req.Op, req.Flags), req.List); err != nil {
-			return i, err
-		}
-	}
-	return len(requests), nil
+		return q.post(q.f.newRequest(req.ID, req.Op, req.Flags), req.List)
+	})
 }
 
 func (q *qp) PostOneSided(requests []ibv.OneSidedRequest) (int, error) {
-	activeCalls := q.activeCalls.Add(1)
-	defer q.activeCalls.Add(-1)
-	q.f.mu.Lock()
-	defer q.f.mu.Unlock()
-	if err := q.enterPost("PostOneSided", activeCalls); err != nil {
-		return 0, err
-	}
-	defer q.ringDoorbell()
-	for i := range requests {
+	return q.postEach("PostOneSided", len(requests), func(i int) error {
 		req := &requests[i]
 		if err := q.checkOneSided(req); err != nil {
-			return i, err
+			return err
 		}
 		r := q.f.newRequest(req.ID, req.Op, req.Flags)
 		r.remote, r.immediate, r.operand, r.compare = req.Remote, req.Immediate, req.Operand, req.Compare
-		if err := q.post(r, req.List); err != nil {
-			return i, err
-		}
-	}
-	return len(requests), nil
+		return q.post(r, req.List)
+	})
 }
 
 func (q *qp) checkOneSided(req *ibv.OneSidedRequest) error {
@@ -146,27 +124,38 @@ func (q *qp) checkOneSided(req *ibv.OneSidedRequest) error {
 		return q.f.violation("a READ into %d buffers, over MaxReadSGE", len(req.List))
 	case fetches && req.Flags&ibv.SendInline != 0:
 		return q.f.violation("a READ or an atomic cannot be inline")
-	case fetches && q.initiatorDepth == 0 && !q.failed:
+	case fetches && q.initiatorDepth == 0 && !q.failed():
 		return q.f.violation("a READ or an atomic with an InitiatorDepth of 0 never starts")
 	}
 	return nil
 }
 
-func (q *qp) enterPost(name string, activeCalls int32) error {
+// postEach calls post for each of count requests, up to the first that it refuses.
+func (q *qp) postEach(name string, count int, post func(i int) error) (int, error) {
+	activeCalls := q.activeCalls.Add(1)
+	defer q.activeCalls.Add(-1)
+	q.f.mu.Lock()
+	defer q.f.mu.Unlock()
 	q.dev.host.counters.Doorbells++
 	if activeCalls > 1 {
-		return q.f.violation("concurrent posts to one send queue")
+		return 0, q.f.violation("concurrent posts to one send queue")
 	}
 	if err := q.dev.enter(name, q.closed); err != nil {
-		return err
+		return 0, err
 	}
 	if err := q.refusesPosts(); err != nil {
-		return err
+		return 0, err
 	}
-	if !q.maySend && !q.failed {
-		return q.f.violation("%s too early: it must follow Connect, ReadyToSend or, on the accepting end, a polled receive", name)
+	if !q.maySend && !q.failed() {
+		return 0, q.f.violation("%s too early: it must follow Connect, ReadyToSend or, on the accepting end, a polled receive", name)
 	}
-	return nil
+	defer q.ringDoorbell()
+	for i := range count {
+		if err := post(i); err != nil {
+			return i, err
+		}
+	}
+	return count, nil
 }
 
 // post queues r, or frees it and says why not.
@@ -237,7 +226,7 @@ func (q *qp) fillInline(r *request, list []ibv.SGE) error {
 }
 
 func (q *qp) ringDoorbell() {
-	if q.failed {
+	if q.failed() {
 		q.flush()
 	} else {
 		q.startSending()

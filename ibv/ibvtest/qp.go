@@ -26,8 +26,6 @@ type qp struct {
 	sendDepth, maxSGE, maxInline int
 
 	state           ibv.QPState
-	failed          bool // state is StateError
-	ready           bool // state is StateReadyToReceive or StateReadyToSend
 	maySend, closed bool
 
 	// The terms of the connection.
@@ -125,10 +123,7 @@ func (q *qp) takeNumber() {
 	d.qps[index], q.num = q, uint32(index+firstQPNum)
 }
 
-func (q *qp) setState(state ibv.QPState) {
-	q.state, q.failed = state, state == ibv.StateError
-	q.ready = state == ibv.StateReadyToReceive || state == ibv.StateReadyToSend
-}
+func (q *qp) failed() bool { return q.state == ibv.StateError }
 
 func (q *qp) Num() uint32    { return q.num }
 func (q *qp) MaxInline() int { return q.maxInline }
@@ -160,7 +155,7 @@ func (q *qp) PostRecv(requests []ibv.RecvRequest) (int, error) {
 		return 0, err
 	}
 	n, err := q.rq.post(requests, activeCalls)
-	if q.failed {
+	if q.failed() {
 		q.flush()
 	}
 	q.rq.offer()
@@ -169,7 +164,7 @@ func (q *qp) PostRecv(requests []ibv.RecvRequest) (int, error) {
 
 // refusesPosts is what cxgb4, siw and MANA do instead of flushing a late request.
 func (q *qp) refusesPosts() error {
-	if q.failed && (q.dev.adapter.iWARP || q.f.cfg.RefusesLatePosts) {
+	if q.failed() && (q.dev.adapter.iWARP || q.f.cfg.RefusesLatePosts) {
 		return &ibv.StatusError{Status: ibv.StatusFlushed}
 	}
 	return nil
@@ -196,17 +191,17 @@ func (q *qp) fail() error {
 
 // fault is an error that no completion reports.
 func (q *qp) fault() {
-	if !q.failed {
+	if !q.failed() {
 		q.dev.raise(q.onEvent, &q.closed, ibv.EventQPError)
 		q.enterError()
 	}
 }
 
 func (q *qp) enterError() {
-	if q.failed {
+	if q.failed() {
 		return
 	}
-	q.setState(ibv.StateError)
+	q.state = ibv.StateError
 	q.flush()
 	q.leaveConnection()
 }
@@ -252,7 +247,7 @@ func (q *qp) Close() error {
 	}
 	q.f.maybeRunEarly(2)
 	q.closed = true
-	q.setState(ibv.StateError)
+	q.state = ibv.StateError
 	q.cq.erase(q)
 	q.executed = q.retired + uint64(q.sq.len)
 	q.completed = q.executed

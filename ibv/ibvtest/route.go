@@ -73,23 +73,18 @@ func (h *Host) route(from, to netip.Addr, path ibv.Path) *port {
 		case !fits:
 		case best == nil,
 			to.IsLoopback() && best.ruledOut(path) && !p.ruledOut(path),
-			!to.IsLoopback() && closer(p.addr, best.addr, to):
+			!to.IsLoopback() && commonBits(p.addr, to) > commonBits(best.addr, to):
 			best = p
 		}
 	}
 	return best
 }
 
-// closer reports whether a shares more leading bits with to than b does.
-func closer(a, b, to netip.Addr) bool {
-	for bits := to.BitLen(); bits > 0; bits-- {
-		prefix := netip.PrefixFrom(to, bits)
-		if prefix.Contains(b) {
-			return false
-		}
-		if prefix.Contains(a) {
-			return true
-		}
+// commonBits counts the leading bits that two addresses share.
+func commonBits(a, b netip.Addr) int {
+	bits := a.BitLen()
+	for bits > 0 && !netip.PrefixFrom(a, bits).Contains(b) {
+		bits--
 	}
-	return false
+	return bits
 }

@@ -30,7 +30,7 @@ type suiteCase struct {
 }
 
 func suiteCases() []suiteCase {
-	return append([]suiteCase{
+	return []suiteCase{
 		{"Connect", checkConnect},
 		{"Reject", checkReject},
 		{"UnansweredRequest", checkUnansweredRequest},
@@ -62,5 +62,17 @@ func suiteCases() []suiteCase {
 		{"Resize", checkResize},
 		{"WriteRead", checkWriteRead},
 		{"Atomics", checkAtomics},
-	}, refusalCases()...)
+
+		{"WrongKey", refusal{op: ibv.OpWrite, keyFlip: 0x55, want: ibv.StatusRemoteAccess}.check},
+		{"OutOfRange", refusal{op: ibv.OpWrite, offset: targetSize - 4, want: ibv.StatusRemoteAccess}.check},
+		{"WrongKeyRead", refusal{op: ibv.OpRead, keyFlip: 0x55, want: ibv.StatusRemoteAccess}.check},
+		{"WrongKeyAtomic", refusal{op: ibv.OpFetchAdd, keyFlip: 0x55, want: ibv.StatusRemoteAccess}.check},
+		{"OutOfRangeRead", refusal{op: ibv.OpRead, offset: targetSize - 4, want: ibv.StatusRemoteAccess}.check},
+		{"OutOfRangeAtomic", refusal{op: ibv.OpCompareSwap, offset: targetSize, want: ibv.StatusRemoteAccess}.check},
+		{"DeregisteredKey", refusal{op: ibv.OpRead, deregister: true, want: ibv.StatusRemoteAccess}.check},
+		{"NoWriteAccess", refusal{op: ibv.OpWrite, withheld: ibv.AccessRemoteWrite, want: ibv.StatusRemoteAccess}.check},
+		{"NoReadAccess", refusal{op: ibv.OpRead, withheld: ibv.AccessRemoteRead, want: ibv.StatusRemoteAccess}.check},
+		{"NoAtomicAccess", refusal{op: ibv.OpFetchAdd, withheld: ibv.AccessRemoteAtomic, want: ibv.StatusRemoteAccess}.check},
+		{"MisalignedAtomic", refusal{op: ibv.OpFetchAdd, offset: 4, want: ibv.StatusRemoteInvalidRequest}.check},
+	}
 }

@@ -158,23 +158,6 @@ type refusal struct {
 	want       ibv.Status
 }
 
-func refusalCases() []suiteCase {
-	const denied = ibv.StatusRemoteAccess
-	return []suiteCase{
-		{"WrongKey", refusal{op: ibv.OpWrite, keyFlip: 0x55, want: denied}.check},
-		{"OutOfRange", refusal{op: ibv.OpWrite, offset: targetSize - 4, want: denied}.check},
-		{"WrongKeyRead", refusal{op: ibv.OpRead, keyFlip: 0x55, want: denied}.check},
-		{"WrongKeyAtomic", refusal{op: ibv.OpFetchAdd, keyFlip: 0x55, want: denied}.check},
-		{"OutOfRangeRead", refusal{op: ibv.OpRead, offset: targetSize - 4, want: denied}.check},
-		{"OutOfRangeAtomic", refusal{op: ibv.OpCompareSwap, offset: targetSize, want: denied}.check},
-		{"DeregisteredKey", refusal{op: ibv.OpRead, deregister: true, want: denied}.check},
-		{"NoWriteAccess", refusal{op: ibv.OpWrite, withheld: ibv.AccessRemoteWrite, want: denied}.check},
-		{"NoReadAccess", refusal{op: ibv.OpRead, withheld: ibv.AccessRemoteRead, want: denied}.check},
-		{"NoAtomicAccess", refusal{op: ibv.OpFetchAdd, withheld: ibv.AccessRemoteAtomic, want: denied}.check},
-		{"MisalignedAtomic", refusal{op: ibv.OpFetchAdd, offset: 4, want: ibv.StatusRemoteInvalidRequest}.check},
-	}
-}
-
 func (r refusal) check(x *fixture) {
 	client, _, region := x.target(fullAccess &^ r.withheld)
 	x.needs(r.op < ibv.OpCompareSwap || client.attr.Atomics, "atomics")

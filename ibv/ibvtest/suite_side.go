@@ -2,6 +2,7 @@ package ibvtest
 
 import (
 	"context"
+	"io"
 	"slices"
 	"testing"
 
@@ -64,25 +65,21 @@ func (s *side) open(dev ibv.Device) {
 
 // close may be called early, for a side that is not dialing.
 func (s *side) close() {
-	for _, q := range s.qps {
-		assert.NoError(s.t, q.Close())
-	}
-	if s.srq != nil {
-		assert.NoError(s.t, s.srq.Close())
-	}
-	for _, m := range s.regions {
-		assert.NoError(s.t, m.Close())
-	}
-	if s.cq != nil {
-		assert.NoError(s.t, s.cq.Close())
-	}
-	if s.pd != nil {
-		assert.NoError(s.t, s.pd.Close())
-	}
-	for _, e := range s.endpoints {
-		assert.NoError(s.t, e.Close())
-	}
+	closeEach(s.t, s.qps...)
+	closeEach(s.t, s.srq)
+	closeEach(s.t, s.regions...)
+	closeEach(s.t, s.cq)
+	closeEach(s.t, s.pd)
+	closeEach(s.t, s.endpoints...)
 	*s = side{t: s.t, ctx: s.ctx}
+}
+
+func closeEach[T io.Closer](t *testing.T, objects ...T) {
+	for _, object := range objects {
+		if io.Closer(object) != nil {
+			assert.NoError(t, object.Close())
+		}
+	}
 }
 
 func (s *side) region(size int, access ibv.Access) ibv.MR {

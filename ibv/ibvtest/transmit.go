@@ -79,7 +79,7 @@ func (q *qp) step() bool {
 // finish records the outcome of the oldest unsent request, for its
 // acknowledgement to report.
 func (q *qp) finish(r *request, status ibv.Status) {
-	if q.failed {
+	if q.failed() {
 		return // delivering it broke the QP, and it is flushed
 	}
 	if r.flags&ibv.SendFence != 0 {
@@ -161,10 +161,11 @@ func (q *qp) breakSocket() {
 	q.f.inOrder(&q.endpoint.inbox, q.endpoint.onDisconnect)
 }
 
-// reaches reports whether the peer would answer a packet now.
+// reaches reports whether the peer would answer a packet now. A QP has a peer
+// from StateReadyToReceive on.
 func (q *qp) reaches() bool {
 	p := q.peer
-	return p != nil && p.ready && p.peer == q && p.recvPSN == q.sendPSN &&
+	return p != nil && p.peer == q && !p.failed() && p.recvPSN == q.sendPSN &&
 		!p.dev.dead && !p.cq.dead && p.port.carries() && q.port.carries()
 }
 
