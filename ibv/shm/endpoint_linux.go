@@ -272,7 +272,13 @@ func (e *endpoint) peerLeft(cause error) {
 	case connected:
 		e.state = over
 		e.qp.holdSends()
-		e.link.events.add(pendingEvent{e.onEvent, ibv.Event{Type: ibv.EventDisconnected, Cause: cause}, e.qp})
+		// The QP's sends fail only once the handler has run.
+		e.link.events.add(func() {
+			if e.onEvent != nil {
+				e.onEvent(ibv.Event{Type: ibv.EventDisconnected, Cause: cause})
+			}
+			e.qp.orphan()
+		})
 	case resolved, over:
 	}
 }

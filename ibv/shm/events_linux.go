@@ -3,37 +3,28 @@ package shm
 import (
 	"sync"
 	"sync/atomic"
-
-	"github.com/rsock-go/rnet/ibv"
 )
 
-// A pendingEvent is an event on its way to a handler.
-type pendingEvent struct {
-	handler func(ibv.Event)
-	event   ibv.Event
-	// orphan, if set, has lost its peer. Its sends fail once the handler has run.
-	orphan *qp
-}
-
-// An eventQueue holds events, so that handlers run in order and under no lock.
+// An eventQueue holds calls of event handlers, so that they run in order and
+// under no lock.
 type eventQueue struct {
 	pending atomic.Bool
 	// spare belongs to the link's goroutine.
-	spare []pendingEvent
+	spare []func()
 
 	mu     sync.Mutex
-	queue  []pendingEvent
+	queue  []func()
 	closed bool
 }
 
-func (n *eventQueue) add(item pendingEvent) {
+func (n *eventQueue) add(call func()) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
-		go item.deliver()
+		go call()
 		return
 	}
-	n.queue = append(n.queue, item)
+	n.queue = append(n.queue, call)
 	n.pending.Store(true)
 }
 
@@ -46,8 +37,8 @@ func (n *eventQueue) deliver() {
 	n.queue = n.spare[:0]
 	n.pending.Store(false)
 	n.mu.Unlock()
-	for _, item := range batch {
-		item.deliver()
+	for _, call := range batch {
+		call()
 	}
 	clear(batch)
 	n.spare = batch
@@ -59,13 +50,4 @@ func (n *eventQueue) close() {
 	n.closed = true
 	n.mu.Unlock()
 	n.deliver()
-}
-
-func (item pendingEvent) deliver() {
-	if item.handler != nil {
-		item.handler(item.event)
-	}
-	if item.orphan != nil {
-		item.orphan.orphan()
-	}
 }

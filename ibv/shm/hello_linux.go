@@ -68,13 +68,12 @@ var verdictLimits = map[verdict]limit.Limit{
 }
 
 func (v verdict) err() error {
-	if v == welcome {
-		return nil
-	}
 	if what, ok := verdictLimits[v]; ok {
 		return listenerShortOf(what)
 	}
 	switch v {
+	case welcome:
+		return nil
 	case refusedUser:
 		return fmt.Errorf("%w (the shm listener does not allow this user: %w)", unix.ECONNREFUSED, unix.EACCES)
 	case refusedBacklog:

@@ -92,7 +92,8 @@ func TestTooManyMappingsAreNotBlamedOnAddressSpace(t *testing.T) {
 	for i := 0; unix.Mprotect(stripes[i*page:][:page], unix.PROT_READ) == nil; {
 		i += 2
 	}
-	_, _, err := createRegion(regionSeals)
+	_, memfd, err := createRegion(regionSeals)
+	closeAll(memfd)
 	require.NoError(t, unix.Munmap(stripes))
 	requireLimit(t, err, mappings.Name, "vm.max_map_count")
 }

@@ -2,7 +2,7 @@ package shm
 
 import (
 	"runtime"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,28 +17,18 @@ const interruptPeriod = time.Millisecond
 func withoutLingering(call func()) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	var (
-		thread = unix.Gettid()
-		mu     sync.Mutex
-		timer  *time.Timer // nil once the call has returned
-	)
-	mu.Lock()
-	timer = time.AfterFunc(interruptPeriod, func() {
-		mu.Lock()
-		defer mu.Unlock()
-		if timer != nil {
+	thread := unix.Gettid()
+	var returned atomic.Bool
+	defer returned.Store(true)
+	var interrupt func()
+	interrupt = func() {
+		if !returned.Load() {
 			_ = unix.Tgkill(unix.Getpid(), thread, unix.SIGURG)
-			timer.Reset(interruptPeriod)
+			time.AfterFunc(interruptPeriod, interrupt)
 		}
-	})
-	mu.Unlock()
-
+	}
+	defer time.AfterFunc(interruptPeriod, interrupt).Stop()
 	call()
-
-	mu.Lock()
-	defer mu.Unlock()
-	timer.Stop()
-	timer = nil
 }
 
 // closePassed closes descriptors that came from the other end.

@@ -190,7 +190,7 @@ func (l *link) finish() {
 		e.peerLeft(cause)
 	}
 	for handler := range l.subscribers {
-		l.events.add(pendingEvent{handler: *handler, event: l.removal()})
+		l.notify(*handler, l.removal())
 	}
 	l.mu.Unlock()
 
@@ -206,7 +206,7 @@ func (l *link) removal() ibv.Event {
 // notify has the link's goroutine deliver an event.
 func (l *link) notify(handler func(ibv.Event), event ibv.Event) {
 	if handler != nil {
-		l.events.add(pendingEvent{handler: handler, event: event})
+		l.events.add(func() { handler(event) })
 		l.controlBell.wake()
 	}
 }

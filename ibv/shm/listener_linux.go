@@ -16,6 +16,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/internal/leaf/census"
+	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
 const (
@@ -31,7 +32,7 @@ type listener struct {
 	// zone is the interface of a link-local addr.
 	zone      uint32
 	binding   *binding
-	local     localAddrs
+	routes    *routes.Table
 	ephemeral *ephemeralPorts
 	requests  chan *endpoint
 	closing   sync.Once
@@ -73,7 +74,7 @@ func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.List
 	}
 	if err != nil {
 		closeAll(spare)
-		ln.local.close()
+		ln.routes.Close()
 		return nil, err
 	}
 	census.Opened(census.Listener)
@@ -95,7 +96,8 @@ func (ln *listener) locate(ip netip.Addr) (err error) {
 		return err
 	}
 	ln.place.namespace = currentNamespace()
-	return ln.local.open(ln.place.namespace)
+	ln.routes, err = routes.Open()
+	return socketShortage(err)
 }
 
 // bind takes the port, or for port 0 a free ephemeral one.
@@ -216,7 +218,7 @@ func (ln *listener) serves(r route) bool {
 	}
 	// The listener's own address was checked when it was bound.
 	local := func(addr netip.Addr) bool {
-		return addr == ln.place.addr && !ln.place.wildcard() || ln.local.contains(addr, r.zone)
+		return addr == ln.place.addr && !ln.place.wildcard() || ln.isLocal(addr, r.zone)
 	}
 	return local(target) && (r.source == target || local(r.source))
 }
@@ -264,7 +266,7 @@ func (ln *listener) Close() error {
 		ln.binding.socket.stopReading()
 		ln.workers.Wait()
 		ln.binding.close()
-		ln.local.close()
+		ln.routes.Close()
 		close(ln.requests)
 		for e := range ln.requests {
 			_ = e.Close()

@@ -25,24 +25,11 @@ func socketShortage(err error) error {
 	return nil
 }
 
-// localAddrs answers as isLocal does for the thread that opened it, on any thread.
-type localAddrs struct {
-	namespace namespace
-	table     *routes.Table
-}
-
-func (a *localAddrs) open(ns namespace) (err error) {
-	a.namespace = ns
-	a.table, err = routes.Open()
-	return socketShortage(err)
-}
-
-func (a *localAddrs) contains(addr netip.Addr, zone uint32) bool {
-	local, known := a.table.IsLocal(addr, zone)
-	if !known && currentNamespace() == a.namespace {
+// isLocal answers for the listener's network namespace, on any thread.
+func (ln *listener) isLocal(addr netip.Addr, zone uint32) bool {
+	local, known := ln.routes.IsLocal(addr, zone)
+	if !known && currentNamespace() == ln.place.namespace {
 		local, _ = isLocal(addr, zone)
 	}
 	return local
 }
-
-func (a *localAddrs) close() { a.table.Close() }

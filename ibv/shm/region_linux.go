@@ -26,7 +26,8 @@ type region struct {
 	opened int
 }
 
-// createRegion returns a new region and its descriptor, which the caller closes.
+// createRegion returns a new region and its descriptor, which the caller closes
+// even after an error.
 func createRegion(seals int) (region, int, error) {
 	// Asking first spares the process a SIGXFSZ.
 	var allowed unix.Rlimit
@@ -37,19 +38,14 @@ func createRegion(seals int) (region, int, error) {
 	if err != nil {
 		return region{}, -1, systemError("memfd_create", err)
 	}
-	var r region
-	if err = unix.Ftruncate(fd, regionSize); err != nil {
-		err = systemError("ftruncate", err)
-	} else if _, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals); err != nil {
-		err = systemError("fcntl", err)
-	} else {
-		r, err = mapRegion(fd)
+	if err := unix.Ftruncate(fd, regionSize); err != nil {
+		return region{}, fd, systemError("ftruncate", err)
 	}
-	if err != nil {
-		closeAll(fd)
-		return region{}, -1, err
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals); err != nil {
+		return region{}, fd, systemError("fcntl", err)
 	}
-	return r, fd, nil
+	r, err := mapRegion(fd)
+	return r, fd, err
 }
 
 func hasSeals(fd, wanted int) bool {
