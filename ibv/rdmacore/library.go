@@ -25,13 +25,10 @@ type function struct {
 	addr uintptr
 }
 
-// checksAccess says that EACCES from f is about a file's mode or a low port.
-func (f *function) checksAccess() bool {
-	return f == &lib.openDevice || f == &lib.createEventChannel || f == &lib.getDeviceList || f == &lib.bindAddr
-}
-
 func (f *function) failure(errno syscall.Errno) error {
-	if errno == syscall.EACCES && f.checksAccess() {
+	// EACCES from these is about a file's mode or a low port.
+	checksAccess := f == &lib.openDevice || f == &lib.createEventChannel || f == &lib.getDeviceList || f == &lib.bindAddr
+	if errno == syscall.EACCES && checksAccess {
 		return os.NewSyscallError(f.name, errno)
 	}
 	return commandError(f.name, errno)

@@ -186,20 +186,16 @@ func (w *workQueue) postOneSided(requests []ibv.OneSidedRequest) (int, error) {
 	return chain.finish(err)
 }
 
+var oneSidedOpcodes = [...]uint32{
+	ibv.OpWrite:          abi.IBV_WR_RDMA_WRITE,
+	ibv.OpWriteImmediate: abi.IBV_WR_RDMA_WRITE_WITH_IMM,
+	ibv.OpRead:           abi.IBV_WR_RDMA_READ,
+	ibv.OpCompareSwap:    abi.IBV_WR_ATOMIC_CMP_AND_SWP,
+	ibv.OpFetchAdd:       abi.IBV_WR_ATOMIC_FETCH_AND_ADD,
+}
+
 func (c *sendChain) addOneSided(r *ibv.OneSidedRequest) error {
-	var opcode uint32
-	switch r.Op {
-	case ibv.OpWrite:
-		opcode = abi.IBV_WR_RDMA_WRITE
-	case ibv.OpWriteImmediate:
-		opcode = abi.IBV_WR_RDMA_WRITE_WITH_IMM
-	case ibv.OpRead:
-		opcode = abi.IBV_WR_RDMA_READ
-	case ibv.OpCompareSwap:
-		opcode = abi.IBV_WR_ATOMIC_CMP_AND_SWP
-	case ibv.OpFetchAdd:
-		opcode = abi.IBV_WR_ATOMIC_FETCH_AND_ADD
-	default:
+	if r.Op < ibv.OpWrite || r.Op > ibv.OpFetchAdd {
 		return invalid("operation %d is not one-sided", r.Op)
 	}
 	atomic := r.Op == ibv.OpCompareSwap || r.Op == ibv.OpFetchAdd
@@ -212,7 +208,7 @@ func (c *sendChain) addOneSided(r *ibv.OneSidedRequest) error {
 	if r.Flags&ibv.SendInline != 0 && (atomic || r.Op == ibv.OpRead) {
 		return invalid("a READ or an atomic cannot be inline")
 	}
-	wr, err := c.add(r.ID, opcode, r.Flags, r.List)
+	wr, err := c.add(r.ID, oneSidedOpcodes[r.Op], r.Flags, r.List)
 	if err != nil {
 		return err
 	}

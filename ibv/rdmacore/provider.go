@@ -3,8 +3,10 @@
 package rdmacore
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 	"unsafe"
 
@@ -110,18 +112,12 @@ func (*Provider) OpenDevice(name string) (ibv.Device, error) {
 	var opened *device
 	openErr := fmt.Errorf("RDMA device %q: %w", name, syscall.ENODEV)
 	err := listDevices(func(list []*abi.Device) {
-		for _, dev := range list {
-			if name == "" || name == nameOf(dev) {
-				opened, openErr = retainDevice(dev)
-				return
-			}
+		if i := slices.IndexFunc(list, func(dev *abi.Device) bool { return name == "" || name == nameOf(dev) }); i >= 0 {
+			opened, openErr = retainDevice(list[i])
 		}
 	})
-	if err != nil {
+	if err = cmp.Or(err, openErr); err != nil {
 		return nil, err
-	}
-	if openErr != nil {
-		return nil, openErr
 	}
 	return opened, nil
 }

@@ -40,13 +40,6 @@ var (
 	_ ibv.QueryableQP = (*queuePair)(nil)
 )
 
-func (d *device) inlineLimit() int {
-	if d.traits.inline {
-		return maxInline
-	}
-	return 0
-}
-
 func (pd *protectionDomain) initAttr(cfg ibv.QPConfig) (abi.QPInitAttr, error) {
 	d := pd.device
 	cq, ok := cfg.CQ.(*completionQueue)
@@ -56,7 +49,7 @@ func (pd *protectionDomain) initAttr(cfg ibv.QPConfig) (abi.QPInitAttr, error) {
 	attr := abi.QPInitAttr{
 		SendCQ: cq.handle, RecvCQ: cq.handle, Type: abi.IBV_QPT_RC,
 		MaxSendWR: uint32(cfg.SendDepth), MaxSendSGE: uint32(max(1, cfg.MaxSGE)),
-		MaxInline: uint32(min(max(0, cfg.Inline), d.inlineLimit())),
+		MaxInline: uint32(min(max(0, cfg.Inline), d.traits.inline)),
 	}
 	var recvErr error
 	if cfg.SRQ == nil {
@@ -93,7 +86,7 @@ func (pd *protectionDomain) createQP(cfg ibv.QPConfig, onFirstPacket func()) (*q
 		send: workQueue{
 			name: "ibv_post_send", entry: context.PostSend, handle: handle, home: home,
 			maxSGE: int(wish.MaxSendSGE), maxReadSGE: pd.device.attr.MaxReadSGE,
-			maxInline: min(int(granted.MaxInline), pd.device.inlineLimit()),
+			maxInline: min(int(granted.MaxInline), pd.device.traits.inline),
 		},
 		recv: workQueue{name: "ibv_post_recv", entry: context.PostRecv, handle: handle, home: home},
 		num:  at[abi.QP](handle).Num, shared: cfg.SRQ != nil,

@@ -20,10 +20,10 @@ const (
 // traits are what a driver's source says and no attribute does. The zero value
 // is safe for any driver.
 type traits struct {
-	// inline says that the driver copies what it is told to. MANA grants any size
-	// and then ignores the flag, and may report no vendor, so only a known driver
-	// is believed.
-	inline  bool
+	// inline bounds the inline size that the driver is asked for and believed to
+	// grant. MANA grants any size and then ignores the flag, and may report no
+	// vendor, so only a known driver has any.
+	inline  int
 	lastWQE lastWQESupport
 	// qpOverhead is for the spare send entries: 258 of 32 bytes on irdma and 128
 	// of 128 on bnxt_re, both rounded up with the rest to a power of two.
@@ -31,15 +31,15 @@ type traits struct {
 }
 
 var vendorTraits = map[uint32]traits{
-	vendorMellanoxOUI: {inline: true, lastWQE: lastWQEAlways},
-	vendorMellanox:    {inline: true, lastWQE: lastWQEAlways},
-	vendorHuawei:      {inline: true, lastWQE: lastWQEAlways},
-	vendorBroadcom:    {inline: true, lastWQE: lastWQENotOnFlush, qpOverhead: 32 << 10},
-	vendorQLogic:      {inline: true, lastWQE: lastWQENotOnFlush},
-	vendorIntel:       {inline: true, qpOverhead: 16 << 10},
-	vendorChelsio:     {inline: true},
-	vendorAlibaba:     {inline: true},
-	vendorPensando:    {inline: true},
-	vendorRXE:         {inline: true},
-	vendorSIW:         {inline: true},
+	vendorMellanoxOUI: {inline: maxInline, lastWQE: lastWQEAlways},
+	vendorMellanox:    {inline: maxInline, lastWQE: lastWQEAlways},
+	vendorHuawei:      {inline: maxInline, lastWQE: lastWQEAlways},
+	vendorBroadcom:    {inline: maxInline, lastWQE: lastWQENotOnFlush, qpOverhead: 32 << 10},
+	vendorQLogic:      {inline: maxInline, lastWQE: lastWQENotOnFlush},
+	vendorIntel:       {inline: maxInline, qpOverhead: 16 << 10},
+	vendorChelsio:     {inline: maxInline},
+	vendorAlibaba:     {inline: maxInline},
+	vendorPensando:    {inline: maxInline},
+	vendorRXE:         {inline: maxInline},
+	vendorSIW:         {inline: maxInline},
 }
