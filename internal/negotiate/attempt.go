@@ -76,28 +76,37 @@ func (d *dialer) startAttempt(ctx context.Context, addr *net.TCPAddr) (*attempt,
 	return a, nil
 }
 
-// connect makes the TCP connection. The offer goes out between the
-// program's Control and the SYN, so that Control has the first word.
-func (a *attempt) connect(ctx context.Context) (err error) {
+// connect has package net dial a.addr and nothing else. The offer goes out between
+// the program's Control and the SYN, so that Control has the first word.
+func (a *attempt) connect(ctx context.Context) error {
+	kernel := net.Dialer{KeepAlive: a.Net.KeepAlive, KeepAliveConfig: a.Net.KeepAliveConfig, FallbackDelay: -1}
 	var local *net.TCPAddr
 	if a.local != nil {
 		local = new(*a.local)
+		kernel.LocalAddr = local
 	}
-	a.tcp, err = a.dialKernel(ctx, a.addr, local, func(ctx context.Context, network, address string, raw syscall.RawConn) error {
+	kernel.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
+		if a.addr.IP.Equal(net.IPv6unspecified) && address != a.addr.String() {
+			return errors.ErrUnsupported // net follows :: with 0.0.0.0, which has a turn of its own
+		}
 		var needsTCP, err error
-		if a.Net.Control != nil || a.Net.ControlContext != nil {
-			needsTCP, err = watchControl(raw, func() error { return a.runControl(ctx, network, address, raw) })
+		if a.Net.ControlContext != nil {
+			needsTCP, err = watchControl(raw, func() error { return a.Net.ControlContext(ctx, network, address, raw) })
+		} else if a.Net.Control != nil {
+			needsTCP, err = watchControl(raw, func() error { return a.Net.Control(network, address, raw) })
 		}
-		if err == nil {
-			err = a.prepare(ctx, raw, local, needsTCP)
+		if err != nil {
+			return err
 		}
-		return err
-	})
+		return a.prepare(ctx, raw, local, needsTCP)
+	}
+	conn, err := kernel.DialContext(ctx, a.network.tcp(), literal(a.addr))
+	a.tcp, _ = conn.(*net.TCPConn)
 	if call, ok := errors.AsType[*os.SyscallError](err); ok && a.port != nil && call.Syscall == "bind" && errors.Is(call, syscall.EADDRINUSE) {
 		a.withdraw(causeOf(a.transport, call))
 		return a.connect(ctx)
 	}
-	return err
+	return bare(err)
 }
 
 // prepare makes the offer for a socket that package net is about to bind to

@@ -3,9 +3,7 @@ package negotiate
 import (
 	"cmp"
 	"context"
-	"errors"
 	"net"
-	"syscall"
 	"time"
 )
 
@@ -26,9 +24,9 @@ type dialer struct {
 
 // Dial is net.Dialer.DialContext over every transport.
 //
-// Package net connects each address, but cannot be left to walk the list. It
-// takes no order for PreferSubnet, needs an IP socket where rdma and shm have
-// none, and runs both families off the caller's thread, so outside its namespace.
+// Package net lists the addresses and connects each, but cannot be left to walk
+// the list. It takes no order for PreferSubnet, succeeds only with an IP socket,
+// and runs both families off the caller's thread, so outside its namespace.
 func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net.Conn, error) {
 	if ctx == nil {
 		panic("nil context") // as package net does
@@ -159,33 +157,4 @@ func inTurn[T any](ctx context.Context, d *dialer, addrs []*net.TCPAddr, reach f
 		firstErr = cmp.Or(firstErr, err)
 	}
 	return none, firstErr
-}
-
-type controlFunc func(ctx context.Context, network, address string, raw syscall.RawConn) error
-
-// runControl calls whichever Control the program has set.
-func (d *dialer) runControl(ctx context.Context, network, address string, raw syscall.RawConn) error {
-	if d.Net.ControlContext != nil {
-		return d.Net.ControlContext(ctx, network, address, raw)
-	}
-	return d.Net.Control(network, address, raw)
-}
-
-// dialKernel has package net dial addr and nothing else, with hook in place of
-// the program's Control. Its error is bare.
-func (d *dialer) dialKernel(ctx context.Context, addr, local *net.TCPAddr, hook controlFunc) (*net.TCPConn, error) {
-	kernel := d.Net
-	kernel.LocalAddr, kernel.FallbackDelay, kernel.Timeout = nil, -1, 0 // ctx has the time limit
-	if local != nil {
-		kernel.LocalAddr = local
-	}
-	kernel.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
-		if addr.IP.Equal(net.IPv6unspecified) && address != addr.String() {
-			return errors.ErrUnsupported // net follows :: with 0.0.0.0, which has a turn of its own
-		}
-		return hook(ctx, network, address, raw)
-	}
-	conn, err := kernel.DialContext(ctx, d.network.tcp(), literal(addr))
-	tcp, _ := conn.(*net.TCPConn)
-	return tcp, bare(err)
 }

@@ -254,14 +254,15 @@ func TestNextDialAfterARestartAmidADialSwitches(t *testing.T) {
 	// The old server takes the offer, and the new one the TCP connection.
 	d := &dialer{DialConfig: patient, placement: placement{host: p.Host}, network: network{name: "tcp"}}
 	o := &attempt{dialer: d, addr: ln.Addr().(*net.TCPAddr), dst: addrPortOf(ln.Addr())}
-	var err error
-	o.tcp, err = d.dialKernel(p.ctx, o.addr, nil, func(ctx context.Context, _, _ string, raw syscall.RawConn) error {
+	kernel := net.Dialer{ControlContext: func(ctx context.Context, _, _ string, raw syscall.RawConn) error {
 		err := o.prepare(ctx, raw, nil, nil)
 		old.kill()
 		startChild(t, "server", ln.Addr().String()).line()
 		return err
-	})
+	}}
+	tcp, err := kernel.DialContext(p.ctx, "tcp", o.addr.String())
 	require.NoError(t, err)
+	o.tcp = tcp.(*net.TCPConn)
 	conn, err := o.finish(p.ctx)
 	requireReason(t, closing(t, conn, err), ReasonUnproven)
 	p.freezeMemory()

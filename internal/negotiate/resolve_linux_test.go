@@ -74,6 +74,8 @@ func TestCandidates(t *testing.T) {
 		return addrs
 	}
 	assert.ElementsMatch(t, []string{"127.0.0.5:80", "127.0.1.5:80"}, list("rdma4", "node.test.:http", DialConfig{}))
+	assert.Equal(t, []string{"[::]:1", "0.0.0.0:1"}, list("shm", "[::]:1", DialConfig{}))
+	assert.Equal(t, []string{":1"}, list("shm", ":1", DialConfig{}))
 	assert.Equal(t, []string{"[::1]:1"}, list("rdma6", "node.test.:1", DialConfig{}))
 	assert.Equal(t, []string{"[fe80::1%ib0]:1"}, list("rdma", "[fe80::1%ib0]:1", DialConfig{}))
 	assert.Equal(t, []string{"[::1]:1"}, list("tcp", "node.test.:1", DialConfig{Net: net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv6loopback}}}))
