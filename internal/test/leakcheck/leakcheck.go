@@ -35,9 +35,9 @@ func Main(m *testing.M, ignore ...goleak.Option) {
 }
 
 // Check makes a test, which must not run in parallel, end where it began.
-func Check(t testing.TB, ignore ...goleak.Option) {
+func Check(t testing.TB) {
 	t.Helper()
-	before := Take(ignore...)
+	before := Take()
 	t.Cleanup(func() {
 		if err := before.Restored(); err != nil {
 			t.Error("leak:", err)
@@ -47,21 +47,20 @@ func Check(t testing.TB, ignore ...goleak.Option) {
 
 // A Snapshot is what the process held at one moment.
 type Snapshot struct {
-	objects     map[string]int64
-	descriptors map[string]int
-	goroutines  []goleak.Option
+	resources  map[string]int64
+	goroutines []goleak.Option
 }
 
 // Take returns what the process holds now.
 func Take(ignore ...goleak.Option) Snapshot {
-	return Snapshot{census.Open(), descriptors(), append(ignore, goleak.IgnoreCurrent())}
+	return Snapshot{resources(), append(ignore, goleak.IgnoreCurrent())}
 }
 
 // Restored waits until the process holds no more than it did, or says what is
 // left over.
 func (s Snapshot) Restored() error {
 	for deadline := time.Now().Add(settleTime); ; time.Sleep(10 * time.Millisecond) {
-		err := errors.Join(excess(s.objects, census.Open()), excess(s.descriptors, descriptors()))
+		err := excess(s.resources, resources())
 		if err == nil {
 			err = goleak.Find(s.goroutines...)
 		}
@@ -72,7 +71,7 @@ func (s Snapshot) Restored() error {
 	}
 }
 
-func excess[N int | int64](before, after map[string]N) error {
+func excess(before, after map[string]int64) error {
 	var errs []error
 	for kind, n := range after {
 		if n > before[kind] {
@@ -82,10 +81,10 @@ func excess[N int | int64](before, after map[string]N) error {
 	return errors.Join(errs...)
 }
 
-// descriptors counts the open descriptors by what they refer to.
-func descriptors() map[string]int {
+// resources counts the verbs objects by kind, and the open descriptors by what they refer to.
+func resources() map[string]int64 {
 	startRuntimePoller()
-	counts := map[string]int{}
+	counts := census.Open()
 	entries, _ := os.ReadDir("/proc/self/fd")
 	for _, entry := range entries {
 		target, err := os.Readlink("/proc/self/fd/" + entry.Name())
@@ -106,7 +105,7 @@ const verbsEvents = "anon_inode:[infinibandevent]"
 
 // discountKeptContexts leaves out the one context that librdmacm keeps for each
 // device it has met: a device node and an event file.
-func discountKeptContexts(counts map[string]int) {
+func discountKeptContexts(counts map[string]int64) {
 	for kind := range counts {
 		if strings.HasPrefix(kind, "descriptor /dev/infiniband/uverbs") {
 			counts[kind]--

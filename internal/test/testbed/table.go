@@ -18,6 +18,7 @@ import (
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/ibv/rdmacore"
 	"github.com/rsock-go/rnet/ibv/shm"
+	"github.com/rsock-go/rnet/internal/negotiate"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -95,29 +96,25 @@ func kernel(testing.TB) *Network {
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "tcp", address)
 		},
-		listen: func(address string, _ int) (net.Listener, error) { return net.Listen("tcp", address) },
+		ListenBacklog: func(address string, _ int) (net.Listener, error) { return net.Listen("tcp", address) },
 	}
 }
 
 func sharedMemory(t testing.TB) *Network {
 	provider, err := shm.New(shm.Config{})
 	require.NoError(t, err)
-	n := overRnet("shm", loopback, rnet.Dialer{})
-	n.ServerProvider, n.ClientProvider = provider, provider
-	return n
+	return overRnet("shm", provider, loopback, rnet.Dialer{})
 }
 
 // switched forbids the dialer to stay on TCP, which would pass every test.
 func switched(testing.TB) *Network {
-	return overRnet("tcp", loopback, rnet.Dialer{Transports: []rnet.Transport{rnet.SHM}, NegotiationTimeout: Patience})
+	return overRnet("tcp", nil, loopback, rnet.Dialer{Transports: []rnet.Transport{rnet.SHM}, NegotiationTimeout: Patience})
 }
 
 func adapter(t testing.TB) *Network {
 	provider, err := rdmacore.New()
 	require.NoError(t, err)
-	n := overRnet("rdma", AdapterHosts()[0], rnet.Dialer{})
-	n.ServerProvider, n.ClientProvider = provider, provider
-	return n
+	return overRnet("rdma", provider, AdapterHosts()[0], rnet.Dialer{})
 }
 
 // adapterWithoutSRQ has no RNR retry, so a send that outruns its credits ends
@@ -125,7 +122,7 @@ func adapter(t testing.TB) *Network {
 func adapterWithoutSRQ(t testing.TB) *Network {
 	provider, err := rdmacore.New()
 	require.NoError(t, err)
-	return overStacks(t, provider, provider, AdapterHosts()[0], rsock.StackConfig{Network: "rdma", NoSRQ: true})
+	return overHosts(t, provider, provider, AdapterHosts()[0], rsock.StackConfig{NoSRQ: true})
 }
 
 // simulated retries for long by default. A send to a peer that has left must
@@ -137,7 +134,7 @@ func simulated(cfg ibvtest.Config) func(testing.TB) *Network {
 		server := fabric.Host(SimulatedServer, SimulatedServer6)
 		client := fabric.Host(SimulatedClient, SimulatedClient6)
 		// A fixed budget keeps the results apart from this user's memlock limit.
-		n := overStacks(t, server, client, SimulatedServer, rsock.StackConfig{Network: "rdma", MemoryLimit: 256 << 20})
+		n := overHosts(t, server, client, SimulatedServer, rsock.StackConfig{MemoryLimit: 256 << 20})
 		n.fabric = cfg
 		return n
 	}
@@ -151,55 +148,39 @@ func (n *Network) WithRetryTimeout(t testing.TB, timeout time.Duration) *Network
 	return row{n.Name, n.Traits, simulated(cfg)}.network(t)
 }
 
-func overRnet(network string, host netip.Addr, dialer rnet.Dialer) *Network {
+func overRnet(network string, provider ibv.Provider, host netip.Addr, dialer rnet.Dialer) *Network {
 	return &Network{
-		Host: host,
+		Host:           host,
+		ServerProvider: provider,
+		ClientProvider: provider,
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
 			return dialer.DialContext(ctx, network, address)
 		},
-		listen: func(address string, backlog int) (net.Listener, error) {
+		ListenBacklog: func(address string, backlog int) (net.Listener, error) {
 			cfg := rnet.ListenConfig{Backlog: backlog}
 			return cfg.Listen(context.Background(), network, address)
 		},
 	}
 }
 
-// overStacks gives each end a stack of its own, and does the little that
-// package rnet does on top: it parses addresses and wraps errors.
-func overStacks(t testing.TB, server, client ibv.Provider, host netip.Addr, cfg rsock.StackConfig) *Network {
-	serverStack, clientStack := newStack(t, server, cfg), newStack(t, client, cfg)
+// overHosts gives each end a host of its own, whose adapter is its provider.
+func overHosts(t testing.TB, server, client ibv.Provider, host netip.Addr, cfg rsock.StackConfig) *Network {
+	serverOptions, clientOptions := onOwnHost(t, server, cfg), onOwnHost(t, client, cfg)
 	return &Network{
 		Host:           host,
 		ServerProvider: server,
 		ClientProvider: client,
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			addr, err := netip.ParseAddrPort(address)
-			if err != nil {
-				return nil, err
-			}
-			conn, err := clientStack.Dial(ctx, addr, rsock.DialConfig{})
-			if err != nil {
-				return nil, &net.OpError{Op: "dial", Net: cfg.Network, Addr: net.TCPAddrFromAddrPort(addr), Err: err}
-			}
-			return conn, nil
+			return negotiate.Dial(ctx, "rdma", address, negotiate.DialConfig{Options: clientOptions})
 		},
-		listen: func(address string, backlog int) (net.Listener, error) {
-			addr, err := netip.ParseAddrPort(address)
-			if err != nil {
-				return nil, err
-			}
-			ln, err := serverStack.Listen(addr, rsock.ListenConfig{Backlog: backlog})
-			if err != nil {
-				return nil, &net.OpError{Op: "listen", Net: cfg.Network, Addr: net.TCPAddrFromAddrPort(addr), Err: err}
-			}
-			return ln, nil
+		ListenBacklog: func(address string, backlog int) (net.Listener, error) {
+			return negotiate.Listen(context.Background(), "rdma", address, negotiate.ListenConfig{Options: serverOptions, Backlog: backlog})
 		},
 	}
 }
 
-func newStack(t testing.TB, provider ibv.Provider, cfg rsock.StackConfig) *rsock.Stack {
-	stack, err := rsock.NewStack(provider, cfg)
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, stack.Close()) })
-	return stack
+func onOwnHost(t testing.TB, adapter ibv.Provider, cfg rsock.StackConfig) negotiate.Options {
+	host := negotiate.NewHost(negotiate.HostConfig{RDMA: adapter, Stack: cfg})
+	t.Cleanup(func() { assert.NoError(t, host.Close()) })
+	return negotiate.Options{Host: host}
 }

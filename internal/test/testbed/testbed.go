@@ -64,11 +64,13 @@ type Network struct {
 	Host netip.Addr
 	// DialContext connects as net.Dialer's method does. The network is ignored.
 	DialContext func(ctx context.Context, network, address string) (net.Conn, error)
+	// ListenBacklog is Listen with a bound on connections not yet accepted. The
+	// kernel's own queue is not affected.
+	ListenBacklog func(address string, backlog int) (net.Listener, error)
 	// ServerProvider and ClientProvider lie under the two ends, for tests that
 	// play a peer by hand. They are nil where TCP makes the connection.
 	ServerProvider, ClientProvider ibv.Provider
 
-	listen func(address string, backlog int) (net.Listener, error)
 	fabric ibvtest.Config // of a simulated network
 }
 
@@ -76,13 +78,7 @@ type Network struct {
 func (n *Network) Is(traits Trait) bool { return n.Traits&traits != 0 }
 
 // Listen binds a host:port address as net.Listen does.
-func (n *Network) Listen(address string) (net.Listener, error) { return n.listen(address, 0) }
-
-// ListenBacklog is Listen with a bound on connections not yet accepted. The
-// kernel's own queue is not affected.
-func (n *Network) ListenBacklog(address string, backlog int) (net.Listener, error) {
-	return n.listen(address, backlog)
-}
+func (n *Network) Listen(address string) (net.Listener, error) { return n.ListenBacklog(address, 0) }
 
 // Dial connects to a host:port address.
 func (n *Network) Dial(ctx context.Context, address string) (net.Conn, error) {
