@@ -30,11 +30,8 @@ type Stats struct {
 
 // ReadStats returns the process's statistics. It briefly locks each connection.
 func ReadStats() Stats {
-	stats := Stats{Devices: []DeviceStats{}, Fallbacks: map[string]uint64{}}
 	host := negotiate.Default()
-	for reason, n := range host.Fallbacks() {
-		stats.Fallbacks[reason.String()] = n
-	}
+	stats := Stats{Devices: []DeviceStats{}, Fallbacks: host.Fallbacks()}
 	for transport, stack := range host.OpenStacks {
 		stats.Devices = append(stats.Devices, (*rsock.Stack)(stack).Stats()...)
 		if transport == negotiate.RDMA {

@@ -160,11 +160,7 @@ func (a *attempt) makeOffer(ctx context.Context, raw syscall.RawConn, transport 
 	}
 	source, err := a.claimSource(transport)
 	if err != nil {
-		c := causeOf(transport, err)
-		if errors.Is(err, errRemote) {
-			c.reason = ReasonRemote
-		}
-		a.why.add(c)
+		a.why.add(causeOf(transport, err))
 		return
 	}
 
@@ -226,15 +222,14 @@ func (a *attempt) claimSource(transport Transport) (netip.AddrPort, error) {
 	if chosen.Port() != 0 {
 		return netip.AddrPortFrom(ip, chosen.Port()), nil
 	}
-	if a.port, err = reservePort(a.dst.Addr().Is4()); err != nil {
-		return netip.AddrPort{}, err
-	}
-	if a.port.number == a.dst.Port() {
+	a.port, err = reservePort(a.dst.Addr().Is4())
+	if err == nil && a.port.number == a.dst.Port() {
 		// From its destination's port, a socket can connect to itself.
 		defer a.port.release()
-		if a.port, err = reservePort(a.dst.Addr().Is4()); err != nil {
-			return netip.AddrPort{}, err
-		}
+		a.port, err = reservePort(a.dst.Addr().Is4())
+	}
+	if err != nil {
+		return netip.AddrPort{}, err
 	}
 	return netip.AddrPortFrom(ip, a.port.number), nil
 }

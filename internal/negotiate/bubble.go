@@ -28,8 +28,12 @@ type placement struct {
 	lease *lease
 }
 
-// place picks the host for a call, and fits o.Stream to it.
-func (o *Options) place(nw network, excluded exclusions) (placement, error) {
+// place checks the options, picks the host for a call, and fits o.Stream to it.
+func (o *Options) place(nw network) (placement, error) {
+	excluded, err := o.check(nw)
+	if err != nil {
+		return placement{}, err
+	}
 	o.Stream.Path.AvoidTCPPorts = nw.transport == TCP
 	if o.Host != nil {
 		return placement{host: o.Host, excluded: excluded}, nil

@@ -63,12 +63,8 @@ func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net
 }
 
 // plan checks the options, and returns the addresses to dial.
-func (d *dialer) plan(ctx context.Context, address string) ([]*net.TCPAddr, error) {
-	excluded, err := d.check(d.network)
-	if err != nil {
-		return nil, err
-	}
-	if d.placement, err = d.place(d.network, excluded); err != nil {
+func (d *dialer) plan(ctx context.Context, address string) (addrs []*net.TCPAddr, err error) {
+	if d.placement, err = d.place(d.network); err != nil {
 		return nil, err
 	}
 	return d.candidates(ctx, address)

@@ -3,7 +3,6 @@ package negotiate
 import (
 	"cmp"
 	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -13,15 +12,6 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/settings"
 	"github.com/rsock-go/rnet/rsock"
 )
-
-func transportsFromEnv() ([]Transport, error) {
-	names, err := settings.Transports.Read()
-	transports := make([]Transport, len(names))
-	for i, name := range names {
-		transports[i] = Transport(slices.Index(transportNames[:], name)) // Read has checked it
-	}
-	return transports, settings.Transports.Blame(err)
-}
 
 // An environment is the variables that are read once.
 type environment struct {
@@ -38,9 +28,8 @@ func readEnvironment() *environment {
 	env.memoryLimit, errMemory = settings.MemoryLimit.Read()
 	env.unreadLimit, errUnread = settings.UnreadLimit.Read()
 	if runtime.GOOS == "linux" { // elsewhere neither transport exists
-		errUnread = settings.UnreadLimit.Blame(errUnread)
-		env.malformed[SHM] = cmp.Or(settings.SHMUsers.Blame(errUsers), errUnread)
-		env.malformed[RDMA] = cmp.Or(settings.MemoryLimit.Blame(errMemory), errUnread)
+		env.malformed[SHM] = cmp.Or(errUsers, errUnread)
+		env.malformed[RDMA] = cmp.Or(errMemory, errUnread)
 	}
 	return env
 }

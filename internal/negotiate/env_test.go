@@ -22,8 +22,14 @@ func TestLimitsReachTheirStacks(t *testing.T) {
 func TestEveryTransportCanBeNamed(t *testing.T) {
 	for transport := range transportCount {
 		t.Setenv(settings.Transports.Name, transport.String())
-		transports, err := transportsFromEnv()
+		excluded, err := new(Options).check(network{name: "tcp"})
 		assert.NoError(t, err)
+		var transports []Transport
+		for allowed := range transportCount {
+			if excluded[allowed] == nil {
+				transports = append(transports, allowed)
+			}
+		}
 		assert.Equal(t, []Transport{transport}, transports)
 	}
 }

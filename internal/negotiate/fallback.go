@@ -78,6 +78,8 @@ func causeOf(transport Transport, err error) cause {
 	switch {
 	case errors.As(err, new(restriction)), errors.Is(err, ibv.ErrTCPPorts):
 		reason = ReasonRestricted
+	case errors.Is(err, errRemote):
+		reason = ReasonRemote
 	case transport == SHM && errors.Is(err, syscall.EACCES):
 		reason = ReasonDenied
 	case errors.Is(err, ibv.ErrUnavailable):
@@ -153,11 +155,11 @@ func (f *Fallback) forbidden(exclusion error) error {
 }
 
 // Fallbacks counts the connections of network tcp, dialed or accepted, that
-// stayed on kernel TCP. Every reason has an entry.
-func (h *Host) Fallbacks() map[Reason]uint64 {
-	counts := make(map[Reason]uint64, reasonCount)
+// stayed on kernel TCP. Every reason has an entry, under its name.
+func (h *Host) Fallbacks() map[string]uint64 {
+	counts := make(map[string]uint64, reasonCount)
 	for reason := range reasonCount {
-		counts[reason] = h.fallbacks[reason].Load()
+		counts[reason.String()] = h.fallbacks[reason].Load()
 	}
 	return counts
 }

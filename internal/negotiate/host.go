@@ -85,7 +85,7 @@ type opener func() (ibv.Provider, error)
 type lazyStack struct {
 	open  opener
 	cfg   rsock.StackConfig
-	stack atomic.Pointer[stack.Stack] // stored under mu
+	stack atomic.Pointer[stack.Stack] // stored under mu, which statistics must not wait for
 
 	mu       sync.Mutex
 	closed   bool
@@ -94,9 +94,6 @@ type lazyStack struct {
 }
 
 func (l *lazyStack) get() (*stack.Stack, error) {
-	if s := l.stack.Load(); s != nil {
-		return s, nil
-	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch s := l.stack.Load(); {

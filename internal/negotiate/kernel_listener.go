@@ -1,25 +1,24 @@
 package negotiate
 
-import (
-	"net"
-	"time"
-)
+import "net"
 
 // A kernelListener serves network tcp where there is nothing to switch to. It
 // needs no goroutine.
 type kernelListener struct {
+	timedListener // a *net.TCPListener, without the methods that would bypass Admit
+
 	host *Host
 	cfg  ListenConfig
-	tcp  *net.TCPListener
 	why  *Fallback
 }
 
 func (l *kernelListener) Accept() (net.Conn, error) {
 	for {
-		tcp, err := l.tcp.AcceptTCP()
+		conn, err := l.timedListener.Accept()
 		if err != nil {
 			return nil, err
 		}
+		tcp, _ := conn.(*net.TCPConn)
 		if l.cfg.admits(addrPortOf(tcp.RemoteAddr())) {
 			l.host.recordFallback(tcp, l.why)
 			return tcp, nil
@@ -27,9 +26,3 @@ func (l *kernelListener) Accept() (net.Conn, error) {
 		reset(tcp)
 	}
 }
-
-func (l *kernelListener) SetDeadline(t time.Time) error { return l.tcp.SetDeadline(t) }
-
-func (l *kernelListener) Addr() net.Addr { return l.tcp.Addr() }
-
-func (l *kernelListener) Close() error { return l.tcp.Close() }

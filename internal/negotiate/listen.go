@@ -36,11 +36,7 @@ func Listen(ctx context.Context, networkName, address string, cfg ListenConfig) 
 	if !ours {
 		return cfg.Net.Listen(ctx, networkName, address)
 	}
-	excluded, err := cfg.check(nw)
-	if err != nil {
-		return nil, listenError(nw, nil, err)
-	}
-	at, err := cfg.place(nw, excluded)
+	at, err := cfg.place(nw)
 	if err != nil {
 		return nil, listenError(nw, nil, err)
 	}
@@ -127,7 +123,7 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 		}
 		if len(l.streams) == 0 {
 			l.routes.Close()
-			return &kernelListener{h, l.cfg, tcp, l.unannounced}, nil
+			return &kernelListener{tcp, h, l.cfg, l.unannounced}, nil
 		}
 		return l.start(), nil
 	}

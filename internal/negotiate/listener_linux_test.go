@@ -329,7 +329,7 @@ func TestReusedPortServesTCPOnly(t *testing.T) {
 	ln := p.listen(cfg)
 	requireReason(t, p.dial(ln, patient), ReasonRefused)
 	assert.ErrorIs(t, FallbackOf(accept(t, ln)), errReusePort)
-	assert.EqualValues(t, 1, p.Fallbacks()[ReasonRestricted])
+	assert.EqualValues(t, 1, p.Fallbacks()["restricted"])
 }
 
 func TestResetConnectionInTheKernelsQueueIsNotTakenForItsSuccessor(t *testing.T) {

@@ -70,14 +70,14 @@ func (o *Options) check(nw network) (excluded exclusions, err error) {
 	if err := o.Stream.Validate(); err != nil {
 		return excluded, err
 	}
-	fromEnv, err := transportsFromEnv()
+	fromEnv, err := settings.Transports.Read()
 	if err != nil && !o.onlyTCP() {
 		return excluded, err
 	}
 	for transport := range transportCount {
 		if len(o.Transports) > 0 && !slices.Contains(o.Transports, transport) {
 			excluded[transport] = errExcludedByField
-		} else if len(fromEnv) > 0 && !slices.Contains(fromEnv, transport) {
+		} else if len(fromEnv) > 0 && !slices.Contains(fromEnv, transport.String()) {
 			excluded[transport] = errExcludedByEnv
 		}
 	}
@@ -101,21 +101,21 @@ func (o *Options) onlyTCP() bool {
 	return len(o.Transports) > 0 && !slices.ContainsFunc(o.Transports, func(transport Transport) bool { return transport != TCP })
 }
 
-func (c *DialConfig) check(nw network) (exclusions, error) {
+func (c *DialConfig) place(nw network) (placement, error) {
 	if c.PreferSubnet != (netip.Prefix{}) && !c.PreferSubnet.IsValid() {
-		return exclusions{}, errors.New("invalid PreferSubnet: the prefix length does not fit the address")
+		return placement{}, errors.New("invalid PreferSubnet: the prefix length does not fit the address")
 	}
 	if c.NegotiationTimeout < 0 {
-		return exclusions{}, fmt.Errorf("invalid NegotiationTimeout: %v is negative", c.NegotiationTimeout)
+		return placement{}, fmt.Errorf("invalid NegotiationTimeout: %v is negative", c.NegotiationTimeout)
 	}
-	return c.Options.check(nw)
+	return c.Options.place(nw)
 }
 
-func (c *ListenConfig) check(nw network) (exclusions, error) {
+func (c *ListenConfig) place(nw network) (placement, error) {
 	if c.Backlog < 0 || c.Backlog > maxBacklog {
-		return exclusions{}, fmt.Errorf("invalid Backlog: %d is not between 0 and %d", c.Backlog, maxBacklog)
+		return placement{}, fmt.Errorf("invalid Backlog: %d is not between 0 and %d", c.Backlog, maxBacklog)
 	}
-	return c.Options.check(nw)
+	return c.Options.place(nw)
 }
 
 func (c *ListenConfig) admits(peer netip.AddrPort) bool { return c.Admit == nil || c.Admit(peer) }

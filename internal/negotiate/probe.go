@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"weak"
@@ -41,14 +42,14 @@ type rdmaHosts struct {
 	probes map[destination]*probe
 }
 
-// A probe is the open requests to a host that has not answered. Its fields
-// are guarded by rdmaHosts.mu.
+// A probe is the open requests to a host that has not answered. Its fields,
+// but for late, are guarded by rdmaHosts.mu.
 type probe struct {
 	giveUp   time.Time
 	requests int
 	// late says that a request has outlived its dial. It is kept open for the
 	// sake of the dials under way and the connections that they made on TCP.
-	late    bool
+	late    atomic.Bool
 	dialing int
 	conns   []weak.Pointer[net.TCPConn]
 }
@@ -99,15 +100,6 @@ func (r *rdmaHosts) joinProbe(host destination, wait time.Duration) (p *probe, l
 	}
 }
 
-// claimLate reports whether the caller's request is the one to stay open.
-func (r *rdmaHosts) claimLate(p *probe) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	taken := p.late
-	p.late = true
-	return !taken
-}
-
 // trackDial notes a dial that goes on over TCP as the host has not answered.
 // It must call connected, with nil if it fails.
 func (r *rdmaHosts) trackDial(host destination) (connected func(*net.TCPConn)) {
@@ -143,11 +135,6 @@ func (r *rdmaHosts) stillUsed(p *probe) bool {
 	return used
 }
 
-type answer struct {
-	stream *rsock.Conn
-	err    error
-}
-
 // noteAnswer notes a host that has accepted or refused a request.
 func (h *Host) noteAnswer(host destination, err error) {
 	if err == nil || errors.Is(err, syscall.ECONNREFUSED) {
@@ -171,20 +158,24 @@ func (a *attempt) probeHost(ctx context.Context, host destination, connect func(
 	}
 	p, leave := h.rdmaHosts.joinProbe(host, wait)
 	request, cancel := context.WithCancel(context.Background())
-	answered := make(chan answer, 1)
+	var (
+		opened *rsock.Conn
+		err    error
+	)
+	ended := make(chan struct{})
 	go func() {
-		stream, err := asConn(connect(request))
+		defer close(ended)
+		defer cancel()
+		defer leave()
+		opened, err = asConn(connect(request))
 		h.noteAnswer(host, err)
-		leave()
-		answered <- answer{stream, err}
 	}()
 
 	giveUp := time.After(time.Until(p.giveUp))
 	for waiting := true; waiting; {
 		select {
-		case got := <-answered:
-			cancel()
-			return got.stream, got.err
+		case <-ended:
+			return opened, err
 		case <-giveUp:
 			waiting = h.rdmaHosts.answers(host)
 		case <-ctx.Done():
@@ -194,14 +185,13 @@ func (a *attempt) probeHost(ctx context.Context, host destination, connect func(
 	// The offered port stays reserved, or a stranger could match a late offer.
 	port := a.port
 	a.port, a.connected = nil, h.rdmaHosts.trackDial(host)
-	if !h.rdmaHosts.claimLate(p) {
-		cancel()
+	if p.late.Swap(true) {
+		cancel() // one open request is enough
 	}
 	go func() {
 		defer port.release()
-		defer cancel()
-		if got := h.rdmaHosts.awaitLate(p, answered, cancel); got.err == nil {
-			reset(got.stream)
+		if h.rdmaHosts.awaitLate(p, ended, cancel); err == nil {
+			reset(opened)
 		}
 	}()
 	return nil, cmp.Or(ctx.Err(), context.DeadlineExceeded)
@@ -209,11 +199,11 @@ func (a *attempt) probeHost(ctx context.Context, host destination, connect func(
 
 // awaitLate ends the request early once the program has closed its connections
 // to the host, so that no goroutine outlasts them for long.
-func (r *rdmaHosts) awaitLate(p *probe, answered <-chan answer, cancel func()) answer {
+func (r *rdmaHosts) awaitLate(p *probe, ended <-chan struct{}, cancel func()) {
 	for polls := lateAnswerWait / lateAnswerPoll; ; polls-- {
 		select {
-		case got := <-answered:
-			return got
+		case <-ended:
+			return
 		case <-time.After(lateAnswerPoll):
 			if polls <= 1 || !r.stillUsed(p) {
 				cancel()

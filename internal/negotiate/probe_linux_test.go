@@ -86,7 +86,7 @@ func TestSilentHostIsAskedOnceForAllItsPorts(t *testing.T) {
 			requireReason(t, client, ReasonUnanswered)
 			assert.ErrorContains(t, FallbackOf(client), "remembered")
 			assert.EqualValues(t, 1, c.requests.Load())
-			assert.EqualValues(t, 2, c.client.Fallbacks()[ReasonUnanswered])
+			assert.EqualValues(t, 2, c.client.Fallbacks()["unanswered"])
 		})
 	}
 }

@@ -28,26 +28,17 @@ func reservePort(ipv4 bool) (*reservedPort, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
 	}
-	p := &reservedPort{fd: fd}
 	if !ipv4 {
 		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 0) // as package net's sockets
 	}
-	if err := p.bind(wildcard); err != nil {
+	// Reuse comes after bind, so that the port picked is shared with nobody.
+	err = cmp.Or(os.NewSyscallError("bind", unix.Bind(fd, wildcard)), allowReuse(fd))
+	p := &reservedPort{fd: fd, number: boundAddr(fd).Port()}
+	if err != nil || p.number == 0 {
 		p.release()
-		return nil, err
+		return nil, cmp.Or(err, os.NewSyscallError("getsockname", unix.EAFNOSUPPORT))
 	}
 	return p, nil
-}
-
-func (p *reservedPort) bind(wildcard unix.Sockaddr) error {
-	if err := unix.Bind(p.fd, wildcard); err != nil {
-		return os.NewSyscallError("bind", err)
-	}
-	if p.number = boundAddr(p.fd).Port(); p.number == 0 {
-		return os.NewSyscallError("getsockname", unix.EAFNOSUPPORT)
-	}
-	// Only now, so that the port picked above is shared with nobody.
-	return allowReuse(p.fd)
 }
 
 // boundAddr returns a socket's local address, or zero if it has none.

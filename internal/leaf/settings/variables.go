@@ -26,13 +26,24 @@ var Names = []string{Transports.Name, SHMUsers.Name, MemoryLimit.Name, UnreadLim
 // IsSet reports whether the variable holds more than spaces and quotes.
 func (v Variable[T]) IsSet() bool { return strings.TrimFunc(os.Getenv(v.Name), isWrapping) != "" }
 
-// Read returns the value, or zero if there is none. Its error names the variable.
+// Read returns the value, or zero if there is none. Its error is an [Error].
 func (v Variable[T]) Read() (value T, err error) {
 	if !v.IsSet() {
 		return value, nil
 	}
 	if value, err = v.parse(os.Getenv(v.Name)); err != nil {
-		err = fmt.Errorf("%s: %w", v.Name, err)
+		err = v.Blame(fmt.Errorf("%s: %w", v.Name, err))
 	}
 	return value, err
 }
+
+// An Error is a failure that unsetting a variable would end.
+type Error struct {
+	Variable string
+	error
+}
+
+func (e *Error) Unwrap() error { return e.error }
+
+// Blame makes err an [Error] of v with the same text.
+func (v Variable[T]) Blame(err error) error { return &Error{v.Name, err} }
