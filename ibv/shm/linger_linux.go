@@ -2,7 +2,7 @@ package shm
 
 import (
 	"runtime"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,18 +17,28 @@ const interruptPeriod = time.Millisecond
 func withoutLingering(call func()) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	thread := unix.Gettid()
-	var returned atomic.Bool
-	defer returned.Store(true)
-	var interrupt func()
-	interrupt = func() {
-		if !returned.Load() {
+	var (
+		thread = unix.Gettid()
+		mu     sync.Mutex
+		timer  *time.Timer // nil once the call has returned
+	)
+	mu.Lock()
+	timer = time.AfterFunc(interruptPeriod, func() {
+		mu.Lock()
+		defer mu.Unlock()
+		if timer != nil {
 			_ = unix.Tgkill(unix.Getpid(), thread, unix.SIGURG)
-			time.AfterFunc(interruptPeriod, interrupt)
+			timer.Reset(interruptPeriod)
 		}
-	}
-	defer time.AfterFunc(interruptPeriod, interrupt).Stop()
+	})
+	mu.Unlock()
+
 	call()
+
+	mu.Lock()
+	defer mu.Unlock()
+	timer.Stop()
+	timer = nil
 }
 
 // closePassed closes descriptors that came from the other end.
