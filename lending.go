@@ -5,6 +5,7 @@ import (
 	"net"
 
 	"github.com/rsock-go/rnet/internal/lending"
+	"github.com/rsock-go/rnet/internal/negotiate"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -32,11 +33,12 @@ type lender interface {
 // are copied all the same. On any other connection, kernel TCP or TLS say, the
 // calls work by copying. From then on read and close only through the result.
 func Lending(conn net.Conn) *LendingConn {
-	switch conn := conn.(type) {
-	case *LendingConn:
+	if conn, ok := conn.(*LendingConn); ok {
 		return conn
-	case *rsock.Conn: // and no wrapper of one, whose Read and Write a loan would bypass
-		return &LendingConn{conn, conn}
+	}
+	// A wrapper gets copies: a loan from beneath it would bypass its Read and Write.
+	if stream := negotiate.AsStream(conn); stream != nil {
+		return &LendingConn{conn, stream}
 	}
 	copying := lending.NewCopier(conn)
 	return &LendingConn{copying, copying}

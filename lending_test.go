@@ -25,6 +25,9 @@ func onEachLender(t *testing.T, test func(t *testing.T, client, server *rnet.Len
 			lending := rnet.Lending(client)
 			require.Equal(t, transport, rnet.TransportOf(lending))
 			require.Same(t, lending, rnet.Lending(lending))
+			for _, end := range []net.Conn{client, server} {
+				require.Equal(t, transport == rnet.SHM, rnet.Lending(end).Conn == end, "only TCP needs a copier")
+			}
 			test(t, lending, rnet.Lending(server))
 		})
 	}

@@ -16,6 +16,7 @@
 package rnetgrpc
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"strings"
@@ -32,9 +33,7 @@ func DialOption() grpc.DialOption { return WithDialer(nil) }
 // WithDialer is [DialOption] with the settings of dialer, which must not change
 // afterwards. Nil means the zero Dialer.
 func WithDialer(dialer *rnet.Dialer) grpc.DialOption {
-	if dialer == nil {
-		dialer = new(rnet.Dialer)
-	}
+	dialer = cmp.Or(dialer, new(rnet.Dialer))
 	return grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
 		if path, ok := unixSocket(address); ok {
 			return new(net.Dialer).DialContext(ctx, "unix", path)

@@ -48,14 +48,9 @@ type collector struct {
 	adapterDir string
 }
 
+// Describe collects from made-up statistics, in which every series exists at zero too.
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{
-		bytesDesc, segmentsDesc, stallsDesc, updatesDesc, completionsDesc, failuresDesc, wakeupsDesc, interruptsDesc,
-		probesDesc, spilledDesc, srqLimitsDesc, connsDesc, cqsDesc, poolDesc, poolInUseDesc,
-		fallbacksDesc, pinnedDesc, pinnedLimitDesc,
-	} {
-		out <- desc
-	}
+	prometheus.DescribeByCollect(collector{read: func() rnet.Stats { return rnet.Stats{Fallbacks: map[string]uint64{"": 0}} }}, out)
 }
 
 func (c collector) Collect(out chan<- prometheus.Metric) {

@@ -33,24 +33,20 @@ func (c *Conn) WriteTo(w io.Writer) (int64, error) {
 func relay(w io.Writer, r io.Reader) (int64, error) {
 	scratch := buffers.GetBlock(buffers.MaxBlock)
 	defer scratch.Free()
-	source := &lastRead{Reader: r}
-	n, err := io.CopyBuffer(struct{ io.Writer }{w}, source, scratch.Bytes)
-	if lost := int(source.total - n); lost > 0 {
-		rewind(r, source.last[len(source.last)-lost:])
+	return io.CopyBuffer(rewinder{w, r}, struct{ io.Reader }{r}, scratch.Bytes)
+}
+
+// A rewinder hands back to source what its writer does not take.
+type rewinder struct {
+	io.Writer
+	source io.Reader
+}
+
+func (w rewinder) Write(p []byte) (int, error) {
+	n, err := w.Writer.Write(p)
+	if n < len(p) {
+		rewind(w.source, p[max(n, 0):])
 	}
-	return n, err
-}
-
-// A lastRead remembers the bytes of its latest Read.
-type lastRead struct {
-	io.Reader
-	last  []byte
-	total int64
-}
-
-func (r *lastRead) Read(p []byte) (int, error) {
-	n, err := r.Reader.Read(p)
-	r.last, r.total = p[:max(n, 0)], r.total+int64(max(n, 0))
 	return n, err
 }
 

@@ -9,8 +9,6 @@ import (
 // under no lock.
 type eventQueue struct {
 	pending atomic.Bool
-	// spare belongs to the link's goroutine.
-	spare []func()
 
 	mu     sync.Mutex
 	queue  []func()
@@ -34,14 +32,12 @@ func (n *eventQueue) deliver() {
 	}
 	n.mu.Lock()
 	batch := n.queue
-	n.queue = n.spare[:0]
+	n.queue = nil
 	n.pending.Store(false)
 	n.mu.Unlock()
 	for _, call := range batch {
 		call()
 	}
-	clear(batch)
-	n.spare = batch
 }
 
 // close delivers what is queued. Later events each get a goroutine.

@@ -2,10 +2,11 @@ package shm
 
 import (
 	"runtime"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/internal/leaf/repeat"
 )
 
 const interruptPeriod = time.Millisecond
@@ -17,28 +18,12 @@ const interruptPeriod = time.Millisecond
 func withoutLingering(call func()) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	var (
-		thread = unix.Gettid()
-		mu     sync.Mutex
-		timer  *time.Timer // nil once the call has returned
-	)
-	mu.Lock()
-	timer = time.AfterFunc(interruptPeriod, func() {
-		mu.Lock()
-		defer mu.Unlock()
-		if timer != nil {
-			_ = unix.Tgkill(unix.Getpid(), thread, unix.SIGURG)
-			timer.Reset(interruptPeriod)
-		}
-	})
-	mu.Unlock()
-
+	thread := unix.Gettid()
+	defer repeat.Every(interruptPeriod, func() bool {
+		_ = unix.Tgkill(unix.Getpid(), thread, unix.SIGURG)
+		return true
+	})()
 	call()
-
-	mu.Lock()
-	defer mu.Unlock()
-	timer.Stop()
-	timer = nil
 }
 
 // closePassed closes descriptors that came from the other end.

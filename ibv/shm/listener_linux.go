@@ -15,6 +15,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
@@ -97,7 +98,7 @@ func (ln *listener) locate(ip netip.Addr) (err error) {
 	}
 	ln.place.namespace = currentNamespace()
 	ln.routes, err = routes.Open()
-	return socketShortage(err)
+	return limit.ExplainDescriptors(err)
 }
 
 // bind takes the port, or for port 0 a free ephemeral one.

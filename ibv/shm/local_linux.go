@@ -1,11 +1,9 @@
 package shm
 
 import (
-	"errors"
 	"net/netip"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
@@ -13,16 +11,7 @@ import (
 // zone is the interface of a link-local address.
 func isLocal(addr netip.Addr, zone uint32) (bool, error) {
 	local, err := routes.IsLocal(addr, zone)
-	return local, socketShortage(err)
-}
-
-// socketShortage names the limit if err is the lack of a descriptor, and drops
-// any other error.
-func socketShortage(err error) error {
-	if errno, _ := errors.AsType[unix.Errno](err); outOfDescriptors(errno) {
-		return systemError("socket", errno)
-	}
-	return nil
+	return local, limit.ExplainDescriptors(err)
 }
 
 // isLocal answers for the listener's network namespace, on any thread.

@@ -10,6 +10,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
+	"github.com/rsock-go/rnet/ibv/internal/limit"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
@@ -75,7 +76,7 @@ func sourceFor(target netip.AddrPort, zone uint32) (netip.Addr, error) {
 	addr := target.Addr()
 	source, err := routes.Source(netip.AddrPortFrom(routes.OnLink(addr, zone), target.Port()))
 	if err == nil || outOfDescriptors(err) {
-		return source.WithZone(""), socketShortage(err)
+		return source.WithZone(""), limit.ExplainDescriptors(err)
 	}
 	// IP is forbidden to this process, or the loopback interface is down.
 	if addr.IsLoopback() {

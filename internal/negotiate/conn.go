@@ -36,14 +36,15 @@ func engineOf(conn *rsock.Conn) *stream.Stream                { return (*stream.
 
 // StreamOf returns the stream under conn, or nil if it is not on shm or RDMA.
 // Close conn, not the stream.
-func StreamOf(conn net.Conn) *rsock.Conn {
-	switch conn := innermost(conn).(type) {
-	case *rsock.Conn:
-		return conn
-	case *holdingConn:
-		return conn.Conn
+func StreamOf(conn net.Conn) *rsock.Conn { return AsStream(innermost(conn)) }
+
+// AsStream is StreamOf for a connection that the program has not wrapped.
+func AsStream(conn net.Conn) *rsock.Conn {
+	if held, ok := conn.(*holdingConn); ok {
+		return held.Conn
 	}
-	return nil
+	stream, _ := conn.(*rsock.Conn)
+	return stream
 }
 
 // TransportOf returns the transport under conn, and TCP for a stranger.

@@ -62,14 +62,6 @@ func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net
 	return conn, err
 }
 
-// plan checks the options, and returns the addresses to dial.
-func (d *dialer) plan(ctx context.Context, address string) (addrs []*net.TCPAddr, err error) {
-	if d.placement, err = d.place(d.network); err != nil {
-		return nil, err
-	}
-	return d.candidates(ctx, address)
-}
-
 func (d *dialer) dial(ctx context.Context, addrs []*net.TCPAddr) (net.Conn, error) {
 	if d.network.transport != TCP {
 		// The winner of a race would often be known only after the server had accepted both.

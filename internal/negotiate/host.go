@@ -54,6 +54,7 @@ func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
 		offerLifetime: offerLifetime, streamGrace: streamGrace, firstAnswerWait: firstAnswerWait,
 		underIPsec: underIPsec,
+		rdmaHosts:  rdmaHosts{answered: map[destination]struct{}{}, probes: map[destination]*probe{}},
 	}
 	h.stacks[SHM].open, h.stacks[RDMA].open = openSHM, openRDMA
 	for _, transport := range fastTransports {

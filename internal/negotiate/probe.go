@@ -67,9 +67,6 @@ func (r *rdmaHosts) setAnswers(host destination, answers bool) {
 	if delete(r.answered, host); !answers {
 		return
 	}
-	if r.answered == nil {
-		r.answered = map[destination]struct{}{}
-	}
 	for other := range r.answered {
 		if len(r.answered) < maxRemembered {
 			break
@@ -84,9 +81,6 @@ func (r *rdmaHosts) joinProbe(host destination, wait time.Duration) (p *probe, l
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if p = r.probes[host]; p == nil {
-		if r.probes == nil {
-			r.probes = map[destination]*probe{}
-		}
 		p = &probe{giveUp: time.Now().Add(wait)}
 		r.probes[host] = p
 	}

@@ -115,7 +115,7 @@ func TestDialsToASilentHostShareOneWaitAndLeaveOneRequest(t *testing.T) {
 }
 
 func TestOpenRequestLastsOnlyWhileTheHostIsInUse(t *testing.T) {
-	var hosts rdmaHosts
+	hosts := &NewHost(HostConfig{}).rdmaHosts
 	host := destinationAt(RDMA, 0)
 	q, leave := hosts.joinProbe(host, brief)
 	defer leave()

@@ -39,11 +39,13 @@ func resolve(ctx context.Context, r *net.Resolver, nw network, local *net.TCPAdd
 	return slices.Insert(listed, 0, first), nil
 }
 
-// candidates returns the addresses to dial, in order.
-func (d *dialer) candidates(ctx context.Context, address string) ([]*net.TCPAddr, error) {
+// plan checks the options, and returns the addresses to dial, in order.
+func (d *dialer) plan(ctx context.Context, address string) (addrs []*net.TCPAddr, err error) {
+	if d.placement, err = d.place(d.network); err != nil {
+		return nil, err
+	}
 	d.local, _ = d.Net.LocalAddr.(*net.TCPAddr)
-	addrs, err := resolve(ctx, d.Net.Resolver, d.network, d.local, address)
-	if err != nil {
+	if addrs, err = resolve(ctx, d.Net.Resolver, d.network, d.local, address); err != nil {
 		return nil, err
 	}
 	if _, ok := d.Net.LocalAddr.(*net.TCPAddr); !ok && d.Net.LocalAddr != nil {
@@ -56,12 +58,6 @@ func (d *dialer) candidates(ctx context.Context, address string) ([]*net.TCPAddr
 }
 
 func partition(addrs []*net.TCPAddr, belongs func(*net.TCPAddr) bool) (in, out []*net.TCPAddr) {
-	for _, addr := range addrs {
-		if belongs(addr) {
-			in = append(in, addr)
-		} else {
-			out = append(out, addr)
-		}
-	}
-	return in, out
+	in = slices.DeleteFunc(slices.Clone(addrs), func(addr *net.TCPAddr) bool { return !belongs(addr) })
+	return in, slices.DeleteFunc(slices.Clone(addrs), belongs)
 }

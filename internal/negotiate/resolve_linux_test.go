@@ -66,7 +66,7 @@ func TestCandidates(t *testing.T) {
 	list := func(networkName, address string, cfg DialConfig) (addrs []string) {
 		nw, _ := parseNetwork(networkName)
 		cfg.Net.Resolver = resolver
-		found, err := (&dialer{DialConfig: cfg, network: nw}).candidates(t.Context(), address)
+		found, err := (&dialer{DialConfig: cfg, network: nw}).plan(t.Context(), address)
 		require.NoError(t, err)
 		for _, addr := range found {
 			addrs = append(addrs, addr.String())

@@ -1,8 +1,9 @@
 package negotiate
 
 import (
-	"sync"
 	"time"
+
+	"github.com/rsock-go/rnet/internal/leaf/repeat"
 )
 
 // timerSlices is how many timers in a row make up a wait.
@@ -11,26 +12,11 @@ const timerSlices = 4
 // afterRunning calls f once this process has run for about d. A pause of the
 // process, in which the peer could not be heard, uses up only one slice.
 func afterRunning(d time.Duration, f func()) (stop func()) {
-	var (
-		mu    sync.Mutex
-		timer *time.Timer
-		left  = timerSlices
-	)
-	mu.Lock()
-	defer mu.Unlock()
-	timer = time.AfterFunc(d/timerSlices, func() {
-		mu.Lock()
-		defer mu.Unlock()
+	left := timerSlices
+	return repeat.Every(d/timerSlices, func() bool {
 		if left--; left == 0 {
 			f()
-		} else if left > 0 {
-			timer.Reset(d / timerSlices)
 		}
+		return left > 0
 	})
-	return func() {
-		mu.Lock()
-		defer mu.Unlock()
-		left = 0
-		timer.Stop()
-	}
 }

@@ -141,7 +141,7 @@ func (c *Cause) ForClose(gaveUp, peerClosed bool) error {
 	case gaveUp || errors.Is(c.err, syscall.ETIMEDOUT):
 		return errUndelivered
 	case classOf(c.err).vague() && !c.attr.DisconnectFlushes:
-		return &causedError{syscall.ECONNABORTED, c.err}
+		return because(syscall.ECONNABORTED, c.err)
 	case errors.Is(c.err, net.ErrClosed):
 		return nil
 	case errors.Is(c.err, syscall.ECONNRESET) && (peerClosed || !c.attr.HidesFailures):

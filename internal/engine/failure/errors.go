@@ -13,9 +13,9 @@ import (
 
 var (
 	// ErrClosed ends a connection that this end has closed.
-	ErrClosed error = &causedError{syscall.ECONNABORTED, net.ErrClosed}
+	ErrClosed = because(syscall.ECONNABORTED, net.ErrClosed)
 
-	errUndelivered = &causedError{syscall.ETIMEDOUT, errors.New("the peer has not acknowledged the last bytes written")}
+	errUndelivered = because(syscall.ETIMEDOUT, errors.New("the peer has not acknowledged the last bytes written"))
 )
 
 // A ProtocolError is rsock.ProtocolError.
@@ -28,22 +28,15 @@ func (e *ProtocolError) Error() string { return "protocol error: " + e.Err.Error
 
 func (e *ProtocolError) Unwrap() []error { return []error{e.Err, syscall.ECONNRESET, syscall.EPROTO} }
 
-// A causedError is the errno that TCP would give, with what really happened.
-// It has no Timeout method, since whatever it ends stays ended.
-type causedError struct {
-	errno syscall.Errno
-	cause error
-}
-
-func (e *causedError) Error() string { return fmt.Sprintf("%v: %v", e.errno, e.cause) }
-
-func (e *causedError) Unwrap() []error { return []error{e.errno, e.cause} }
+// because returns the errno that TCP would give, with what really happened. It
+// has no Timeout method, since whatever it ends stays ended.
+func because(errno syscall.Errno, cause error) error { return fmt.Errorf("%w: %w", errno, cause) }
 
 // OfRefusal adds the listener's reason, if it gave one, to the error of a dial.
 func OfRefusal(err error, ours wire.Versions) error {
 	if rejection, ok := errors.AsType[*ibv.RejectError](err); ok {
 		if reason := wire.ParseRefusal(rejection.PrivateData, ours); reason != nil {
-			return &causedError{syscall.ECONNREFUSED, reason}
+			return because(syscall.ECONNREFUSED, reason)
 		}
 	}
 	return err
@@ -87,5 +80,5 @@ func OfPost(err error) error {
 	if classOf(err) == flushed {
 		return err
 	}
-	return &causedError{syscall.ECONNABORTED, err}
+	return because(syscall.ECONNABORTED, err)
 }

@@ -29,10 +29,9 @@ type device struct {
 	gone chan struct{}
 
 	// Guarded by Devices.mu.
-	users     int
-	retiring  bool
-	idleSince time.Time
-	linger    *time.Timer
+	users    int
+	retiring bool
+	linger   *time.Timer
 
 	// open runs once, and sets the rest of this group.
 	open        func() error

@@ -95,6 +95,7 @@ func (s *Devices) acquire(ctx context.Context, dev ibv.Device) (*device, error) 
 		d := s.open[dev]
 		if d == nil {
 			d = newDevice(s, dev)
+			d.linger = time.AfterFunc(lingerTime, func() { s.endLinger(d) })
 			s.open[dev] = d
 		}
 		retiring := d.retiring
@@ -123,27 +124,19 @@ func (s *Devices) acquire(ctx context.Context, dev ibv.Device) (*device, error) 
 func (s *Devices) release(d *device) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if d.users--; d.users > 0 {
-		return
-	}
-	d.idleSince = time.Now()
-	switch {
+	switch d.users--; {
+	case d.users > 0:
 	case d.retiring:
 		go d.close()
-	case d.linger == nil:
-		d.linger = time.AfterFunc(lingerTime, func() { s.endLinger(d) })
+	default:
+		d.linger.Reset(lingerTime)
 	}
 }
 
 func (s *Devices) endLinger(d *device) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch left := lingerTime - time.Since(d.idleSince); {
-	case d.users > 0 || d.retiring:
-		d.linger = nil
-	case left > 0:
-		d.linger.Reset(left)
-	default:
+	if d.users == 0 && !d.retiring {
 		d.retiring = true
 		go d.close()
 	}
@@ -153,16 +146,11 @@ func (s *Devices) endLinger(d *device) {
 func (s *Devices) retire(d *device) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if d.retiring {
-		return
-	}
-	d.retiring = true
-	if d.linger != nil {
-		d.linger.Stop()
-	}
-	if d.users == 0 {
+	if d.users == 0 && !d.retiring {
 		go d.close()
 	}
+	d.retiring = true
+	d.linger.Stop()
 }
 
 // forget drops a closed device but keeps its counts.

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 
@@ -23,18 +22,6 @@ type Limits struct {
 	MemoryLimit, UnreadLimit int64
 	SegmentSize              int
 	NoSRQ                    bool
-}
-
-func (c Limits) validate() error {
-	switch {
-	case c.MemoryLimit < 0:
-		return fmt.Errorf("MemoryLimit %d is negative", c.MemoryLimit)
-	case c.UnreadLimit < 0:
-		return fmt.Errorf("UnreadLimit %d is negative", c.UnreadLimit)
-	case c.SegmentSize != 0 && (c.SegmentSize < wire.MinSegment || c.SegmentSize > wire.MaxSegment):
-		return fmt.Errorf("SegmentSize %d is outside %d to %d", c.SegmentSize, wire.MinSegment, wire.MaxSegment)
-	}
-	return nil
 }
 
 // Config is rsock.Config, which explains the fields.

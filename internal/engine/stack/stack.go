@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -17,6 +18,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/sizing"
 	"github.com/rsock-go/rnet/internal/engine/stats"
 	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
 // A Stack is rsock.Stack, under another name.
@@ -34,11 +36,15 @@ type Stack struct {
 
 // New returns a stack over provider.
 func New(provider ibv.Provider, limits Limits) (*Stack, error) {
-	if provider == nil {
+	switch {
+	case provider == nil:
 		return nil, errors.New("provider is nil")
-	}
-	if err := limits.validate(); err != nil {
-		return nil, err
+	case limits.MemoryLimit < 0:
+		return nil, fmt.Errorf("MemoryLimit %d is negative", limits.MemoryLimit)
+	case limits.UnreadLimit < 0:
+		return nil, fmt.Errorf("UnreadLimit %d is negative", limits.UnreadLimit)
+	case limits.SegmentSize != 0 && (limits.SegmentSize < wire.MinSegment || limits.SegmentSize > wire.MaxSegment):
+		return nil, fmt.Errorf("SegmentSize %d is outside %d to %d", limits.SegmentSize, wire.MinSegment, wire.MaxSegment)
 	}
 	pinned := buffers.NewPinned(limits.MemoryLimit)
 	return &Stack{

@@ -1,6 +1,10 @@
 package stream
 
-import "github.com/rsock-go/rnet/internal/engine/buffers"
+import (
+	"slices"
+
+	"github.com/rsock-go/rnet/internal/engine/buffers"
+)
 
 // unchargedBlock is the largest block that the budget does not count. Such
 // blocks are few: each needs a nearly empty inbox, or a registered buffer before it.
@@ -108,9 +112,7 @@ func (in *inbox) drop() {
 // unpop puts a piece back in front.
 func (in *inbox) unpop(p piece) {
 	if in.head == 0 {
-		in.pieces = append(in.pieces, piece{})
-		copy(in.pieces[1:], in.pieces)
-		in.head = 1
+		in.pieces, in.head = slices.Insert(in.pieces, 0, piece{}), 1
 	}
 	in.head--
 	*in.first() = p
@@ -120,14 +122,11 @@ func (in *inbox) unpop(p piece) {
 // buffer. Blocks are repacked too, so no gaps pile up between them.
 func (in *inbox) spill(unread int, free func(*buffers.Buffer)) (moved int) {
 	pieces := in.pieces[in.head:]
-	kept := 0
-	for kept < len(pieces) && pieces[kept].buffer == nil {
-		kept++
-	}
-	if kept == len(pieces) {
+	kept := slices.IndexFunc(pieces, func(p piece) bool { return p.buffer != nil })
+	if kept < 0 {
 		return 0
 	}
-	moving := append([]piece(nil), pieces[kept:]...)
+	moving := slices.Clone(pieces[kept:])
 	clear(pieces[kept:])
 	in.pieces = in.pieces[:in.head+kept]
 	for _, p := range moving {

@@ -1,6 +1,9 @@
 package wire
 
-import "fmt"
+import (
+	"cmp"
+	"fmt"
+)
 
 // A Refusal is why a listener turned a request down.
 type Refusal uint8
@@ -19,28 +22,20 @@ const (
 	RefusedOfferSource
 )
 
+var refusalTexts = map[Refusal]string{
+	RefusedHandshake:    "the listener could not read the handshake",
+	RefusedVersion:      "the listener speaks another protocol version",
+	RefusedBacklog:      "the listener's backlog is full",
+	RefusedResources:    "the listener is out of memory, descriptors or queue pairs (its log names the limit)",
+	RefusedFilter:       "the listener does not admit this peer",
+	RefusedNoOffer:      "the listener is on network tcp, so dial it on network tcp",
+	RefusedOffer:        "the listener is on network shm or rdma, not tcp",
+	RefusedOfferVersion: "the listener speaks another version of the negotiation",
+	RefusedOfferSource:  "the listener cannot tell that the offer comes from the TCP client's host",
+}
+
 func (r Refusal) Error() string {
-	switch r {
-	case RefusedHandshake:
-		return "the listener could not read the handshake"
-	case RefusedVersion:
-		return "the listener speaks another protocol version"
-	case RefusedBacklog:
-		return "the listener's backlog is full"
-	case RefusedResources:
-		return "the listener is out of memory, descriptors or queue pairs (its log names the limit)"
-	case RefusedFilter:
-		return "the listener does not admit this peer"
-	case RefusedNoOffer:
-		return "the listener is on network tcp, so dial it on network tcp"
-	case RefusedOffer:
-		return "the listener is on network shm or rdma, not tcp"
-	case RefusedOfferVersion:
-		return "the listener speaks another version of the negotiation"
-	case RefusedOfferSource:
-		return "the listener cannot tell that the offer comes from the TCP client's host"
-	}
-	return fmt.Sprintf("the listener gave reason %d", uint8(r))
+	return cmp.Or(refusalTexts[r], fmt.Sprintf("the listener gave reason %d", uint8(r)))
 }
 
 // Marshal encodes the private data of a rejection.

@@ -2,6 +2,7 @@
 package logging
 
 import (
+	"cmp"
 	"log/slog"
 	"sync/atomic"
 )
@@ -15,9 +16,4 @@ var (
 func Set(logger *slog.Logger) { current.Store(logger) }
 
 // Logger is never nil. Call it with no lock held: the handler is the program's.
-func Logger() *slog.Logger {
-	if logger := current.Load(); logger != nil {
-		return logger
-	}
-	return silent
-}
+func Logger() *slog.Logger { return cmp.Or(current.Load(), silent) }

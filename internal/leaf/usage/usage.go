@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"regexp"
 	"runtime"
 	"runtime/debug"
 	"strings"
@@ -69,11 +70,7 @@ func parseStatus(status string) Held {
 	return Held{Resident: number("VmRSS") << 10, Pinned: number("VmPin") << 10, Threads: number("Threads")}
 }
 
-func countShared(maps string) (n int64) {
-	for line := range strings.Lines(maps) {
-		if fields := strings.Fields(line); len(fields) > 1 && strings.HasSuffix(fields[1], "s") {
-			n++
-		}
-	}
-	return n
-}
+// sharedMapping matches the permissions in a line of /proc/self/maps.
+var sharedMapping = regexp.MustCompile(`(?m)^\S+ \S+s `)
+
+func countShared(maps string) int64 { return int64(len(sharedMapping.FindAllStringIndex(maps, -1))) }

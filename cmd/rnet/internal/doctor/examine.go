@@ -55,7 +55,7 @@ func (e examination) checkRDMA(ctx context.Context) {
 	if e.verbsErr != nil {
 		e.problem("libraries", Fail, NoLibrary, e.verbsErr.Error(), e.installCommand())
 	} else {
-		e.pass("libraries", joinOr(e.libraries(), "loaded"))
+		e.pass("libraries", cmp.Or(strings.Join(e.libraries(), ", "), "loaded"))
 	}
 	if len(e.Devices) == 0 {
 		e.explainNoDevice()

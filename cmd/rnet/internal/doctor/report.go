@@ -2,6 +2,7 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"net/netip"
@@ -119,7 +120,7 @@ func (r *Report) Print(w io.Writer, prefix string) {
 		}
 	}
 	line("")
-	line("Working on this host: %s", joinOr(r.Working, "nothing"))
+	line("Working on this host: %s", cmp.Or(strings.Join(r.Working, ", "), "nothing"))
 }
 
 // joinKnown takes pairs of a label and a value, and leaves out empty values.
@@ -131,13 +132,6 @@ func joinKnown(pairs ...string) string {
 		}
 	}
 	return strings.Join(parts, ", ")
-}
-
-func joinOr(items []string, otherwise string) string {
-	if len(items) == 0 {
-		return otherwise
-	}
-	return strings.Join(items, ", ")
 }
 
 func nonzero(n int) string {

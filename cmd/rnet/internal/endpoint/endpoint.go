@@ -116,23 +116,16 @@ func IsReset(err error) bool {
 	return errors.Is(err, syscall.ECONNRESET) || errors.Is(err, wsaeConnReset)
 }
 
-// ReadEach passes everything up to EOF to use. Unlike io.Copy it avoids ReadFrom
-// and WriteTo, whose errors do not tell a file from the connection.
+// ReadEach passes everything up to EOF to use. It avoids ReadFrom and WriteTo,
+// whose errors do not tell a file from the connection.
 func ReadEach(r io.Reader, buf []byte, use func([]byte) error) error {
-	for {
-		n, err := r.Read(buf)
-		if n > 0 {
-			if err := use(buf[:n]); err != nil {
-				return err
-			}
-		}
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
-		}
-	}
+	_, err := io.CopyBuffer(consumer(use), struct{ io.Reader }{r}, buf)
+	return err
 }
+
+type consumer func([]byte) error
+
+func (use consumer) Write(p []byte) (int, error) { return len(p), use(p) }
 
 // Accept passes each connection to take, until ctx ends or ln fails for good.
 // It closes ln. It waits out a shortage, of which it logs the start.

@@ -55,10 +55,4 @@ func Rate(perSecond float64, unit string) string {
 }
 
 // Duration writes d to three digits.
-func Duration(d time.Duration) string {
-	step := time.Duration(1)
-	for d/step >= 1000 {
-		step *= 10
-	}
-	return d.Round(step).String()
-}
+func Duration(d time.Duration) string { return time.Duration(units.Round(float64(d))).String() }
