@@ -56,12 +56,7 @@ var eventMeanings = map[EventType]meaning{
 	EventDeviceRemoved: {"device removed", syscall.ENETDOWN},
 }
 
-func (t EventType) meaning() meaning {
-	if m, ok := eventMeanings[t]; ok {
-		return m
-	}
-	return meaning{fmt.Sprintf("event %d", uint8(t)), syscall.ECONNABORTED}
-}
+func (t EventType) meaning() meaning { return meaningOf(t, eventMeanings, "event") }
 
 func (t EventType) String() string { return t.meaning().name }
 

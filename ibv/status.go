@@ -54,12 +54,14 @@ var statusMeanings = map[Status]meaning{
 	StatusGeneral:              {"general error", syscall.ECONNABORTED},
 }
 
-func (s Status) meaning() meaning {
-	if m, ok := statusMeanings[s]; ok {
+func meaningOf[Code ~uint8](code Code, known map[Code]meaning, kind string) meaning {
+	if m, ok := known[code]; ok {
 		return m
 	}
-	return meaning{fmt.Sprintf("status %d", uint8(s)), syscall.ECONNABORTED}
+	return meaning{fmt.Sprintf("%s %d", kind, uint8(code)), syscall.ECONNABORTED}
 }
+
+func (s Status) meaning() meaning { return meaningOf(s, statusMeanings, "status") }
 
 func (s Status) String() string { return s.meaning().name }
 

@@ -1,6 +1,7 @@
 package ibvtest
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"time"
@@ -10,7 +11,7 @@ import (
 type schedule struct {
 	mu      *sync.Mutex
 	start   time.Time
-	tasks   []task // a binary heap
+	tasks   []task // the earliest last
 	timer   *time.Timer
 	stopped bool
 }
@@ -24,47 +25,35 @@ func (s *schedule) after(delay time.Duration, run func()) {
 	if s.stopped {
 		return
 	}
-	s.tasks = append(s.tasks, task{time.Since(s.start) + delay, run})
-	i := len(s.tasks) - 1
-	for ; i > 0 && s.tasks[i].at < s.tasks[(i-1)/2].at; i = (i - 1) / 2 {
-		s.swap(i, (i-1)/2)
-	}
+	at := time.Since(s.start) + delay
+	i, _ := slices.BinarySearchFunc(s.tasks, at, func(t task, at time.Duration) int { return cmp.Compare(at, t.at) })
+	s.tasks = slices.Insert(s.tasks, i, task{at, run})
 	switch {
 	case s.timer == nil:
 		s.timer = time.AfterFunc(delay, s.runDue)
-	case i == 0:
+	case i == len(s.tasks)-1:
 		s.timer.Reset(delay)
 	}
 }
 
-func (s *schedule) swap(i, j int) { s.tasks[i], s.tasks[j] = s.tasks[j], s.tasks[i] }
+func (s *schedule) earliest() task { return s.tasks[len(s.tasks)-1] }
 
 func (s *schedule) runDue() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for now := time.Since(s.start); len(s.tasks) > 0 && s.tasks[0].at <= now; {
+	for now := time.Since(s.start); len(s.tasks) > 0 && s.earliest().at <= now; {
 		s.runNext()
 	}
 	if len(s.tasks) > 0 {
-		s.timer.Reset(s.tasks[0].at - time.Since(s.start))
+		s.timer.Reset(s.earliest().at - time.Since(s.start))
 	}
 }
 
 // runNext runs the earliest task, due or not.
 func (s *schedule) runNext() {
-	run, last := s.tasks[0].run, len(s.tasks)-1
-	s.swap(0, last)
-	s.tasks = slices.Delete(s.tasks, last, last+1)
-	for i, child := 0, 1; child < last; i, child = child, 2*child+1 {
-		if child+1 < last && s.tasks[child+1].at < s.tasks[child].at {
-			child++
-		}
-		if s.tasks[i].at <= s.tasks[child].at {
-			break
-		}
-		s.swap(i, child)
-	}
-	run()
+	next := s.earliest()
+	s.tasks = slices.Delete(s.tasks, len(s.tasks)-1, len(s.tasks))
+	next.run()
 }
 
 func (s *schedule) stop() {

@@ -114,20 +114,17 @@ func readHostAddrs() (hostAddrs, error) {
 	return append(global, linkLocal...), nil
 }
 
-// find returns the host's own form of ip, whatever its zone.
-func (h hostAddrs) find(ip netip.Addr) (netip.Addr, bool) {
+// find returns the host's own form of ip, whatever its zone, or the zero Addr.
+func (h hostAddrs) find(ip netip.Addr) netip.Addr {
 	for _, own := range h {
 		if own.WithZone("") == ip.WithZone("") {
-			return own, true
+			return own
 		}
 	}
-	return netip.Addr{}, false
+	return netip.Addr{}
 }
 
-func (h hostAddrs) has(ip netip.Addr) bool {
-	_, ok := h.find(ip)
-	return ok
-}
+func (h hostAddrs) has(ip netip.Addr) bool { return h.find(ip).IsValid() }
 
 // like keeps the addresses of ip's family.
 func (h hostAddrs) like(ip netip.Addr) hostAddrs {

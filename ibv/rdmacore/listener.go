@@ -217,8 +217,7 @@ func (l *listener) admit(event cmEvent) *endpoint {
 		local, remote = l.addr, withIP(remote, ipaddr.LoopbackLike(ip))
 	} else if ipaddr.NeedsZone(local.Addr()) {
 		own, _ := readHostAddrs() // Without them the addresses lack only a zone.
-		link, _ := own.find(local.Addr())
-		zone := cmp.Or(ip.Zone(), link.Zone())
+		zone := cmp.Or(ip.Zone(), own.find(local.Addr()).Zone())
 		local, remote = zoned(local, zone), zoned(remote, zone)
 	}
 	if id.setPathOptions(l.opts.Path) != nil {
