@@ -24,7 +24,7 @@ type dialer struct {
 
 // Dial is net.Dialer.DialContext over every transport.
 //
-// Package net lists the addresses and connects each, but cannot be left to walk
+// Package net looks the addresses up and connects each, but cannot be left to walk
 // the list. It takes no order for PreferSubnet, succeeds only with an IP socket,
 // and runs both families off the caller's thread, so outside its namespace.
 func Dial(ctx context.Context, networkName, address string, cfg DialConfig) (net.Conn, error) {

@@ -39,8 +39,7 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (net.Conn, error
 
 // listenDirect listens on the one transport that the network names.
 func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg ListenConfig) (timedListener, error) {
-	ctx, _ = takeConnectTrace(ctx, nw.name) // nothing connects
-	addrs, err := resolve(ctx, nil, nw, nil, cmp.Or(address, ":0"))
+	addrs, err := resolve(ctx, net.DefaultResolver, nw, cmp.Or(address, ":0"))
 	if err != nil {
 		return nil, listenError(nw, nil, err)
 	}

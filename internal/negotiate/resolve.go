@@ -1,42 +1,58 @@
 package negotiate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"slices"
-	"syscall"
 )
 
-var errListed = errors.New("the address was only listed")
+// resolve returns the addresses that package net would find, at least one. Net
+// itself shows more than one only by making an IP socket for each, which shm must do without.
+func resolve(ctx context.Context, r *net.Resolver, nw network, address string) ([]*net.TCPAddr, error) {
+	host, service, err := net.SplitHostPort(address)
+	if err != nil {
+		return nil, err
+	}
+	port, err := r.LookupPort(ctx, nw.tcp(), service)
+	if err != nil || host == "" {
+		return []*net.TCPAddr{{Port: port}}, err
+	}
+	ips, err := lookup(ctx, r, nw, host)
+	if err != nil {
+		return nil, err
+	}
+	if len(ips) == 1 && ips[0].IP.Equal(net.IPv6unspecified) {
+		ips = append(ips, net.IPAddr{IP: net.IPv4zero}) // IPv6 may be half configured
+	}
+	addrs := make([]*net.TCPAddr, len(ips))
+	for i, ip := range ips {
+		addrs[i] = &net.TCPAddr{IP: ip.IP, Port: port, Zone: ip.Zone}
+	}
+	return suitable(addrs, host, func(addr *net.TCPAddr) bool { return nw.family == "" || isIPv4(addr) == (nw.family == "4") })
+}
 
-// resolve returns the addresses that package net would dial from local, at least
-// one. Net has no call for that, so it is made to try each, and is stopped before
-// it binds or connects. Its error then names the first, even if that got no socket.
-func resolve(ctx context.Context, r *net.Resolver, nw network, local *net.TCPAddr, address string) ([]*net.TCPAddr, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	if only, err := netip.ParseAddrPort(address); err == nil && !only.Addr().IsUnspecified() {
-		cancel() // there is no second address, so net need not make a socket
+func lookup(ctx context.Context, r *net.Resolver, nw network, host string) ([]net.IPAddr, error) {
+	// Only LookupIPAddr keeps zones, and only LookupIP can leave out the AAAA query.
+	if _, err := netip.ParseAddr(host); err == nil || nw.family != "4" {
+		return r.LookupIPAddr(ctx, host)
 	}
-	var listed []*net.TCPAddr
-	lister := net.Dialer{Resolver: r, LocalAddr: local, FallbackDelay: -1}
-	lister.Control = func(_, address string, _ syscall.RawConn) error {
-		addr, _ := netip.ParseAddrPort(address) // only a first address can be spelled otherwise
-		listed = append(listed, net.TCPAddrFromAddrPort(addr))
-		return errListed
+	ips, err := r.LookupIP(ctx, "ip4", host)
+	addrs := make([]net.IPAddr, len(ips))
+	for i, ip := range ips {
+		addrs[i].IP = ip
 	}
-	_, err := lister.DialContext(ctx, nw.tcp(), address)
-	op, _ := errors.AsType[*net.OpError](err)
-	first, found := op.Addr.(*net.TCPAddr)
-	if !found {
-		return nil, op.Err
+	return addrs, err
+}
+
+// suitable keeps the addresses that suit, and blames name if none does.
+func suitable(addrs []*net.TCPAddr, name string, suits func(*net.TCPAddr) bool) ([]*net.TCPAddr, error) {
+	if addrs, _ = partition(addrs, suits); len(addrs) == 0 {
+		return nil, &net.AddrError{Err: "no suitable address found", Addr: name}
 	}
-	if errors.Is(err, errListed) {
-		listed = listed[1:]
-	}
-	return slices.Insert(listed, 0, first), nil
+	return addrs, nil
 }
 
 // plan checks the options, and returns the addresses to dial, in order.
@@ -44,17 +60,25 @@ func (d *dialer) plan(ctx context.Context, address string) (addrs []*net.TCPAddr
 	if d.placement, err = d.place(d.network); err != nil {
 		return nil, err
 	}
-	d.local, _ = d.Net.LocalAddr.(*net.TCPAddr)
-	if addrs, err = resolve(ctx, d.Net.Resolver, d.network, d.local, address); err != nil {
+	if address == "" {
+		return nil, errors.New("missing address")
+	}
+	if addrs, err = resolve(ctx, cmp.Or(d.Net.Resolver, net.DefaultResolver), d.network, address); err != nil {
 		return nil, err
 	}
-	if _, ok := d.Net.LocalAddr.(*net.TCPAddr); !ok && d.Net.LocalAddr != nil {
+	var isTCP bool
+	if d.local, isTCP = d.Net.LocalAddr.(*net.TCPAddr); !isTCP && d.Net.LocalAddr != nil {
 		return nil, &net.AddrError{Err: "mismatched local address type", Addr: d.Net.LocalAddr.String()}
+	}
+	if !isWildcard(d.local) {
+		addrs, err = suitable(addrs, d.local.String(), func(addr *net.TCPAddr) bool {
+			return isWildcard(addr) || isIPv4(addr) == isIPv4(d.local) && d.local.IP.To16() != nil
+		})
 	}
 	preferred, others := partition(addrs, func(addr *net.TCPAddr) bool {
 		return d.PreferSubnet.Contains(canonical(addrPortOf(addr)).Addr())
 	})
-	return append(preferred, others...), nil
+	return append(preferred, others...), err
 }
 
 func partition(addrs []*net.TCPAddr, belongs func(*net.TCPAddr) bool) (in, out []*net.TCPAddr) {

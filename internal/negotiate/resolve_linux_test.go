@@ -7,12 +7,15 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"runtime"
 	"syscall"
 	"testing"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/net/dns/dnsmessage"
+	"golang.org/x/sys/unix"
 )
 
 // resolverOf answers every name with addrs, and sends nothing anywhere.
@@ -62,6 +65,33 @@ func answerQuery(conn net.Conn, addrs []string) error {
 }
 
 func TestCandidates(t *testing.T) {
+	t.Run("as usual", testCandidates)
+	t.Run("with Multipath TCP", func(t *testing.T) {
+		t.Setenv("GODEBUG", "multipathtcp=1")
+		testCandidates(t)
+	})
+	t.Run("where sockets are forbidden", func(t *testing.T) {
+		forbidSockets(t)
+		testCandidates(t)
+	})
+}
+
+// forbidSockets does to this goroutine what systemd's RestrictAddressFamilies does to a service.
+func forbidSockets(t *testing.T) {
+	runtime.LockOSThread() // for good, so that the thread ends with the goroutine
+	filter := []unix.SockFilter{
+		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}, // the number of the call
+		{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: unix.SYS_SOCKET, Jf: 1},
+		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EAFNOSUPPORT)},
+		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
+	}
+	program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	require.NoError(t, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+	_, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(program)))
+	require.Zero(t, errno)
+}
+
+func testCandidates(t *testing.T) {
 	resolver := resolverOf("127.0.0.5", "127.0.1.5", "::1")
 	list := func(networkName, address string, cfg DialConfig) (addrs []string) {
 		nw, _ := parseNetwork(networkName)
