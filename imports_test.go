@@ -42,7 +42,7 @@ var layers = [][]string{
 	{"internal/engine/stream"},
 	{"internal/engine/queuepair"},
 	{"internal/engine/progress", "internal/engine/buffers", "internal/engine/failure"},
-	{"internal/engine/sizing", "internal/engine/stats", "internal/engine/wire"},
+	{"internal/engine/sizing", "internal/engine/stats", "internal/engine/wire", "internal/engine/acceptqueue"},
 	{"rsock/credits", "rsock/ring"},
 	{"ibv/rdmacore", "ibv/shm", "ibv/ibvtest"},
 	{"ibv/internal"},

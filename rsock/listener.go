@@ -27,8 +27,11 @@ func (l *Listener) Accept() (net.Conn, error) {
 // AcceptConn waits for the next connection. It fails only when the listener is
 // closed or its deadline passes.
 func (l *Listener) AcceptConn() (*Conn, error) {
-	c, err := l.engine().Accept()
-	return (*Conn)(c), err
+	s, err := l.engine().Accept()
+	if err != nil {
+		return nil, err
+	}
+	return (*Conn)(s.HandOver()), nil
 }
 
 // Addr returns a *net.TCPAddr, which callers must not change.

@@ -4,12 +4,9 @@ import (
 	"cmp"
 	"context"
 	"net"
-	"runtime"
 	"sync"
-	"time"
 
-	"github.com/rsock-go/rnet/internal/leaf/acceptqueue"
-	"github.com/rsock-go/rnet/internal/leaf/bubble"
+	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -33,7 +30,7 @@ type listener struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
-	queue *acceptqueue.Queue[resettableConn]
+	queue *acceptqueue.Queue[net.Conn]
 
 	mu sync.Mutex
 	// An open negotiation is in these until its TCP connection and its stream
@@ -41,29 +38,6 @@ type listener struct {
 	awaitingTCP    map[flow]*negotiation
 	awaitingStream map[streamKey]*negotiation
 	negotiating    int
-}
-
-// A listenerHandle is what the program holds. The workers refer only to the
-// listener, so that the collector can close one that the program has dropped.
-type listenerHandle struct {
-	*listener
-	cleanup runtime.Cleanup
-}
-
-func (h *listenerHandle) Accept() (net.Conn, error) {
-	defer runtime.KeepAlive(h)
-	return h.listener.Accept()
-}
-
-func (h *listenerHandle) SetDeadline(t time.Time) error {
-	defer runtime.KeepAlive(h)
-	return h.listener.SetDeadline(t)
-}
-
-func (h *listenerHandle) Close() error {
-	defer runtime.KeepAlive(h)
-	h.cleanup.Stop()
-	return h.listener.Close()
 }
 
 func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, keepsTCP bool) *listener {
@@ -79,20 +53,18 @@ func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, ke
 		unannounced:    new(Fallback),
 		awaitingTCP:    map[flow]*negotiation{},
 		awaitingStream: map[streamKey]*negotiation{},
-		queue:          acceptqueue.New[resettableConn](nw.name, tcp.Addr()),
+		queue:          acceptqueue.New[net.Conn](nw.name, tcp.Addr()),
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	return l
 }
 
-func (l *listener) start() *listenerHandle {
+func (l *listener) start() timedListener {
 	l.workers.Go(l.acceptTCP)
 	for transport, ln := range l.streams {
 		l.workers.Go(func() { l.acceptStreams(transport, ln) })
 	}
-	h := &listenerHandle{listener: l}
-	h.cleanup = bubble.CloseWhenDropped(h, l.Close)
-	return h
+	return l.queue.HandOver(l)
 }
 
 // acceptTCP leaves connections in the kernel's queue, where they cost no
@@ -134,12 +106,6 @@ func (l *listener) enqueue(conn resettableConn) {
 	}
 }
 
-func (l *listener) Accept() (net.Conn, error) { return l.queue.Accept() }
-
-func (l *listener) SetDeadline(t time.Time) error { return l.queue.SetDeadline(t) }
-
-func (l *listener) Addr() net.Addr { return l.tcp.Addr() }
-
 // Close frees the ports and resets the connections that Accept has not returned.
 func (l *listener) Close() error {
 	l.mu.Lock() // whoever found the queue open has started its worker
@@ -158,7 +124,7 @@ func (l *listener) Close() error {
 	l.workers.Wait()
 	l.routes.Close()
 	for _, conn := range unaccepted {
-		reset(conn)
+		reset(conn.(resettableConn))
 	}
 	return err
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/ibv/shm"
+	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -107,7 +108,14 @@ func (p process) listen(cfg ListenConfig) net.Listener {
 }
 
 // negotiator returns the state of a listener that serves more than TCP.
-func negotiator(ln net.Listener) *listener { return ln.(*listenerHandle).listener }
+func negotiator(ln net.Listener) *listener {
+	return ln.(*acceptqueue.Listener[net.Conn]).Producer().(*listener)
+}
+
+// These let a test use a negotiator in place of its listener.
+func (l *listener) Accept() (net.Conn, error)     { return l.queue.Accept() }
+func (l *listener) Addr() net.Addr                { return l.tcp.Addr() }
+func (l *listener) SetDeadline(t time.Time) error { return l.queue.SetDeadline(t) }
 
 // requireOfferTaken has l take an offer with no stream behind it.
 func requireOfferTaken(t *testing.T, l *listener, from source) {

@@ -8,16 +8,14 @@ import (
 	"maps"
 	"net"
 	"net/netip"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
-	"github.com/rsock-go/rnet/internal/leaf/acceptqueue"
-	"github.com/rsock-go/rnet/internal/leaf/bubble"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
 )
 
@@ -45,18 +43,14 @@ type Request struct {
 	Tag           []byte
 }
 
-// A Listener is rsock.Listener, under another name. The engine refers only to its
-// state, so that the collector can tell when the program has dropped it.
-type Listener struct {
-	state   *listener
-	cleanup runtime.Cleanup
-}
+// A Listener is rsock.Listener, under another name. Whoever takes a stream from it
+// must hand that over to the program.
+type Listener = acceptqueue.Listener[*stream.Stream]
 
 type listener struct {
 	stack    *Stack
 	cfg      ListenConfig
 	requests ibv.Listener
-	addr     *net.TCPAddr
 	stopped  chan struct{}
 	queue    *acceptqueue.Queue[*stream.Stream]
 
@@ -84,10 +78,9 @@ func (s *Stack) Listen(addr netip.AddrPort, cfg ListenConfig) (*Listener, error)
 		return nil, err
 	}
 	l := &listener{
-		stack: s, cfg: cfg, requests: requests, addr: net.TCPAddrFromAddrPort(requests.Addr()),
-		stopped: make(chan struct{}), opening: map[*stream.Stream]func(){},
+		stack: s, cfg: cfg, requests: requests, stopped: make(chan struct{}), opening: map[*stream.Stream]func(){},
+		queue: acceptqueue.New[*stream.Stream](s.network, net.TCPAddrFromAddrPort(requests.Addr())),
 	}
-	l.queue = acceptqueue.New[*stream.Stream](s.network, l.addr)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -97,9 +90,7 @@ func (s *Stack) Listen(addr netip.AddrPort, cfg ListenConfig) (*Listener, error)
 	}
 	s.listeners[l] = struct{}{}
 	go l.serve()
-	handle := &Listener{state: l}
-	handle.cleanup = bubble.CloseWhenDropped(handle, l.close)
-	return handle, nil
+	return l.queue.HandOver(l), nil
 }
 
 func (l *listener) serve() {
@@ -195,7 +186,7 @@ func (l *listener) Abandoned(s *stream.Stream) {
 	delete(l.opening, s)
 }
 
-func (l *listener) close() error {
+func (l *listener) Close() error {
 	unaccepted, err := l.queue.Close()
 	if err != nil {
 		return err
@@ -213,27 +204,4 @@ func (l *listener) close() error {
 	defer l.stack.mu.Unlock()
 	delete(l.stack.listeners, l)
 	return nil
-}
-
-// Accept, and the methods after it, are those of rsock.Listener.
-func (l *Listener) Accept() (*stream.Handle, error) {
-	defer runtime.KeepAlive(l)
-	s, err := l.state.queue.Accept()
-	if err != nil {
-		return nil, err
-	}
-	return s.HandOver(), nil
-}
-
-func (l *Listener) Addr() net.Addr { return l.state.addr }
-
-func (l *Listener) SetDeadline(t time.Time) error {
-	defer runtime.KeepAlive(l)
-	return l.state.queue.SetDeadline(t)
-}
-
-func (l *Listener) Close() error {
-	defer runtime.KeepAlive(l)
-	l.cleanup.Stop()
-	return l.state.close()
 }

@@ -62,7 +62,7 @@ func (s *Stack) Close() error {
 	s.listeners = nil
 	s.mu.Unlock()
 	for _, l := range listeners {
-		_ = l.close() // its owner may have closed it meanwhile
+		_ = l.Close() // its owner may have closed it meanwhile
 	}
 	s.devices.Close()
 	return nil

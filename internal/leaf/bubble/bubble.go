@@ -4,7 +4,6 @@
 package bubble
 
 import (
-	"runtime"
 	"time"
 )
 
@@ -13,13 +12,4 @@ import (
 func Inside() bool {
 	now := time.Now()
 	return now == now.Round(0) //nolint:staticcheck // Equal ignores the reading
-}
-
-// CloseWhenDropped has the collector call closer, which may block, once handle
-// is unreachable. In a bubble it does nothing, since a cleanup runs outside.
-func CloseWhenDropped[H any](handle *H, closer func() error) runtime.Cleanup {
-	if Inside() {
-		return runtime.Cleanup{}
-	}
-	return runtime.AddCleanup(handle, func(closer func() error) { go func() { _ = closer() }() }, closer)
 }
