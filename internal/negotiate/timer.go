@@ -6,14 +6,14 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/repeat"
 )
 
-// timerSlices is how many timers in a row make up a wait.
-const timerSlices = 4
+// peerChecks is how many timers in a row make up a wait for the peer.
+const peerChecks = 4
 
 // afterRunning calls f once this process has run for about d. A pause of the
-// process, in which the peer could not be heard, uses up only one slice.
+// process, in which the peer could not be heard, uses up only one.
 func afterRunning(d time.Duration, f func()) (stop func()) {
-	left := timerSlices
-	return repeat.Every(d/timerSlices, func() bool {
+	left := peerChecks
+	return repeat.Every(d/peerChecks, func() bool {
 		if left--; left == 0 {
 			f()
 		}

@@ -213,7 +213,7 @@ func (p *Poller) endArmDelay() {
 	p.EnsureWatched()
 }
 
-// fail gives up a CQ that the device has. The caller holds the token.
+// fail marks the CQ dead, and tells its owner. The caller holds the token.
 func (p *Poller) fail(err error) {
 	if !p.dead {
 		p.dead = true

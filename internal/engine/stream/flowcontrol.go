@@ -22,10 +22,10 @@ type flowControl struct {
 	incoming *window
 	counter  dataCounter
 
-	// flagsOwed go on the next message, and answerOwed says that the peer waits
-	// for one to learn that its last has arrived.
-	flagsOwed  wire.Flags
-	answerOwed bool
+	// flagsOwed go on the next message, and confirmationOwed says that the peer
+	// waits for one to learn that its last has arrived.
+	flagsOwed        wire.Flags
+	confirmationOwed bool
 	// peerCredits is what the peer offered.
 	peerCredits int
 	// lastData is the place, among the messagesSent, of the last that had data.
@@ -59,7 +59,7 @@ func (f *flowControl) takeRetraction(limit uint64) {
 
 // updateDue reports whether the peer waits for anything but credits.
 func (f *flowControl) updateDue() bool {
-	return f.answerOwed || f.flagsOwed&^flagClosed != 0 || f.incoming.updateDue()
+	return f.confirmationOwed || f.flagsOwed&^flagClosed != 0 || f.incoming.updateDue()
 }
 
 // answered is how many of the messages sent have had their credit back.
@@ -89,7 +89,7 @@ func (f *flowControl) commitHeader(kind wire.Type, purpose credits.Purpose, leng
 	f.incoming.Advertise(window)
 	f.updatesAllowed++
 	f.messagesSent++
-	f.answerOwed, f.flagsOwed = false, 0
+	f.confirmationOwed, f.flagsOwed = false, 0
 	counts := f.counter.counts
 	switch kind {
 	case msgData:

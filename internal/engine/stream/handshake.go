@@ -16,7 +16,7 @@ import (
 
 // A Setup is what a stream is made from.
 type Setup struct {
-	// Transport is "rdma" or "shm".
+	// Transport is the stack's name, such as "rdma" or "shm".
 	Transport string
 	Devices   *queuepair.Devices
 	Unread    *buffers.Unread

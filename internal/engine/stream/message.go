@@ -14,10 +14,12 @@ var Versions = wire.Versions{Min: 1, Max: 1}
 
 // The types of message. Only Data has a payload, and it always has one. A new type needs:
 //
-//   - A case in OnMessage. If the peer may repeat it, that calls takeUpdate, which stops a flood.
-//   - A case in sender.advance, which posts it with sendControl. If it must not
-//     wait behind a coalesced write, it counts in updateDue too.
-//   - A new version, since older peers disconnect on it. A flag needs none.
+//   - A case in OnMessage. If the peer may repeat it, that calls takeUpdate, which
+//     stops a flood. An answer must not earn the peer more: see takeRetraction.
+//   - A case in sender.advance, ahead of those for updates, which posts it with
+//     sendControl. If it must not wait behind a coalesced write, it counts in updateDue too.
+//   - A new version, since older peers disconnect on it. Raise Max and have
+//     sender.agree keep the peer's, or raise Min too. A flag needs none.
 const (
 	msgOpen wire.Type = iota + 1
 	msgData

@@ -124,7 +124,7 @@ func (s *sender) sendControl(kind wire.Type, purpose credits.Purpose, signaled b
 func (s *sender) needsAnswers() bool { return s.qp.Attr().CompletesEarly }
 
 // confirmArrival answers the peer's last message, where the device has not.
-func (s *sender) confirmArrival() { s.answerOwed = s.needsAnswers() }
+func (s *sender) confirmArrival() { s.confirmationOwed = s.needsAnswers() }
 
 // unconfirmed reports whether some data may not have arrived. An unsignaled send
 // has no completion of its own, but the return of its credit says as much.
