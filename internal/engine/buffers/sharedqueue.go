@@ -93,15 +93,16 @@ func (q *sharedQueue) Discard(batch *Batch, id uint64) {
 // Replenish replaces receives before their credits go back. When the pool is at
 // its limit, it has buffers for that only in the second call.
 func (q *sharedQueue) Replenish(batch *Batch, receives int) error {
+	missing := q.missing.Load()
 	if receives > 0 {
-		q.missing.Add(int32(receives))
+		missing = q.missing.Add(int32(receives))
 		// Not every device has the limit event, and a long burst says as much.
 		if batch.burst += receives; batch.burst > 4*q.size.SRQDepth {
 			batch.burst = 0
 			q.ranLow.Store(true)
 		}
 	}
-	due := int(q.missing.Load()) >= min(sizing.RefillBatch, q.size.SRQDepth/4) || q.ranLow.Load()
+	due := int(missing) >= min(sizing.RefillBatch, q.size.SRQDepth/4) || q.ranLow.Load()
 	if len(batch.spent) >= sizing.RefillBatch || due && len(batch.spent) > 0 {
 		q.Recv.Put(batch.spent...)
 		batch.spent = batch.spent[:0]

@@ -59,7 +59,8 @@ func (p *Poller) Unregister(qp uint32) {
 	p.last = nil
 }
 
-// poll dispatches one batch and returns its size. The caller holds the token.
+// poll dispatches one batch and returns its size. Each queue pair gets its run of
+// completions in one call. The caller holds the token.
 func (p *Poller) poll() int {
 	if p.dead {
 		return 0
@@ -69,32 +70,39 @@ func (p *Poller) poll() int {
 		p.fail(err)
 		return 0
 	}
-	if n > 0 {
-		p.owner.Polled(p.completions[:n], p.wasEmpty)
-		p.dispatch(p.completions[:n])
-		p.owner.Dispatched()
+	wasEmpty := p.wasEmpty
+	if p.wasEmpty = n < BatchSize; n == 0 {
+		return 0
 	}
-	p.wasEmpty = n < BatchSize
+	batch := p.completions[:n]
+	p.owner.Polled(batch, wasEmpty)
+	for len(batch) > 0 {
+		run := firstRun(batch)
+		if h := p.handler(run[0].QP); h != nil {
+			h.Complete(run)
+		} else {
+			p.owner.Unclaimed(run)
+		}
+		batch = batch[len(run):]
+	}
+	p.owner.Dispatched()
 	return n
 }
 
-// dispatch hands each queue pair its run of completions in one call.
-func (p *Poller) dispatch(batch []ibv.Completion) {
-	for len(batch) > 0 {
-		qp, n := batch[0].QP, 1
-		for n < len(batch) && batch[n].QP == qp {
-			n++
-		}
-		if p.last == nil || p.lastQP != qp {
-			p.handlersMu.RLock()
-			p.last, p.lastQP = p.handlers[qp], qp
-			p.handlersMu.RUnlock()
-		}
-		if p.last != nil {
-			p.last.Complete(batch[:n])
-		} else {
-			p.owner.Unclaimed(batch[:n])
-		}
-		batch = batch[n:]
+// firstRun returns the leading completions that are of one queue pair.
+func firstRun(batch []ibv.Completion) []ibv.Completion {
+	n := 1
+	for n < len(batch) && batch[n].QP == batch[0].QP {
+		n++
 	}
+	return batch[:n]
+}
+
+func (p *Poller) handler(qp uint32) Handler {
+	if p.last == nil || p.lastQP != qp {
+		p.handlersMu.RLock()
+		p.last, p.lastQP = p.handlers[qp], qp
+		p.handlersMu.RUnlock()
+	}
+	return p.last
 }

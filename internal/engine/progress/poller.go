@@ -153,10 +153,10 @@ func (p *Poller) TryPoll() {
 // EnsureWatched arms the CQ, unless somebody will see the next completion soon
 // enough. The caller holds no handler's lock.
 func (p *Poller) EnsureWatched() {
-	if p.armed.Load() || p.spinning.Load() {
+	if p.armDelayed.Load() && (p.urgent.Load() == 0 || p.streak.Load() >= SoloStreak) {
 		return
 	}
-	if p.armDelayed.Load() && (p.urgent.Load() == 0 || p.streak.Load() >= SoloStreak) {
+	if p.armed.Load() || p.spinning.Load() {
 		return
 	}
 	p.token.Lock()

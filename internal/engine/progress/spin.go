@@ -130,7 +130,10 @@ func (p *Poller) pollUntilWoken(w *Waiter, policy *SpinPolicy) (polls int, timed
 	// No poll takes under a nanosecond. This bound is for a clock that stands still.
 	maxPolls := int(policy.time.Nanoseconds())
 	for polls = 1; polls < maxPolls; polls++ {
-		p.TryPoll()
+		if p.token.TryLock() { // TryPoll, without its frame
+			p.poll()
+			p.token.Unlock()
+		}
 		if !w.Waiting() || p.wakes.Load() != wakes {
 			return polls, false
 		}

@@ -16,7 +16,6 @@ func (q *QueuePair) Complete(run []ibv.Completion) {
 	if !q.mu.TryLock() {
 		q.mu.LockInTurn()
 	}
-	defer q.mu.Unlock()
 	q.Counts.Completions += uint64(len(run))
 	data := q.sends.inFlight.Data
 	for i := range run {
@@ -30,6 +29,7 @@ func (q *QueuePair) Complete(run []ibv.Completion) {
 		q.Fail(failure.OfPost(err))
 	}
 	q.owner.OnCompletions(q.sends.inFlight.Data < data)
+	q.mu.Unlock()
 }
 
 // sent frees the requests that a completion finishes.

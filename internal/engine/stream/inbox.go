@@ -54,7 +54,7 @@ func (in *inbox) add(data []byte, unread int) {
 				size = max(size, unread/2)
 			}
 			last = in.push()
-			last.block = in.newBlock(size)
+			last.block = in.charge(buffers.GetBlock(size))
 			last.data = last.block.Bytes[:0]
 		}
 		n := min(len(data), cap(last.data)-len(last.data))
@@ -62,9 +62,8 @@ func (in *inbox) add(data []byte, unread int) {
 	}
 }
 
-// newBlock has room for size bytes, or else for buffers.MaxBlock.
-func (in *inbox) newBlock(size int) *buffers.Block {
-	b := buffers.GetBlock(size)
+// charge counts a new block against the budget, until freeBlock.
+func (in *inbox) charge(b *buffers.Block) *buffers.Block {
 	if len(b.Bytes) > unchargedBlock {
 		in.memory.Charge(len(b.Bytes))
 	}
@@ -73,7 +72,7 @@ func (in *inbox) newBlock(size int) *buffers.Block {
 
 // copyOf returns a piece that holds data, at most buffers.MaxBlock bytes.
 func (in *inbox) copyOf(data []byte) piece {
-	b := in.newBlock(len(data))
+	b := in.charge(buffers.GetBlock(len(data)))
 	return piece{data: append(b.Bytes[:0], data...), block: b}
 }
 

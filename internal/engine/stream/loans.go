@@ -63,7 +63,10 @@ func (s *Stream) Peek(lender loan.Lender) (loan.Loan, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.in.reading = true
-	err := s.awaitBytes()
+	err := s.readError()
+	for ; err == errWouldBlock; err = s.readError() { //nolint:errorlint // never wrapped
+		s.wait(&s.reader)
+	}
 	if s.in.reading = false; err != nil {
 		return loan.Loan{}, err
 	}

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"errors"
 	"io"
 	"net"
 	"os"
@@ -19,7 +20,10 @@ func (s *Stream) Read(p []byte) (n int, err error) {
 	s.mu.Lock()
 	if len(p) > 0 || s.closing.closed {
 		s.in.reading = true
-		if err = s.awaitBytes(); err == nil {
+		for err = s.readError(); err == errWouldBlock; err = s.readError() { //nolint:errorlint // never wrapped
+			s.wait(&s.reader)
+		}
+		if err == nil {
 			if n = s.in.copyOut(p, &s.mu.Mutex); n == 0 {
 				err = os.NewSyscallError("read", syscall.EFAULT)
 			}
@@ -32,27 +36,27 @@ func (s *Stream) Read(p []byte) (n int, err error) {
 	return n, err
 }
 
-// awaitBytes returns nil once the inbox has some.
-func (s *Stream) awaitBytes() error {
-	for {
-		switch {
-		case s.closing.closed:
-			return net.ErrClosed
-		case s.readDeadline.expired:
-			return os.ErrDeadlineExceeded
-		case s.in.loan.Standing() != 0:
-			return loan.ErrBorrowed
-		case !s.in.inbox.empty():
-			return nil
-		case s.in.finReceived:
-			return io.EOF
-		case s.qp.State() == queuepair.Ended:
-			return s.qp.Cause().ForRead()
-		case s.closing.readClosed:
-			return io.EOF
-		}
-		s.wait(&s.reader)
+var errWouldBlock = errors.New("no bytes have arrived")
+
+// readError returns nil if the inbox has bytes for the caller.
+func (s *Stream) readError() error {
+	switch {
+	case s.closing.closed:
+		return net.ErrClosed
+	case s.readDeadline.expired:
+		return os.ErrDeadlineExceeded
+	case s.in.loan.Standing() != 0:
+		return loan.ErrBorrowed
+	case !s.in.inbox.empty():
+		return nil
+	case s.in.finReceived:
+		return io.EOF
+	case s.qp.State() == queuepair.Ended:
+		return s.qp.Cause().ForRead()
+	case s.closing.readClosed:
+		return io.EOF
 	}
+	return errWouldBlock
 }
 
 // reopenWindow tells the peer of the room that a read has made, if that is worth a message.

@@ -10,9 +10,7 @@ import (
 
 func (s *sender) pool() *buffers.SendPool { return &s.qp.Pools().Send }
 
-func (s *sender) canSendData() bool {
-	return s.credits.Allows(credits.Data) && s.qp.FreeSlots() > dataReserve
-}
+func (s *sender) canSendData() bool { return s.credits.Spare() > 0 && s.qp.FreeSlots() > dataReserve }
 
 // writable reports whether a blocked writer could do something now.
 func (s *sender) writable() bool {
