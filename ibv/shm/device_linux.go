@@ -1,8 +1,6 @@
 package shm
 
-import (
-	"github.com/rsock-go/rnet/ibv"
-)
+import "github.com/rsock-go/rnet/ibv"
 
 const (
 	maxCQEntries = 1 << 30

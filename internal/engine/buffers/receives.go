@@ -1,8 +1,6 @@
 package buffers
 
-import (
-	"github.com/rsock-go/rnet/ibv"
-)
+import "github.com/rsock-go/rnet/ibv"
 
 // Receives keeps receive buffers posted for a device's queue pairs. It does so
 // on one shared receive queue (sharedqueue.go), or on a queue for each

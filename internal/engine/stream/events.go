@@ -1,8 +1,6 @@
 package stream
 
-import (
-	"github.com/rsock-go/rnet/internal/leaf/logging"
-)
+import "github.com/rsock-go/rnet/internal/leaf/logging"
 
 // These methods and OnMessage make a Stream the owner of its queue pair.
 

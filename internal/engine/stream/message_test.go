@@ -44,10 +44,10 @@ var (
 func TestGoldenHeaders(t *testing.T) {
 	for golden, want := range goldenHeaders {
 		message, put := unhex(t, golden), bytes.Repeat([]byte{0xaa}, wire.HeaderSize)
-		want.Put(put)
+		wire.PutHeader(put, want.Type, want.Flags, want.Credits, want.Length, want.Limit)
 		assert.Equal(t, message[:wire.HeaderSize], put)
 		for _, want.Flags = range []wire.Flags{0, flagBlocked | flagClosed, 0xff} {
-			want.Put(message)
+			wire.PutHeader(message, want.Type, want.Flags, want.Credits, want.Length, want.Limit)
 			assert.Equal(t, byte(want.Flags), message[1])
 			var got wire.Header
 			err := parseMessage(&got, message)
@@ -82,7 +82,7 @@ func FuzzHeader(f *testing.F) {
 		require.Contains(t, []wire.Type{msgOpen, msgData, msgUpdate, msgFin}, h.Type)
 		require.Equal(t, h.Type == msgData, h.Length > 0)
 		again := make([]byte, wire.HeaderSize)
-		h.Put(again)
+		wire.PutHeader(again, h.Type, h.Flags, h.Credits, h.Length, h.Limit)
 		again[1] = message[1] // reserved
 		require.Equal(t, message[:wire.HeaderSize], again)
 	})

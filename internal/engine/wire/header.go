@@ -31,11 +31,8 @@ type Header struct {
 	Limit uint64
 }
 
-// Put encodes h at the start of b.
-func (h Header) Put(b []byte) { PutHeader(b, h.Type, h.Flags, h.Credits, h.Length, h.Limit) }
-
-// PutHeader is [Header.Put] for the hot path: a Header has too many fields to
-// stay in registers.
+// PutHeader encodes a header at the start of b. It takes the fields one by one,
+// since a Header has too many to stay in registers.
 func PutHeader(b []byte, kind Type, flags Flags, credits uint16, length uint32, limit uint64) {
 	order.PutUint64(b, uint64(kind)|uint64(flags)<<8|uint64(credits)<<16|uint64(length)<<32)
 	order.PutUint64(b[8:], limit)

@@ -3,9 +3,7 @@
 // clock stands still while any of its goroutines waits on a descriptor.
 package bubble
 
-import (
-	"time"
-)
+import "time"
 
 // Inside reports whether the caller is in a bubble, whose clock alone has no
 // monotonic reading.
