@@ -115,6 +115,7 @@ func (s *sender) sendControl(kind wire.Type, purpose credits.Purpose, signaled b
 		s.qp.ChainProbe()
 	}
 	message := s.qp.NextShort(wire.HeaderSize)
+	signaled = signaled || s.flagsOwed&flagClosed != 0 // or the disconnect could flush it
 	s.putHeader(message, kind, purpose, 0)
 	s.qp.PostShort(message, queuepair.Send{Signaled: signaled})
 }

@@ -334,6 +334,22 @@ func TestSenderDisconnectsOnceItsEndHasArrived(t *testing.T) {
 	})
 }
 
+func TestSenderDoesNotDisconnectAheadOfAnUpdateThatSaysItHasClosed(t *testing.T) {
+	testSender(t, terms{device: likeIWARP}, func(tc *senderTest) {
+		tc.finish(endFin)
+		tc.complete()
+		tc.close(endFin)
+		tc.wantMessage("the close waits for FIN's credit", fin)
+		tc.oweCredits(tc.qp.Credits() / 2)
+		tc.wantMessage("an ordinary update takes the flag along",
+			message{kind: msgUpdate, flags: flagClosed, credits: tc.qp.Credits() / 2, signaled: true})
+		tc.hear(wire.Header{Credits: 1})
+		tc.wantIdle("a disconnect could still flush that update")
+		tc.complete()
+		tc.wantMessage("it has left the send queue", disconnected)
+	})
+}
+
 func TestSenderWaitsForACreditToSayThatItHasClosed(t *testing.T) {
 	closed := message{kind: msgUpdate, flags: flagClosed, credits: 1, signaled: true}
 	testSender(t, terms{credits: 4, device: hidesFailures}, func(tc *senderTest) {
