@@ -58,19 +58,19 @@ type QueuePair struct {
 	// querying keeps the QP from closing while Query asks the device about it.
 	querying sync.Mutex
 
-	state State
 	cause failure.Cause
-	// qp is nil before it is made and after it is closed.
-	qp       ibv.QP
-	num      uint32
-	sends    sendQueue
-	receives buffers.ReceiveQueue
+	state State
 	// discarding drops every later message, since one before it was lost or bad.
 	discarding bool
 	// urgent says that the poller counts this QP as such.
 	urgent bool
 	// stalled says that the device counts this QP against its peer's host.
 	stalled bool
+	num     uint32
+	// qp is nil before it is made and after it is closed.
+	qp       ibv.QP
+	sends    sendQueue
+	receives buffers.ReceiveQueue
 	// cancelSetup is set until EndSetup, which the teardown waits for.
 	cancelSetup context.CancelFunc
 	// disconnected, if set, is closed by the next event. The teardown waits for it.

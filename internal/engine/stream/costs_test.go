@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"reflect"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -235,4 +236,9 @@ func TestCountersLeaveOutThePreamble(t *testing.T) {
 		a, b := p.a.Stats(), p.b.Stats()
 		assert.Equal(t, []uint64{9, 2, 9, 2}, []uint64{a.BytesSent, a.SegmentsSent, b.BytesReceived, b.SegmentsReceived})
 	})
+}
+
+func TestStreamFitsItsSizeClass(t *testing.T) {
+	const sizeClass, mallocHeader = 2048, 8 // the next class costs every connection 256 bytes more
+	assert.LessOrEqual(t, int(reflect.TypeFor[stream.Stream]().Size()), sizeClass-mallocHeader)
 }

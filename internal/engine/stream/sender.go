@@ -48,12 +48,12 @@ type sender struct {
 	coalesced    *buffers.Buffer
 	coalescedLen int
 
-	// queued says that the send pool owes a call of onOffer, and offered is what
-	// that call brought.
-	queued  bool
+	loan lentPiece
+	// onOffer hears the send pool, offered is what it brought, and queued says
+	// that the pool owes a call.
 	onOffer func(*buffers.Buffer)
 	offered *buffers.Buffer
-	loan    lentPiece
+	queued  bool
 
 	ending ending
 	// disconnect closes the queue pair once the end has been confirmed.

@@ -54,10 +54,10 @@ type window struct {
 	// retracting says that the peer has yet to answer a flagRetract.
 	retracting bool
 
-	// timer has the stream call review.
-	timer timer
 	// read says that the program has read since the last review.
 	read bool
+	// timer has the stream call review.
+	timer timer
 	// idle counts the reviews since half of the window was last used, and trickle
 	// the bytes that arrived meanwhile.
 	idle, trickle int
