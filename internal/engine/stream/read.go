@@ -20,6 +20,7 @@ func (s *Stream) Read(p []byte) (n int, err error) {
 	s.mu.Lock()
 	if len(p) > 0 || s.closing.closed {
 		s.in.reading = true
+		// The wait is here, and not in a helper, to keep the spin's calls shallow.
 		for err = s.readError(); err == errWouldBlock; err = s.readError() { //nolint:errorlint // never wrapped
 			s.wait(&s.reader)
 		}

@@ -82,7 +82,7 @@ func (s *sender) agreed() bool { return s.maxPayload > 0 }
 func (s *sender) canPost() bool { return s.qp.State() == queuepair.Open }
 
 // open sends the dialer's first message.
-func (s *sender) open() { s.sendControl(msgOpen, credits.Data, false) }
+func (s *sender) open() { s.sendControl(msgOpen, credits.Data) }
 
 // advance sends whatever has been waiting for a credit, a slot or a completion.
 // It is called after anything that may have supplied one, or made an update due.
@@ -102,20 +102,21 @@ func (s *sender) advance() {
 	switch {
 	case !s.canPost() || s.qp.FreeSlots() <= updateReserve:
 	case s.credits.Allows(credits.Return):
-		s.sendControl(msgUpdate, credits.Return, false)
+		s.sendControl(msgUpdate, credits.Return)
 	case s.updateDue() && s.credits.Allows(credits.Data):
-		s.sendControl(msgUpdate, credits.Data, false)
+		s.sendControl(msgUpdate, credits.Data)
 	}
 }
 
 // sendControl posts a message with no payload. If that may have to wait for a
 // receive, a probe goes first so that the data before it is confirmed regardless.
-func (s *sender) sendControl(kind wire.Type, purpose credits.Purpose, signaled bool) {
+func (s *sender) sendControl(kind wire.Type, purpose credits.Purpose) {
 	if s.qp.SendsMayWait() && s.qp.InFlight().Unsignaled > 0 && s.unconfirmed() && s.qp.FreeSlots() > queuepair.ProbeReserve {
 		s.qp.ChainProbe()
 	}
 	message := s.qp.NextShort(wire.HeaderSize)
-	signaled = signaled || s.flagsOwed&flagClosed != 0 // or the disconnect could flush it
+	// The disconnect waits for the completion of any message that ends the stream.
+	signaled := purpose == credits.Fin || s.flagsOwed&flagClosed != 0
 	s.putHeader(message, kind, purpose, 0)
 	s.qp.PostShort(message, queuepair.Send{Signaled: signaled})
 }
@@ -173,14 +174,14 @@ func (s *sender) advanceEnding() {
 		s.qp.Close()
 	case s.credits.Allows(credits.Fin):
 		// Nothing follows that needs a credit. If none is left, the peer owes enough to return them.
-		s.sendControl(msgUpdate, credits.Fin, true)
+		s.sendControl(msgUpdate, credits.Fin)
 	}
 }
 
 // sendLast posts the message whose arrival shows that of all before it.
 func (s *sender) sendLast(kind wire.Type) {
 	s.ending = endPosted
-	s.sendControl(kind, credits.Fin, true)
+	s.sendControl(kind, credits.Fin)
 	s.lastMessage = s.messagesSent
 }
 
