@@ -4,7 +4,6 @@ package rdmacore
 
 import (
 	"math/bits"
-	"slices"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
@@ -45,9 +44,12 @@ var rnrDelays = [...]time.Duration{
 }
 
 func rnrDelayCode(delay time.Duration) uint8 {
-	return uint8(1 + slices.IndexFunc(rnrDelays[:], func(units time.Duration) bool {
-		return delay > 0 && delay <= units*10*time.Microsecond
-	}))
+	for i, units := range rnrDelays {
+		if delay > 0 && delay <= units*10*time.Microsecond {
+			return uint8(i + 1)
+		}
+	}
+	return 0
 }
 
 // lowerInline is the next inline size to ask for: the power of two below, and

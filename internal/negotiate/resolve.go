@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"slices"
 )
 
 // resolve returns the addresses that package net would find, at least one. Net
@@ -17,8 +16,11 @@ func resolve(ctx context.Context, r *net.Resolver, nw network, address string) (
 		return nil, err
 	}
 	port, err := r.LookupPort(ctx, nw.tcp(), service)
-	if err != nil || host == "" {
-		return []*net.TCPAddr{{Port: port}}, err
+	if err != nil {
+		return nil, err
+	}
+	if host == "" {
+		return []*net.TCPAddr{{Port: port}}, nil
 	}
 	ips, err := lookup(ctx, r, nw, host)
 	if err != nil {
@@ -74,14 +76,23 @@ func (d *dialer) plan(ctx context.Context, address string) (addrs []*net.TCPAddr
 		addrs, err = suitable(addrs, d.local.String(), func(addr *net.TCPAddr) bool {
 			return isWildcard(addr) || isIPv4(addr) == isIPv4(d.local) && d.local.IP.To16() != nil
 		})
+		if err != nil {
+			return nil, err
+		}
 	}
 	preferred, others := partition(addrs, func(addr *net.TCPAddr) bool {
 		return d.PreferSubnet.Contains(canonical(addrPortOf(addr)).Addr())
 	})
-	return append(preferred, others...), err
+	return append(preferred, others...), nil
 }
 
 func partition(addrs []*net.TCPAddr, belongs func(*net.TCPAddr) bool) (in, out []*net.TCPAddr) {
-	in = slices.DeleteFunc(slices.Clone(addrs), func(addr *net.TCPAddr) bool { return !belongs(addr) })
-	return in, slices.DeleteFunc(slices.Clone(addrs), belongs)
+	for _, addr := range addrs {
+		if belongs(addr) {
+			in = append(in, addr)
+		} else {
+			out = append(out, addr)
+		}
+	}
+	return in, out
 }
