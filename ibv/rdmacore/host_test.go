@@ -3,10 +3,12 @@
 package rdmacore
 
 import (
+	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -96,6 +98,23 @@ func TestLoadFailuresAreNamed(t *testing.T) {
 	_, err = openLibrary("libc.so.6", map[string]*function{"ibv_absent": {}})
 	require.ErrorIs(t, err, ibv.ErrUnavailable)
 	require.ErrorContains(t, err, "lacks ibv_absent")
+}
+
+// The loader keeps its message for each thread, and crowded goroutines change threads.
+func TestLoadFailureIsTheCallersOwn(t *testing.T) {
+	var loaders sync.WaitGroup
+	for i := range 32 {
+		loaders.Go(func() {
+			name := fmt.Sprint("libabsent.so.", i)
+			for range 200 {
+				_, err := openLibrary(name, nil)
+				if !assert.EqualError(t, err, "transport unavailable: cannot load "+name+" (run rnet doctor)") {
+					return
+				}
+			}
+		})
+	}
+	loaders.Wait()
 }
 
 func TestInstalledLibrariesHaveEverySymbol(t *testing.T) {

@@ -114,6 +114,8 @@ func openLibraries() error {
 }
 
 func openLibrary(name string, functions map[string]*function) (uintptr, error) {
+	runtime.LockOSThread() // the message of a failure belongs to the thread
+	defer runtime.UnlockOSThread()
 	handle, err := purego.Dlopen(name, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	if err != nil {
 		// The loader's words add nothing for a library that is simply absent.

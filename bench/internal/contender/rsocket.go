@@ -50,6 +50,8 @@ type cFunc struct {
 }
 
 func loadSocketAPI(library, prefix string) (*socketAPI, error) {
+	runtime.LockOSThread() // the message of a failure belongs to the thread
+	defer runtime.UnlockOSThread()
 	handle, err := purego.Dlopen(library, purego.RTLD_NOW)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
