@@ -15,6 +15,31 @@ type DeviceOpener interface {
 	OpenDevice(name string) (Device, error)
 }
 
+// An AddressLister is a [Provider] that knows the addresses of its devices.
+type AddressLister interface {
+	// LocalAddrs returns the IP addresses of the active ports that path allows,
+	// other than loopback and link-local ones. It may take a few milliseconds.
+	LocalAddrs(path Path) ([]PortAddr, error)
+}
+
+// A PortAddr is an IP address of one of a device's ports.
+type PortAddr struct {
+	Addr   netip.Addr
+	Device string
+	Port   int
+}
+
+// A PublishingQP is a [QP] whose sends go straight into memory that the peer
+// reads, so that they survive this end's failure.
+type PublishingQP interface {
+	// Published reports whether every send posted so far is where the peer will
+	// find it, whatever happens to the device or to this process.
+	Published() bool
+	// Intact reports that none of the messages which the peer counts as published
+	// has been lost, or will be. After false, the connection ends.
+	Intact() bool
+}
+
 // PortTables is a [Device] whose address tables can be read.
 type PortTables interface {
 	// QueryGID returns an entry below PortAttr.GIDs, zero if it is unused.
