@@ -86,6 +86,8 @@ type Message struct {
 	// From and To are the two ends. Manual QPs have port 0.
 	From, To netip.AddrPort
 	Op       ibv.Op
+	// Inline says that the request was posted with [ibv.SendInline].
+	Inline bool
 	// Data is the receive buffer that an OpSend has just filled. Tap may change
 	// it, to play a faulty peer, but not keep it.
 	Data []byte

@@ -12,7 +12,7 @@ import (
 // deliver carries out a request at the peer, or else blocks the QP and
 // reports that it is not done.
 func (q *qp) deliver(r *request) (status ibv.Status, done bool) {
-	if !q.reaches() {
+	if !q.reaches(r) {
 		q.blockFor(noAnswer, q.retryTimeout, ibv.StatusRetryExceeded)
 		return 0, false
 	}
@@ -50,7 +50,7 @@ func (q *qp) addr() netip.AddrPort {
 
 func (q *qp) tap(r *request, data []byte) {
 	if tap := q.f.cfg.Tap; tap != nil {
-		tap(Message{From: q.addr(), To: q.peer.addr(), Op: r.op, Data: data})
+		tap(Message{From: q.addr(), To: q.peer.addr(), Op: r.op, Inline: r.flags&ibv.SendInline != 0, Data: data})
 	}
 }
 

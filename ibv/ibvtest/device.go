@@ -27,13 +27,21 @@ type port struct {
 	num     int
 	lid     uint16
 	down    bool
+	silent  bool
+	// maxPayload is the largest request that passes, or 0 for any.
+	maxPayload int
 }
 
 // active reports whether the port's own host sees it as usable.
 func (p *port) active() bool { return !p.down && !p.adapter.absent }
 
+// resolves reports whether a route to or from the port can be found.
+func (p *port) resolves() bool { return p.active() && !p.adapter.host.vanished }
+
 // carries reports whether packets pass the port.
-func (p *port) carries() bool { return p.active() && !p.adapter.host.vanished }
+func (p *port) carries() bool { return p.resolves() && !p.silent }
+
+func (p *port) fits(r *request) bool { return p.maxPayload == 0 || r.size <= p.maxPayload }
 
 func (p *port) on(path ibv.Path) bool {
 	return (path.Device == "" || path.Device == p.adapter.name) && (path.Port == 0 || path.Port == p.num)

@@ -5,8 +5,9 @@
 //	client := fabric.Host(netip.MustParseAddr("10.0.0.1"))
 //	server := fabric.Host(netip.MustParseAddr("10.0.0.2"))
 //
-// Each [Host] is an [ibv.Provider] with every optional interface. A fabric
-// opens no socket, and works inside a testing/synctest bubble or outside one.
+// Each [Host] is an [ibv.Provider] with every optional interface but
+// [ibv.PublishingQP]. A fabric opens no socket, and works inside a
+// testing/synctest bubble or outside one.
 // [Personalities] makes it behave as particular adapters do.
 //
 // # Violations

@@ -51,6 +51,34 @@ func (h *Host) Vanish() {
 	h.f.linksChanged()
 }
 
+// Silence makes the port that has addr drop every packet, both ways, until it is
+// called with false. It tells nobody: the port looks active, and Resolve succeeds
+// as with a cached neighbour. Sends and connection requests fail only after
+// Config.RetryTimeout, and a disconnect is lost.
+func (h *Host) Silence(addr netip.Addr, silent bool) {
+	h.f.mu.Lock()
+	defer h.f.mu.Unlock()
+	if p := h.ownPort(addr); p != nil {
+		p.silent = silent
+		h.f.linksChanged()
+	}
+}
+
+// LimitPackets makes the port that has addr drop every request whose payload is
+// over that many bytes, both ways, as a link with too small an MTU does. It tells
+// nobody: the request holds up its QP, and fails after Config.RetryTimeout. The
+// connection manager's messages pass. Zero ends the limit.
+func (h *Host) LimitPackets(addr netip.Addr, bytes int) {
+	h.f.mu.Lock()
+	defer h.f.mu.Unlock()
+	if bytes < 0 {
+		_ = h.f.violation("LimitPackets to %d bytes", bytes)
+	} else if p := h.ownPort(addr); p != nil {
+		p.maxPayload = bytes
+		h.f.linksChanged()
+	}
+}
+
 // Inject makes a fault happen at the port that has addr, and reports it to
 // whoever would hear of it.
 //

@@ -203,3 +203,126 @@ func TestQueueErrors(t *testing.T) {
 		})
 	}
 }
+
+// atEitherPort runs a test with the dialer's port, and then with the listener's.
+func atEitherPort(t *testing.T, cfg Config, test func(l *lab, h *Host, addr netip.Addr)) {
+	inLab(t, cfg, func(l *lab) { test(l, l.clientHost, clientAddr) })
+	inLab(t, cfg, func(l *lab) { test(l, l.serverHost, serverAddr) })
+}
+
+func TestSilence(t *testing.T) {
+	const timeout = 5 * time.Second
+	atEitherPort(t, Config{RetryTimeout: timeout}, func(l *lab, h *Host, addr netip.Addr) {
+		t := l.t
+		client, server := l.connect()
+		events := newEventLog()
+		defer client.dev.Subscribe(events.record)()
+		defer server.dev.Subscribe(events.record)()
+		h.Silence(addr, true)
+		addrs, err := h.LocalAddrs(ibv.Path{})
+		require.NoError(t, err)
+		assert.Len(t, addrs, 1, "the port looks active")
+		r, id := server.offer(8), client.send([]byte("held"))
+		settle()
+		server.expectNothing()
+		h.Silence(addr, false)
+		client.succeeds(id, ibv.OpSend)
+		server.receives(r, []byte("held"))
+
+		h.Silence(addr, true)
+		start := time.Now()
+		client.fails(client.send([]byte("lost")), ibv.StatusRetryExceeded)
+		assert.Equal(t, timeout, time.Since(start))
+		require.ErrorIs(t, await(l.fixture, l.dial(l.ctx, l.resolve(), nil), "Connect").err, syscall.EHOSTUNREACH)
+		assert.Equal(t, 2*timeout, time.Since(start))
+		require.NoError(t, client.endpoint.Disconnect())
+		time.Sleep(2 * timeout)
+		assert.Empty(t, server.events)
+		assert.Empty(t, events)
+
+		h.Silence(addr, false)
+		client, server = l.connect()
+		transfer(client, server, []byte("back"))
+	})
+}
+
+func TestLimitPackets(t *testing.T) {
+	const limit, timeout = 1024, 5 * time.Second
+	atEitherPort(t, Config{RetryTimeout: timeout}, func(l *lab, h *Host, addr netip.Addr) {
+		h.LimitPackets(addr, 1)
+		client, server := l.connect()
+		h.LimitPackets(addr, limit)
+		transfer(client, server, pattern(limit, 1))
+		large := pattern(limit+1, 2)
+		r, id := server.offer(len(large)), client.send(large)
+		settle()
+		server.expectNothing()
+		h.LimitPackets(addr, 0)
+		client.succeeds(id, ibv.OpSend)
+		server.receives(r, large)
+
+		h.LimitPackets(addr, limit)
+		server.offer(len(large))
+		start, id := time.Now(), client.send(large)
+		settle()
+		h.LimitPackets(addr, limit-1) // A change that does not help gives no more time.
+		client.fails(id, ibv.StatusRetryExceeded)
+		assert.Equal(l.t, timeout, time.Since(start))
+		server.expectNothing()
+
+		h.LimitPackets(addr, -1)
+		l.claim("-1 bytes")
+	})
+}
+
+func TestLimitPacketsHoldsBufferedSends(t *testing.T) {
+	inLab(t, Config{IWARP: true, RetryTimeout: 5 * time.Second}, func(l *lab) {
+		client, server := l.connect()
+		l.serverHost.LimitPackets(serverAddr, 4)
+		first, second := server.offer(8), server.offer(8)
+		client.succeeds(client.send([]byte("large")), ibv.OpSend)
+		client.succeeds(client.send([]byte("x")), ibv.OpSend)
+		settle()
+		server.expectNothing()
+		l.serverHost.LimitPackets(serverAddr, 0)
+		server.receives(first, []byte("large"))
+		server.receives(second, []byte("x"))
+	})
+}
+
+func TestTapTellsInlineSends(t *testing.T) {
+	corruptInline := func(m Message) {
+		if m.Inline {
+			m.Data[0] = '?'
+		}
+	}
+	for _, iWARP := range []bool{false, true} {
+		inLab(t, Config{IWARP: iWARP, Tap: corruptInline}, func(l *lab) {
+			client, server := l.connect()
+			transfer(client, server, []byte("whole"))
+			r := server.offer(8)
+			client.post(ibv.OpSend, ibv.SendInline, ibv.SGE{Buf: []byte("inline")})
+			server.receives(r, []byte("?nline"))
+		})
+	}
+}
+
+func TestLocalAddrsFollowFaults(t *testing.T) {
+	second, third := netip.MustParseAddr("fd00::1"), netip.MustParseAddr("10.0.1.1")
+	h := NewFabric(t, Config{Ports: 2}).Host(clientAddr, second, third, netip.MustParseAddr("169.254.0.1"))
+	all := []ibv.PortAddr{{Addr: clientAddr, Device: "sim0", Port: 1}, {Addr: second, Device: "sim0", Port: 2}, {Addr: third, Device: "sim1", Port: 1}}
+	expect := func(want []ibv.PortAddr) {
+		t.Helper()
+		addrs, err := h.LocalAddrs(ibv.Path{})
+		require.NoError(t, err)
+		assert.Equal(t, want, addrs)
+	}
+	expect(all)
+	h.Inject(clientAddr, ibv.EventPortDown)
+	expect(all[1:])
+	h.Inject(third, ibv.EventDeviceRemoved)
+	expect(all[1:2])
+	h.Inject(clientAddr, ibv.EventPortUp)
+	h.RestoreDevice(third)
+	expect(all)
+}

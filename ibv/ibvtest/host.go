@@ -10,7 +10,7 @@ import (
 )
 
 // A Host is one machine on a [Fabric], with one process on it. It is an
-// [ibv.Provider] and an [ibv.DeviceOpener].
+// [ibv.Provider], an [ibv.DeviceOpener] and an [ibv.AddressLister].
 type Host struct {
 	f        *Fabric
 	adapters []*adapter
@@ -33,8 +33,9 @@ type Host struct {
 }
 
 var (
-	_ ibv.Provider     = (*Host)(nil)
-	_ ibv.DeviceOpener = (*Host)(nil)
+	_ ibv.Provider      = (*Host)(nil)
+	_ ibv.DeviceOpener  = (*Host)(nil)
+	_ ibv.AddressLister = (*Host)(nil)
 )
 
 // Counters returns what the host has done so far.
@@ -76,6 +77,22 @@ func (h *Host) OpenDevice(name string) (ibv.Device, error) {
 		}
 	}
 	return nil, fmt.Errorf("ibvtest: open device %q: %w", name, syscall.ENODEV)
+}
+
+// LocalAddrs implements [ibv.AddressLister].
+func (h *Host) LocalAddrs(path ibv.Path) ([]ibv.PortAddr, error) {
+	h.f.mu.Lock()
+	defer h.f.mu.Unlock()
+	if err := h.call("LocalAddrs"); err != nil {
+		return nil, err
+	}
+	var addrs []ibv.PortAddr
+	for _, p := range h.ports {
+		if p.active() && p.on(path) && !p.ruledOut(path) && !p.addr.IsLinkLocalUnicast() {
+			addrs = append(addrs, ibv.PortAddr{Addr: p.addr, Device: p.adapter.name, Port: p.num})
+		}
+	}
+	return addrs, nil
 }
 
 // call counts a fallible call, and fails it if its turn has come.

@@ -40,7 +40,7 @@ func (h *Host) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOpt
 		return nil, fmt.Errorf("ibvtest: resolve %v: %w: %w", to, ibv.ErrNoRoute, syscall.ENETUNREACH)
 	case near.ruledOut(opts.Path):
 		return nil, near.errTCPPorts()
-	case far == nil || !far.carries() || !near.carries():
+	case far == nil || !far.resolves() || !near.resolves():
 		return nil, fmt.Errorf("ibvtest: resolve %v: %w: %w", to, ibv.ErrNoRoute, syscall.EHOSTUNREACH)
 	case from.IsValid():
 	case to.IsLoopback():

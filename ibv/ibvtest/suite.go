@@ -56,6 +56,7 @@ func suiteCases() []suiteCase {
 		{"NoAllocations", checkNoAllocations},
 
 		{"Capabilities", checkCapabilities},
+		{"LocalAddrs", checkLocalAddrs},
 		{"WaitCompletions", checkWaitCompletions},
 		{"MRPool", checkMRPool},
 		{"Manual", checkManual},

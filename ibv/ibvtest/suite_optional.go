@@ -2,6 +2,7 @@ package ibvtest
 
 import (
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -78,6 +79,50 @@ func checkCapabilities(x *fixture) {
 		now, err := q.Query()
 		require.NoError(t, err)
 		assert.Equal(t, ibv.StateReadyToSend, now.State)
+	}
+}
+
+// checkLocalAddrs has the list agree with where connections run.
+func checkLocalAddrs(x *fixture) {
+	t := x.t
+	lister, ok := x.rig.Server.(ibv.AddressLister)
+	x.needs(ok, "list of addresses")
+	list := func(path ibv.Path) []ibv.PortAddr {
+		addrs, err := lister.LocalAddrs(path)
+		require.NoError(t, err)
+		return addrs
+	}
+	_, server := x.connect()
+	all := list(ibv.Path{})
+	if ip := server.endpoint.LocalAddr().Addr(); ip.IsGlobalUnicast() {
+		assert.Contains(t, all, ibv.PortAddr{Addr: ip, Device: server.attr.Name, Port: server.endpoint.Port()})
+	}
+	assert.Empty(t, list(ibv.Path{Device: "no-such-device"}))
+	assert.Empty(t, list(ibv.Path{Device: server.attr.Name, Port: server.attr.Ports + 1}))
+
+	withoutTCPPorts := list(ibv.Path{AvoidTCPPorts: true})
+	for _, own := range all {
+		assert.True(t, own.Addr.IsGlobalUnicast() && !own.Addr.Is4In6(), "%v is listed", own.Addr)
+		onPort := list(ibv.Path{Device: own.Device, Port: own.Port})
+		assert.Contains(t, onPort, own)
+		for _, other := range onPort {
+			assert.Equal(t, ibv.PortAddr{Addr: other.Addr, Device: own.Device, Port: own.Port}, other)
+		}
+
+		source, self := ibv.DialOptions{Source: netip.AddrPortFrom(own.Addr, 0)}, netip.AddrPortFrom(own.Addr, 1)
+		e, err := x.rig.Server.Resolve(x.ctx, self, source)
+		require.NoError(t, err)
+		assert.Equal(t, own, ibv.PortAddr{Addr: e.LocalAddr().Addr(), Device: e.Device().Attr().Name, Port: e.Port()})
+		require.NoError(t, e.Close())
+
+		source.Path.AvoidTCPPorts = true
+		if e, err = x.rig.Server.Resolve(x.ctx, self, source); err == nil {
+			require.NoError(t, e.Close())
+			assert.Contains(t, withoutTCPPorts, own)
+		} else {
+			require.ErrorIs(t, err, ibv.ErrTCPPorts)
+			assert.NotContains(t, withoutTCPPorts, own)
+		}
 	}
 }
 

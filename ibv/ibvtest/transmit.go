@@ -122,7 +122,7 @@ func (q *qp) bufferLocally(r *request) {
 	if q.f.cfg.SkipPayload {
 		kept = min(kept, headSize)
 	}
-	buffered := q.f.newRequest(r.id, r.op, ibv.SendInline)
+	buffered := q.f.newRequest(r.id, r.op, r.flags&ibv.SendInline)
 	buffered.size, buffered.copied = r.size, slices.Grow(buffered.copied, kept)[:kept]
 	buffered.pieces = append(buffered.pieces, piece{mem: buffered.copied})
 	r.gather(buffered.copied)
@@ -161,12 +161,12 @@ func (q *qp) breakSocket() {
 	q.f.inOrder(&q.endpoint.inbox, q.endpoint.onDisconnect)
 }
 
-// reaches reports whether the peer would answer a packet now. A QP has a peer
+// reaches reports whether the peer would answer r now. A QP has a peer
 // from StateReadyToReceive on.
-func (q *qp) reaches() bool {
+func (q *qp) reaches(r *request) bool {
 	p := q.peer
 	return p != nil && p.peer == q && !p.failed() && p.recvPSN == q.sendPSN &&
-		!p.dev.dead && !p.cq.dead && p.port.carries() && q.port.carries()
+		!p.dev.dead && !p.cq.dead && p.port.carries() && q.port.carries() && p.port.fits(r) && q.port.fits(r)
 }
 
 func (q *qp) block(why obstacle) {
@@ -195,7 +195,11 @@ func (q *qp) blockFor(why obstacle, limit time.Duration, status ibv.Status) {
 
 // recheckObstacle looks at an obstacle again after the peer or the link has changed.
 func (q *qp) recheckObstacle() {
-	if q.blocked == noAnswer && q.reaches() || q.blocked == noReceive && !q.reaches() {
+	r := q.unsent()
+	if q.socket.len > 0 {
+		r = *q.socket.at(0)
+	}
+	if r != nil && (q.blocked == noAnswer && q.reaches(r) || q.blocked == noReceive && !q.reaches(r)) {
 		q.block(noObstacle)
 		q.startSending()
 	}
