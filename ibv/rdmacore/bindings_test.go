@@ -166,6 +166,18 @@ func TestListenerBindsAgainAfterALoss(t *testing.T) {
 }
 
 // A bond that keeps its MAC fails over with no event for the ids.
+func TestPickedPortOutlastsTheOnlyDevice(t *testing.T) {
+	f := newFakeCM(t)
+	f.plug("rxe0", roce, nil, "10.0.0.1")
+	port := mustListen(t, "[::]:0", ibv.ListenOptions{}).Addr().Port()
+	f.awaitListening(port, "10.0.0.1")
+	f.change(func() { f.plain, f.adapters = f.adapters[0].addrs, nil })
+	require.NoError(t, os.Remove(thisHost.verbsClass+"/uverbs-rxe0"))
+	f.awaitListening(port)
+	f.plug("rxe0", roce, nil, "10.0.0.1")
+	f.awaitListening(port, "10.0.0.1")
+}
+
 func TestListenerFollowsAnAddressToAnotherDevice(t *testing.T) {
 	f := newFakeCM(t)
 	from, to := f.plug("bnxt_re0", roce, nil, "10.0.0.1"), f.plug("bnxt_re1", roce, nil)

@@ -129,14 +129,22 @@ func (id *cmID) setPathOptions(path ibv.Path) error {
 
 // matchesPath says whether the id's device and port, if it has them yet, are path's.
 func (id *cmID) matchesPath(path ibv.Path) bool {
-	return id.raw.Verbs == nil ||
-		(path.Device == "" || path.Device == nameOf(id.raw.Verbs.Device)) && (path.Port == 0 || path.Port == int(id.raw.Port))
+	return id.raw.Verbs == nil || onPath(path, id.raw.Verbs.Device, int(id.raw.Port))
+}
+
+func onPath(path ibv.Path, dev *abi.Device, port int) bool {
+	return (path.Device == "" || path.Device == nameOf(dev)) && (path.Port == 0 || path.Port == port)
+}
+
+// avoids says whether path keeps away from dev for being iWARP.
+func avoids(path ibv.Path, dev *abi.Device) bool {
+	return path.AvoidTCPPorts && dev.Transport == abi.IBV_TRANSPORT_IWARP
 }
 
 // checkTCPPorts must pass before the id listens or connects. Until then an iWARP
 // device neither takes a TCP port nor sends to one.
 func (id *cmID) checkTCPPorts(path ibv.Path) error {
-	if verbs := id.raw.Verbs; path.AvoidTCPPorts && verbs != nil && verbs.Device.Transport == abi.IBV_TRANSPORT_IWARP {
+	if verbs := id.raw.Verbs; verbs != nil && avoids(path, verbs.Device) {
 		return &tcpPortsError{nameOf(verbs.Device)}
 	}
 	return nil

@@ -5,7 +5,8 @@
 // It works on linux/amd64 and linux/arm64. Elsewhere, and with the build tag
 // nordma, which keeps the binary static, [New] fails with [ibv.ErrUnavailable].
 //
-// Every optional interface of package ibv is implemented.
+// Every optional interface of package ibv is implemented, but for
+// [ibv.PublishingQP].
 //
 // # Loopback
 //
@@ -48,6 +49,7 @@
 //   - The connection manager: cmid, cmchannel and cmcontexts wrap its objects.
 //     resolve, endpoint and connect make a connection. listener takes requests
 //     through bindings, which follow the addresses that addresswatch reports.
+//     localaddrs lists those of active ports, and asks kernelcm whose each is.
 package rdmacore
 
 import (
@@ -57,8 +59,9 @@ import (
 )
 
 var (
-	_ ibv.Provider     = (*Provider)(nil)
-	_ ibv.DeviceOpener = (*Provider)(nil)
+	_ ibv.Provider      = (*Provider)(nil)
+	_ ibv.DeviceOpener  = (*Provider)(nil)
+	_ ibv.AddressLister = (*Provider)(nil)
 )
 
 // unavailable says why the provider cannot work.

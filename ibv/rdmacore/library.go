@@ -47,6 +47,7 @@ func commandError(name string, errno syscall.Errno) error {
 var lib struct {
 	errnoLocation, forkInit, isForkInitialized                  function
 	getDeviceList, freeDeviceList, openDevice, closeDevice      function
+	getDeviceGUID, getDeviceIndex                               function
 	queryDevice, queryPort, queryGID, queryPKey                 function
 	getAsyncEvent, ackAsyncEvent                                function
 	allocPD, deallocPD, regMR, deregMR                          function
@@ -81,7 +82,8 @@ func openLibraries() error {
 	verbs, err := openLibrary("libibverbs.so.1", map[string]*function{
 		"__errno_location": &lib.errnoLocation, "ibv_fork_init": &lib.forkInit,
 		"ibv_get_device_list": &lib.getDeviceList, "ibv_free_device_list": &lib.freeDeviceList,
-		"ibv_open_device": &lib.openDevice, "ibv_close_device": &lib.closeDevice,
+		"ibv_get_device_guid": &lib.getDeviceGUID,
+		"ibv_open_device":     &lib.openDevice, "ibv_close_device": &lib.closeDevice,
 		"ibv_query_device": &lib.queryDevice, "ibv_query_port": &lib.queryPort,
 		"ibv_query_gid": &lib.queryGID, "ibv_query_pkey": &lib.queryPKey,
 		"ibv_get_async_event": &lib.getAsyncEvent, "ibv_ack_async_event": &lib.ackAsyncEvent,
@@ -97,7 +99,8 @@ func openLibraries() error {
 	if err != nil {
 		return err
 	}
-	// Missing before rdma-core 35, which leaves the address zero.
+	// Older releases of rdma-core lack these, which leaves the address zero.
+	lib.getDeviceIndex.addr, _ = purego.Dlsym(verbs, "ibv_get_device_index")
 	lib.isForkInitialized.addr, _ = purego.Dlsym(verbs, "ibv_is_fork_initialized")
 
 	_, err = openLibrary("librdmacm.so.1", map[string]*function{

@@ -39,3 +39,6 @@ func (*Provider) DeviceNames() ([]string, error) { return nil, unsupported() }
 
 // OpenDevice fails as New does.
 func (*Provider) OpenDevice(string) (ibv.Device, error) { return nil, unsupported() }
+
+// LocalAddrs fails as New does.
+func (*Provider) LocalAddrs(ibv.Path) ([]ibv.PortAddr, error) { return nil, unsupported() }

@@ -115,3 +115,11 @@ const (
 	RDMA_OPTION_ID_AFONLY      = 2
 	RDMA_OPTION_ID_ACK_TIMEOUT = 3
 )
+
+// Commands of the kernel's rdma_cm node.
+const (
+	RDMA_USER_CM_CMD_CREATE_ID = 0
+	RDMA_USER_CM_CMD_QUERY     = 19
+	RDMA_USER_CM_CMD_BIND      = 20
+	RDMA_USER_CM_QUERY_ADDR    = 0
+)

@@ -28,7 +28,9 @@ var mirrors = []reflect.Type{
 	reflect.TypeFor[SRQInitAttr](), reflect.TypeFor[QP](), reflect.TypeFor[QPInitAttr](),
 	reflect.TypeFor[AHAttr](), reflect.TypeFor[QPAttr](), reflect.TypeFor[EventChannel](),
 	reflect.TypeFor[Sockaddr](), reflect.TypeFor[ID](), reflect.TypeFor[ConnParam](),
-	reflect.TypeFor[CMEvent](),
+	reflect.TypeFor[CMEvent](), reflect.TypeFor[CommandHeader](), reflect.TypeFor[CreateIDRequest](),
+	reflect.TypeFor[CreateIDResponse](), reflect.TypeFor[BindRequest](), reflect.TypeFor[QueryRequest](),
+	reflect.TypeFor[QueryAddrResponse](),
 }
 
 // statuses are passed from C to the contract unchanged.
@@ -111,8 +113,16 @@ func declarations(t *testing.T) (claims []string, structs int) {
 // compile builds a cgo program that asserts the claims. A test file cannot
 // import "C" itself.
 func compile(t *testing.T, claims []string) (string, error) {
-	var source strings.Builder
+	var source, restore strings.Builder
 	source.WriteString("package main\n\n/*\n#include <stddef.h>\n#include <rdma/rdma_cma.h>\n")
+	// The kernel's header declares some of the library's constants again.
+	for name := range strings.FieldsSeq(`PS_IPOIB PS_IB PS_TCP PS_UDP OPTION_ID OPTION_IB OPTION_IB_PATH
+		OPTION_ID_TOS OPTION_ID_REUSEADDR OPTION_ID_AFONLY OPTION_ID_ACK_TIMEOUT
+		MC_JOIN_FLAG_FULLMEMBER MC_JOIN_FLAG_SENDONLY_FULLMEMBER MC_JOIN_FLAG_RESERVED`) {
+		fmt.Fprintf(&source, "#define RDMA_%s KERNEL_%[1]s\n", name)
+		fmt.Fprintf(&restore, "#undef RDMA_%s\n", name)
+	}
+	source.WriteString("#include <rdma/rdma_user_cm.h>\n" + restore.String())
 	for _, claim := range claims {
 		fmt.Fprintf(&source, "_Static_assert(%s, %q);\n", claim, claim)
 	}
