@@ -10,7 +10,7 @@ import (
 // carriers that can fail at any step, and a program at each end.
 
 // content is the stream. Neighbours are each other's markers, or alike.
-var content = [...]byte{0x00, 0xff, 0xff, 0x00}
+var content = [...]byte{0x0f, 0xf0, 0xf0, 0x0f}
 
 // limits bound one search.
 type limits struct {
@@ -63,8 +63,8 @@ type world struct {
 	writer, reader fate
 	// writing says that a Write has a byte to give, and blocked that it has given
 	// the byte and not yet returned. counted is what Writes have returned.
-	writing, blocked       bool
-	written, counted, read uint8
+	writing, blocked, timedOut bool
+	written, counted, read     uint8
 
 	// The sender's end of the newest path. given is the offset after the last byte,
 	// of which the last unacknowledged are, and arrived of those at the peer.
@@ -79,21 +79,48 @@ type world struct {
 	sent, received      []byte
 	finSent, finArrived bool
 	anchorDead, noticed bool
-	// anchorLost says that the network did it, and not a process.
-	anchorLost bool
 
 	paths, silences uint8
 }
 
-func (w *world) clone() *world {
-	c := *w
-	c.receiver.cuts = slices.Clone(w.receiver.cuts)
-	c.inFlight, c.sent, c.received = slices.Clone(w.inFlight), slices.Clone(w.sent), slices.Clone(w.received)
-	c.inboxes = slices.Clone(w.inboxes)
-	for i := range c.inboxes {
-		c.inboxes[i].messages = slices.Clone(c.inboxes[i].messages)
+// copyFrom makes w equal to other, in memory of its own.
+func (w *world) copyFrom(other *world) {
+	cuts, inFlight, sent, received, inboxes := w.receiver.cuts, w.inFlight, w.sent, w.received, w.inboxes
+	*w = *other
+	w.receiver.cuts, w.inFlight = append(cuts[:0], other.receiver.cuts...), append(inFlight[:0], other.inFlight...)
+	w.sent, w.received = append(sent[:0], other.sent...), append(received[:0], other.received...)
+	w.inboxes = slices.Grow(inboxes[:0], len(other.inboxes))[:len(other.inboxes)]
+	for i, in := range other.inboxes {
+		w.inboxes[i] = inbox{append(w.inboxes[i].messages[:0], in.messages...), in.ended}
 	}
-	return &c
+}
+
+// forget drops what can no longer matter, so that worlds which differ only in that are one.
+func (w *world) forget() {
+	s := &w.sender
+	if w.reader != running {
+		w.receiver, w.received, w.read, w.finArrived, w.noticed = Receiver{}, w.received[:0], 0, false, false
+		w.inboxes, w.counted = w.inboxes[:0], 0
+		clear(w.sent)
+	}
+	if w.anchorDead {
+		clear(w.sent)
+	}
+	if w.cutOff {
+		w.arrived = 0
+	}
+	if s.path == PathGone {
+		s.invited, s.uninvited, s.pathFinished = false, false, false
+	}
+	if s.cut == uncut {
+		s.marker = 0
+	}
+	if w.writer != running {
+		w.timedOut = false
+	}
+	if w.writer == left {
+		w.paths, w.silences, w.written = 0, 0, uint8(len(content))
+	}
 }
 
 // appendKey encodes all of w.
@@ -103,7 +130,7 @@ func (w *world) appendKey(key []byte) []byte {
 	for _, flag := range [...]bool{
 		s.onPath, s.unsettled, s.exposed, s.invited, s.uninvited, s.pathFinished, s.ended, s.anchorFinished, s.anchorFailed,
 		s.guarded, r.sought, r.invited, w.writing, w.blocked, w.gateOpen, w.cutOff, w.invitation, w.finSent, w.finArrived,
-		w.anchorDead, w.noticed, w.anchorLost,
+		w.anchorDead, w.noticed, w.timedOut,
 	} {
 		if flags <<= 1; flag {
 			flags++
@@ -149,9 +176,9 @@ type event struct {
 }
 
 var events = []event{
-	{"the sender takes a step", true, func(w *world, l limits) bool { return w.send(l, HeaderSize) }},
-	{"the anchor takes part of a header", false, func(w *world, l limits) bool {
-		return w.sender.Next(w.writing) == WriteHeader && w.sender.headerLeft == 0 && w.send(l, 1)
+	{"the sender takes a step", true, func(w *world, _ limits) bool { return w.send(HeaderSize) }},
+	{"the anchor takes part of a header", false, func(w *world, _ limits) bool {
+		return w.sender.Next(w.writing) == WriteHeader && w.sender.headerLeft == 0 && w.send(1)
 	}},
 	{"the reader takes a step", true, (*world).receive},
 	{"Write returns", true, (*world).returnFromWrite},
@@ -215,8 +242,9 @@ var events = []event{
 		w.writing = true
 		return ok
 	}},
-	{"Write times out", false, func(w *world, _ limits) bool {
+	{"Write times out", false, func(w *world, l limits) bool {
 		ok := w.writer == running && (w.writing || w.blocked)
+		w.timedOut = !l.keeps
 		w.interruptWrite()
 		return ok
 	}},
@@ -230,9 +258,8 @@ var events = []event{
 	{"the sender exits", false, (*world).exit},
 	{"the reader closes or exits", false, func(w *world, l limits) bool {
 		ok := l.readerLeaves && w.reader == running
-		w.reader, w.receiver, w.inboxes, w.received = left, Receiver{}, nil, nil
+		w.reader, w.anchorDead = left, true
 		w.cutPath()
-		w.anchorDead, w.sent = true, nil
 		return ok
 	}},
 
@@ -250,12 +277,12 @@ var events = []event{
 	{"a new path joins", false, (*world).join},
 	{"the anchor fails", false, func(w *world, l limits) bool {
 		ok := l.anchorFails && !w.anchorDead
-		w.anchorDead, w.anchorLost = true, true
+		w.anchorDead = true
 		return ok
 	}},
 }
 
-func (w *world) cutPath() { w.cutOff, w.inFlight, w.invitation = true, nil, false }
+func (w *world) cutPath() { w.cutOff, w.inFlight, w.invitation = true, w.inFlight[:0], false }
 
 func (w *world) join(l limits) bool {
 	last := len(w.inboxes) - 1
@@ -283,7 +310,8 @@ func (w *world) interruptWrite() {
 
 // returnFromWrite waits for the path on shared memory, and after a recall for the anchor.
 func (w *world) returnFromWrite(l limits) bool {
-	ok := w.blocked && w.sender.Unsent() == 0 && (l.keeps || w.unacknowledged == 0)
+	step := w.sender.Next(false)
+	ok := w.blocked && step != Unguard && w.sender.Unsent() == 0 && (l.keeps || w.unacknowledged == 0 && !w.sender.guarded)
 	w.blocked, w.counted = false, w.written
 	return ok
 }
@@ -293,8 +321,8 @@ func (w *world) exit(l limits) bool {
 		return false
 	}
 	guarded := w.sender.guarded && !w.finSent
-	if guarded && !l.keeps && w.sender.Unsent() == 0 && !w.sender.exposed && w.sender.Next(false) != Unguard && !w.sender.anchorFailed {
-		violate("an exit on shared memory resets though every byte is safe")
+	if guarded && !l.keeps && w.writer == running && !w.writing && !w.blocked && !w.timedOut && !w.anchorDead {
+		violate("on shared memory, an exit after whole Writes resets the connection")
 	}
 	w.cutPath()
 	w.writer, w.writing, w.blocked, w.gateOpen, w.sender = left, false, false, false, Sender{}
@@ -322,7 +350,7 @@ func (w *world) recall() {
 }
 
 // send takes the sender's next step, with room on the anchor for so much of a header.
-func (w *world) send(_ limits, room int) bool {
+func (w *world) send(room int) bool {
 	s := &w.sender
 	if w.writer == left {
 		return false
@@ -388,8 +416,11 @@ func (w *world) deliverOnPath(l limits) bool {
 	if len(w.inFlight) == 0 {
 		return false
 	}
-	m, in := w.inFlight[0], &w.inboxes[len(w.inboxes)-1]
-	w.inFlight, in.messages = w.inFlight[1:], append(in.messages, m)
+	m := w.inFlight[0]
+	if w.inFlight = slices.Delete(w.inFlight, 0, 1); w.reader == running {
+		in := &w.inboxes[len(w.inboxes)-1]
+		in.messages = append(in.messages, m)
+	}
 	// A byte from before the last seek or recall is no longer waited for.
 	behind := 0
 	for _, later := range w.inFlight {
@@ -407,15 +438,15 @@ func (w *world) deliverOnPath(l limits) bool {
 	return true
 }
 
-// deliverOnAnchor moves one byte, or all of a header but its first and last.
+// deliverOnAnchor moves one byte, or a header's offset.
 func (w *world) deliverOnAnchor(limits) bool {
 	switch {
 	case w.anchorDead:
 		return false
 	case len(w.sent) > 0:
 		n := 1
-		if middle := make([]byte, offsetSize-1); len(w.sent) > len(middle) && slices.Equal(w.sent[:len(middle)], middle) {
-			n = len(middle)
+		if len(w.sent) >= offsetSize && [offsetSize - 1]byte(w.sent) == [offsetSize - 1]byte{} {
+			n = offsetSize
 		}
 		w.received, w.sent = append(w.received, w.sent[:n]...), w.sent[n:]
 		return true

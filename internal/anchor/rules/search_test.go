@@ -1,11 +1,9 @@
 package rules
 
 import (
-	"bytes"
 	"flag"
 	"fmt"
 	"hash/maphash"
-	"slices"
 	"strings"
 	"testing"
 
@@ -22,32 +20,44 @@ type search struct {
 	seen  map[[2]uint64]struct{}
 	seeds [2]maphash.Seed
 	key   []byte
-	trail []string
+	// trail is the events so far, and scratch a world for each depth.
+	trail   []string
+	scratch []*world
 	// outcomes counts the worlds at rest by what became of the reader.
 	outcomes map[fate]int
 	// happened counts each event.
-	happened map[string]int
+	happened []int
 }
 
-func (s *search) visit(w *world) {
+func (s *search) hash(w *world) [2]uint64 {
+	w.forget()
 	s.key = w.appendKey(s.key[:0])
-	hash := [2]uint64{maphash.Bytes(s.seeds[0], s.key), maphash.Bytes(s.seeds[1], s.key)}
-	if _, seen := s.seen[hash]; seen {
-		return
+	return [2]uint64{maphash.Bytes(s.seeds[0], s.key), maphash.Bytes(s.seeds[1], s.key)}
+}
+
+func (s *search) visit(w *world, own [2]uint64) {
+	s.seen[own] = struct{}{}
+	depth := len(s.trail)
+	if depth == len(s.scratch) {
+		s.scratch = append(s.scratch, new(world))
 	}
-	s.seen[hash] = struct{}{}
-	own, atRest := slices.Clone(s.key), true
-	for _, e := range events {
-		next := w.clone()
-		s.trail = append(s.trail, e.name)
-		if e.happen(next, s.limits) && !bytes.Equal(own, next.appendKey(s.key[:0])) {
-			atRest = atRest && !e.fair
-			s.happened[e.name]++
-			s.visit(next)
+	next, atRest := s.scratch[depth], true
+	for i, e := range events {
+		next.copyFrom(w)
+		if s.trail = append(s.trail[:depth], e.name); !e.happen(next, s.limits) {
+			continue
 		}
-		s.trail = s.trail[:len(s.trail)-1]
+		hash := s.hash(next)
+		if hash == own {
+			continue
+		}
+		atRest = atRest && !e.fair
+		s.happened[i]++
+		if _, seen := s.seen[hash]; !seen {
+			s.visit(next, hash)
+		}
 	}
-	if atRest {
+	if s.trail = s.trail[:depth]; atRest {
 		w.checkAtRest(s.limits)
 		s.outcomes[w.reader]++
 	}
@@ -63,7 +73,8 @@ func (s *search) run(t *testing.T) {
 			panic(failure)
 		}
 	}()
-	s.visit(&world{sender: NewSender(s.keeps), cutOff: true})
+	start := &world{sender: NewSender(s.keeps), cutOff: true}
+	s.visit(start, s.hash(start))
 }
 
 func TestEveryInterleavingGivesAnExactPrefixAndATrueEnd(t *testing.T) {
@@ -80,7 +91,7 @@ func TestEveryInterleavingGivesAnExactPrefixAndATrueEnd(t *testing.T) {
 	} else if testing.Short() {
 		worlds = worlds[:1]
 	}
-	happened := map[string]int{}
+	happened := make([]int, len(events))
 	for _, l := range worlds {
 		for _, l.keeps = range []bool{true, false} {
 			t.Run(fmt.Sprintf("%+v", l), func(t *testing.T) {
@@ -95,7 +106,7 @@ func TestEveryInterleavingGivesAnExactPrefixAndATrueEnd(t *testing.T) {
 			})
 		}
 	}
-	for _, e := range events {
-		require.Positive(t, happened[e.name], "%s: never happened", e.name)
+	for i, e := range events {
+		require.Positive(t, happened[i], "%s: never happened", e.name)
 	}
 }
