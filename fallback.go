@@ -6,7 +6,7 @@ import (
 	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
-// FallbackReason says why a connection of network "tcp" is on kernel TCP, as a
+// FallbackReason says why a connection of network "tcp" has only kernel TCP, as a
 // [*FallbackError]. It looks through wrappers as [TransportOf] does. It returns
 // nil for a connection on SHM or RDMA, and for one that this package did not make.
 func FallbackReason(conn net.Conn) error {
@@ -44,6 +44,7 @@ const (
 	ReasonRemote      Reason = "remote"      // shm cannot reach another host
 	ReasonUnavailable Reason = "unavailable" // this host lacks the library or the device
 	ReasonNoRoute     Reason = "no_route"    // no adapter leads to the destination
+	ReasonBrief       Reason = "brief"       // connections to the address are too brief to repay a path
 	ReasonUnannounced Reason = "unannounced" // a listener's client made no offer
 	ReasonRefused     Reason = "refused"     // nobody took the offer
 	ReasonIPsec       Reason = "ipsec"       // IPsec protects TCP, and would not protect RDMA
@@ -51,5 +52,6 @@ const (
 	ReasonUnanswered  Reason = "unanswered"  // the offer got no answer in time
 	ReasonNoMemory    Reason = "no_memory"   // there was no memory for another connection
 	ReasonUnproven    Reason = "unproven"    // whoever took the offer did not prove to be the TCP peer
+	ReasonFaulty      Reason = "faulty"      // the path lost or changed a test transfer
 	ReasonFailed      Reason = "failed"      // any other failure
 )

@@ -37,13 +37,14 @@ var layers = [][]string{
 	{"rnetgrpc", "rnethttp", "rnetprom"},
 	{"."},
 	{"internal/negotiate", "internal/lending"},
+	{"internal/anchor"},
 	{"rsock"},
 	{"internal/engine/stack"},
 	{"internal/engine/stream"},
-	{"internal/engine/queuepair"},
+	{"internal/engine/queuepair", "internal/engine/relay"},
 	{"internal/engine/progress", "internal/engine/buffers", "internal/engine/failure"},
 	{"internal/engine/sizing", "internal/engine/stats", "internal/engine/wire", "internal/engine/acceptqueue"},
-	{"rsock/credits", "rsock/ring"},
+	{"rsock/credits", "rsock/ring", "internal/anchor/rules"},
 	{"ibv/rdmacore", "ibv/shm", "ibv/ibvtest"},
 	{"ibv/internal"},
 	{"ibv"},
@@ -53,9 +54,9 @@ var layers = [][]string{
 // forbidden are imports that point down, and are wrong all the same.
 var forbidden = []struct{ from, to, why string }{
 	{`^examples/`, `^internal/`, "an example shows what any program can do"},
-	{`^(cmd/|bench|integration|rnet)`, `^internal/(negotiate|lending|engine)`, "programs stand on the public API"},
-	{`^(rsock|internal/engine)`, `^ibv/`, "the engine asks what a device can do, never what it is"},
-	{`^(internal/engine/(wire|stats)|rsock/)`, `^(ibv|internal/leaf)`, "these are pure"},
+	{`^(cmd/|bench|integration|rnet)`, `^internal/(negotiate|lending|anchor|engine)`, "programs stand on the public API"},
+	{`^(rsock|internal/(engine|anchor))`, `^ibv/`, "the engine asks what a device can do, never what it is"},
+	{`^(internal/(engine/(wire|stats)|anchor/rules)|rsock/)`, `^(ibv|internal/leaf)`, "these are pure"},
 	{`^internal/leaf/`, `.`, "a leaf imports nothing of ours"},
 }
 

@@ -20,12 +20,7 @@ var (
 // save the copies of Write and Read. The two styles mix freely.
 type LendingConn struct {
 	net.Conn
-	lender lender
-}
-
-type lender interface {
-	Borrow() (rsock.SendBuffer, error)
-	Peek() (rsock.RecvBuffer, error)
+	lender negotiate.Lender
 }
 
 // Lending wraps conn. On RDMA both kinds of loan save a copy, and on shm those
@@ -37,8 +32,8 @@ func Lending(conn net.Conn) *LendingConn {
 		return conn
 	}
 	// A wrapper gets copies: a loan from beneath it would bypass its Read and Write.
-	if stream := negotiate.AsStream(conn); stream != nil {
-		return &LendingConn{conn, stream}
+	if lender := negotiate.AsLender(conn); lender != nil {
+		return &LendingConn{conn, lender}
 	}
 	copying := lending.NewCopier(conn)
 	return &LendingConn{copying, copying}

@@ -3,6 +3,8 @@ package rnet
 import (
 	"log/slog"
 	"net"
+	"slices"
+	"time"
 
 	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/internal/negotiate"
@@ -19,9 +21,14 @@ type (
 // Stats is the process's use of shm and RDMA at one moment.
 type Stats struct {
 	Devices []DeviceStats `json:"devices"`
-	// Fallbacks counts, by [Reason], the connections of network "tcp" that stayed
-	// on kernel TCP.
+	// Fallbacks counts, by [Reason], the connections of network "tcp" that began
+	// with only kernel TCP, and Paths, by [Transport], those that have had a path.
 	Fallbacks map[string]uint64 `json:"fallbacks"`
+	Paths     map[string]uint64 `json:"paths"`
+	// Moves counts the times that such a connection's writes changed carrier. They
+	// leave a path that has "failed", is "silent" or was "yielded" to a busier
+	// connection, and come back once it is "restored".
+	Moves map[string]uint64 `json:"moves"`
 	// PinnedBytes is the registered memory and queues held on adapters, out of
 	// PinnedLimit. Both are zero until RDMA is first tried.
 	PinnedBytes int64 `json:"pinnedBytes"`
@@ -31,7 +38,10 @@ type Stats struct {
 // ReadStats returns the process's statistics. It briefly locks each connection.
 func ReadStats() Stats {
 	host := negotiate.Default()
-	stats := Stats{Devices: []DeviceStats{}, Fallbacks: host.Fallbacks()}
+	stats := Stats{Devices: []DeviceStats{}, Fallbacks: host.Fallbacks(), Paths: map[string]uint64{}, Moves: host.Anchored().Moves()}
+	for _, transport := range []Transport{SHM, RDMA} {
+		stats.Paths[transport.String()] = host.Anchored().GotPath(transport.String())
+	}
 	for transport, stack := range host.OpenStacks {
 		stats.Devices = append(stats.Devices, (*rsock.Stack)(stack).Stats()...)
 		if transport == negotiate.RDMA {
@@ -41,31 +51,38 @@ func ReadStats() Stats {
 	return stats
 }
 
-// LiveConns describes up to limit connections on shm and then RDMA, oldest
-// first. On an adapter each costs a system call.
+// LiveConns describes up to limit connections that have a path on shm or RDMA, or
+// may get one, oldest first. On an adapter each costs a system call.
 func LiveConns(limit int) []ConnStats {
-	conns := []ConnStats{}
-	for _, stack := range negotiate.Default().OpenStacks {
+	type live struct {
+		started time.Time
+		stats   func() ConnStats
+	}
+	var all []live
+	host := negotiate.Default()
+	for _, conn := range host.Anchored().Conns() {
+		all = append(all, live{conn.Started(), conn.Stats})
+	}
+	for _, stack := range host.OpenStacks {
 		for _, stream := range stack.Streams() {
-			if len(conns) >= limit {
-				return conns
+			if stream.IsBare() {
+				all = append(all, live{stream.Started(), (*rsock.Conn)(stream.View()).Stats})
 			}
-			conns = append(conns, (*rsock.Conn)(stream.View()).Stats())
 		}
+	}
+	slices.SortStableFunc(all, func(a, b live) int { return a.started.Compare(b.started) })
+	conns := []ConnStats{}
+	for _, conn := range all[:min(len(all), max(limit, 0))] {
+		conns = append(conns, conn.stats())
 	}
 	return conns
 }
 
 // StatsOf describes conn, looking through wrappers as [TransportOf] does. It
-// returns false for a connection on kernel TCP.
-func StatsOf(conn net.Conn) (ConnStats, bool) {
-	if stream := negotiate.StreamOf(conn); stream != nil {
-		return stream.Stats(), true
-	}
-	return ConnStats{}, false
-}
+// returns false for a connection that stays on kernel TCP for good.
+func StatsOf(conn net.Conn) (ConnStats, bool) { return negotiate.StatsOf(conn) }
 
-// SetLogger sends the library's log to logger: fallbacks and refused requests
-// at level Info, failed binds and failed connections at Warn. The default, nil,
-// logs nothing.
+// SetLogger sends the library's log to logger: fallbacks, refused requests and
+// ordinary moves at level Info; failed binds, failed connections and paths, and the
+// moves that they cause at Warn. The default, nil, logs nothing.
 func SetLogger(logger *slog.Logger) { logging.Set(logger) }

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/engine/relay"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
@@ -58,6 +59,21 @@ func (c *Conn) Write(p []byte) (int, error) {
 func (c *Conn) WriteBuffers(buffers [][]byte) (int64, error) {
 	n, err := c.engine().WriteBuffers(buffers)
 	return n, c.result("writev", err)
+}
+
+// ReadFrom writes what r gives until its EOF. While r blocks, no bytes are held
+// back and no registered buffer is held. After an error a file, or any reader
+// that can seek, stands at the first byte that was not written.
+func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	n, err := relay.ReadFrom(c, r)
+	return n, c.result("readfrom", err)
+}
+
+// WriteTo writes the stream to w until its EOF. While w blocks, no registered
+// buffer is held for it. What w does not take is read again next.
+func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	n, err := relay.Copy(w, c)
+	return n, c.result("writeto", err)
 }
 
 // Close frees blocked calls at once, then waits until the bytes that Write

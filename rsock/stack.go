@@ -31,8 +31,11 @@ func (s *Stack) Close() error { return s.engine().Close() }
 // The error is the bare cause, for the caller to put in a *net.OpError with the
 // names that it knows.
 func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*Conn, error) {
-	c, err := s.engine().Dial(ctx, dst, stack.DialConfig{Config: stack.Config(cfg.Config), Source: cfg.Source})
-	return (*Conn)(c), err
+	path, err := s.engine().Dial(ctx, dst, stack.DialConfig{Config: stack.Config(cfg.Config), Source: cfg.Source})
+	if err != nil {
+		return nil, err
+	}
+	return (*Conn)(path.HandOver()), nil
 }
 
 // Listen binds addr, where port 0 picks a free port. Its error is a bare cause,

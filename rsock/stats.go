@@ -54,6 +54,15 @@ type ConnStats struct {
 	// RecvWindow is the size of the receive window, and Unread what waits in it.
 	RecvWindow int `json:"recvWindow"`
 	Unread     int `json:"unread"`
+	// Carrier is what this end's writes last took: Network, or "tcp".
+	Carrier string `json:"carrier"`
+	// The rest are for network tcp. The bytes are those that kernel TCP carried.
+	TCPBytesSent     uint64 `json:"tcpBytesSent"`
+	TCPBytesReceived uint64 `json:"tcpBytesReceived"`
+	// Moves counts the times that this end's writes left the path or came back to
+	// it, and LastMove gives the cause of the last.
+	Moves    uint64 `json:"moves"`
+	LastMove string `json:"lastMove,omitempty"`
 }
 
 // Stats returns the connection's counters and state. It works after Close too.
@@ -63,7 +72,7 @@ func (c *Conn) Stats() ConnStats {
 		Counters: Counters(s.Counters), Network: c.Network(), Device: s.Device, Port: s.Port,
 		Local: c.LocalAddr().String(), Remote: c.RemoteAddr().String(), Started: s.Started,
 		QP: s.QP, State: s.State, MTU: s.MTU, PeerQP: s.PeerQP,
-		SendCredits: s.SendCredits, SendWindow: s.SendWindow, RecvWindow: s.RecvWindow, Unread: s.Unread,
+		SendCredits: s.SendCredits, SendWindow: s.SendWindow, RecvWindow: s.RecvWindow, Unread: s.Unread, Carrier: c.Network(),
 	}
 }
 

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv/internal/limit"
-	"github.com/rsock-go/rnet/ibv/internal/pollfile"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 // A linkAddr is an address of this host with the index of its interface. A

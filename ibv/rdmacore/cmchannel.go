@@ -10,8 +10,8 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 // A cmEvent is a copy of an event that has been acknowledged already.

@@ -12,9 +12,9 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
-	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 // ackBatch is how many completion events share one acknowledgement, which

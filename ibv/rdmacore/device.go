@@ -15,9 +15,9 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
-	"github.com/rsock-go/rnet/ibv/internal/pollfile"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/internal/leaf/census"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 // A device is a verbs context of our own. The one that librdmacm offers cannot

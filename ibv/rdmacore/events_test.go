@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/ibv/internal/pollfile"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 func TestDeviceEndFailsABlockedWait(t *testing.T) {

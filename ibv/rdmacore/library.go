@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv/internal/limit"
-	"github.com/rsock-go/rnet/ibv/internal/pollfile"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 // A function is an entry point of a C library. A Go pointer among its arguments

@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rsock-go/rnet/ibv/internal/pollfile"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 // A bell is the waiting half of a doorbell: an epoll instance, itself watched

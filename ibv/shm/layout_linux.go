@@ -28,7 +28,9 @@ type header struct {
 	floor atomic.Uint64
 	// listening is 1 while the owner takes requests on this link.
 	listening atomic.Uint32
-	_         [116]byte
+	// ended says that the link has, before the owner's last look at a QP's slots.
+	ended atomic.Uint32
+	_     [112]byte
 	// posted counts the receives offered in descriptors.
 	posted atomic.Uint64
 	_      [120]byte

@@ -38,6 +38,10 @@ type qp struct {
 
 	// retired is the sequence number of the last completion polled.
 	retired atomic.Uint32
+	// unpublished counts the sends that wait, and one more once the QP has failed.
+	// cutShort says that it failed while the peer may have gone on publishing.
+	unpublished atomic.Int32
+	cutShort    atomic.Bool
 
 	// Guarded by link.tx.mu.
 	state      qpState
@@ -99,6 +103,20 @@ func (q *qp) Query() (ibv.QPAttr, error) {
 	return ibv.QPAttr{State: ibv.StateReadyToSend, PeerQP: q.num}, nil
 }
 
+// Published reads the peer's flag after the stamps were written, as the peer
+// reads the stamps after it has written the flag. So one of them sees the other.
+func (q *qp) Published() bool {
+	if q.link.peer.ended.Load() != 0 {
+		q.link.end(nil)
+		return false
+	}
+	return q.unpublished.Load() == 0
+}
+
+func (q *qp) Intact() bool {
+	return !q.cutShort.Load() && !q.link.rx.broken.Load() && !q.cq.overrun.Load()
+}
+
 func (q *qp) startReceiving() {
 	rx := &q.link.rx
 	rx.mu.Lock()
@@ -152,6 +170,12 @@ func (q *qp) Flush() error {
 // status and the others are flushed. The caller holds tx.mu.
 func (q *qp) fail(status ibv.Status) {
 	l := q.link
+	if l.ended() {
+		l.own.ended.Store(1)
+	} else if q.state == qpReady && l.peer.ended.Load() == 0 {
+		q.cutShort.Store(true)
+	}
+	q.unpublished.Add(1)
 	q.state = qpFailed
 	l.rx.mu.Lock()
 	q.cutoff = min(q.cutoff, l.published())

@@ -51,6 +51,7 @@ func (q *qp) enqueue(t postedSend, list []ibv.SGE, size int) error {
 	if q.state == qpReady && !t.probe {
 		q.link.tx.rnrCount.Add(1)
 	}
+	q.unpublished.Add(1)
 	b := &q.waiting
 	if b.last != nil {
 		b.last.next, b.last = s, s
@@ -153,6 +154,7 @@ func (l *link) deliverWaitingSends() {
 		case unreadable:
 			q.fail(ibv.StatusLocalProtection)
 		case delivered:
+			q.unpublished.Add(-1)
 			q.complete(s.postedSend)
 			q.waiting.pop()
 			if q.waiting.first == nil {

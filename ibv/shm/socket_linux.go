@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rsock-go/rnet/ibv/internal/pollfile"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 // A socket is a Unix socket in Go's poller.

@@ -2,20 +2,19 @@ package negotiate
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
+	"slices"
 	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
-	"github.com/rsock-go/rnet/rsock"
 )
 
 var errRemote = errors.New("the destination is another host")
@@ -27,14 +26,13 @@ type attempt struct {
 	dst  netip.AddrPort
 	// netns identifies the network namespace of the TCP socket.
 	netns uint64
-	// hadTurn says that an earlier socket of this dial has had its turn to offer.
-	hadTurn bool
-	tcp     *net.TCPConn
+	// hadTurn says that an earlier socket of this dial has had its turn to offer, and
+	// considered that some transport was allowed.
+	hadTurn, considered bool
+	tcp                 *net.TCPConn
 	// tcpErr broke tcp. The kernel reports it once, so the dial must pass it on.
 	tcpErr error
-	// protected says that the offer is on RDMA, and tcp under IPsec.
-	protected bool
-	why       Fallback
+	why    Fallback
 	// tried is what this dial has learned, for the failure memory.
 	tried []cause
 	// probed says that the offer went to a host that may lack RDMA.
@@ -42,11 +40,9 @@ type attempt struct {
 	// connected is set by a dial that has skipped RDMA for a host that has not answered.
 	connected func(*net.TCPConn)
 
-	// These are set while an offer stands.
-	stream    *rsock.Conn
-	transport Transport
-	offered   offer
-	port      *reservedPort // nil if the caller chose the source port
+	mark mark
+	// stream is set while an offer stands.
+	stream *stream.Stream
 }
 
 // startAttempt makes an offer to addr on the best transport that takes it, and
@@ -57,33 +53,27 @@ func (d *dialer) startAttempt(ctx context.Context, addr *net.TCPAddr) (*attempt,
 	if a.connected != nil {
 		a.connected(a.tcp)
 	}
-	if err != nil {
-		a.abandon()
-		if errors.Is(err, syscall.ECONNREFUSED) {
-			// The host is up. Its server is gone, and the next deserves a fresh try.
-			a.remember()
-			for _, transport := range fastTransports {
-				d.host.failures.forget(a.destination(transport))
-			}
+	if err == nil {
+		return a, nil
+	}
+	a.abandon()
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		// The host is up. Its server is gone, and the next deserves a fresh try.
+		a.remember()
+		d.host.habits.forget(a.dst)
+		for _, transport := range fastTransports {
+			d.host.failures.forget(a.destination(transport))
 		}
-		return nil, err
 	}
-	if a.stream != nil && a.transport == RDMA {
-		table, _ := routes.Open()
-		defer table.Close()
-		a.protected = d.host.underIPsec(table, a.tcp)
-	}
-	return a, nil
+	return nil, err
 }
 
 // connect has package net dial a.addr and nothing else. The offer goes out between
 // the program's Control and the SYN, so that Control has the first word.
 func (a *attempt) connect(ctx context.Context) error {
 	kernel := net.Dialer{KeepAlive: a.Net.KeepAlive, KeepAliveConfig: a.Net.KeepAliveConfig, FallbackDelay: -1}
-	var local *net.TCPAddr
 	if a.local != nil {
-		local = new(*a.local)
-		kernel.LocalAddr = local
+		kernel.LocalAddr = a.local
 	}
 	kernel.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
 		if a.addr.IP.Equal(net.IPv6unspecified) && address != a.addr.String() {
@@ -98,54 +88,85 @@ func (a *attempt) connect(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		return a.prepare(ctx, raw, local, needsTCP)
+		return a.prepare(ctx, raw, needsTCP)
 	}
 	conn, err := kernel.DialContext(ctx, a.network.tcp(), literal(a.addr))
 	a.tcp, _ = conn.(*net.TCPConn)
-	if call, ok := errors.AsType[*os.SyscallError](err); ok && a.port != nil && call.Syscall == "bind" && errors.Is(call, syscall.EADDRINUSE) {
-		a.withdraw(causeOf(a.transport, call))
-		return a.connect(ctx)
-	}
 	return bare(err)
 }
 
-// prepare makes the offer for a socket that package net is about to bind to
-// local, if that is not nil, and to connect.
-func (a *attempt) prepare(ctx context.Context, raw syscall.RawConn, local *net.TCPAddr, needsTCP error) error {
+// prepare makes the offer for a socket that package net is about to connect, and
+// marks it. Net makes another if the first has connected to itself.
+func (a *attempt) prepare(ctx context.Context, raw syscall.RawConn, needsTCP error) error {
 	if err := a.checkLocal(); err != nil {
 		return err
 	}
 	if !a.hadTurn {
 		a.hadTurn = true
-		excluded := a.excluded.onlyTCP(needsTCP)
-		for _, transport := range fastTransports {
-			if excluded[transport] != nil {
-				a.why.add(cause{transport: transport, reason: ReasonRestricted, err: excluded[transport]})
-			} else if a.makeOffer(ctx, raw, transport); a.stream != nil {
-				break
-			}
+		a.chooseMark(ctx, raw, a.excluded.onlyTCP(needsTCP))
+	}
+	if a.mark != (mark{}) {
+		if err := setMark(raw, a.dst.Addr().Is4(), a.mark); err != nil {
+			a.withdraw(causeOf(a.mark.transport, err))
+			a.mark = mark{}
 		}
-	} else if a.stream != nil {
-		a.withdraw(causeOf(a.transport, errors.New("the offered port could not connect")))
 	}
 	switch {
 	case contextError(ctx) != nil:
 		return contextError(ctx)
 	case a.stream == nil && a.excluded[TCP] != nil:
 		return a.why.forbidden(a.excluded[TCP])
-	case a.port == nil:
-		// A bound port in TIME_WAIT serves no other destination, and they would run out.
-		return nil
-	case local != nil:
-		local.Port = int(a.port.number)
-		return sharePort(raw)
 	}
-	return a.port.lendTo(raw)
+	return nil
+}
+
+// chooseMark offers each transport in turn. If none is taken, the connection is
+// still marked where rnet is known to listen, or may have only just begun to.
+func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded exclusions) {
+	greeted, plain, hurried := a.host.habits.recall(a.dst, time.Now())
+	for _, transport := range fastTransports {
+		if excluded[transport] != nil {
+			a.why.add(cause{transport: transport, reason: ReasonRestricted, err: excluded[transport]})
+			continue
+		}
+		if a.considered = true; hurried && excluded[TCP] == nil {
+			a.why.add(cause{transport: transport, reason: ReasonBrief, err: errBrief})
+			continue
+		}
+		if a.makeOffer(ctx, raw, transport); a.stream != nil {
+			a.mark = mark{transport: transport}
+			return
+		}
+		switch c := a.why.causes[len(a.why.causes)-1]; {
+		case a.mark != (mark{}):
+		case c.willPass(greeted):
+			a.mark = mark{transport: transport}
+		case c.foundNobody() && !plain:
+			a.mark = mark{transport, true}
+		}
+	}
+}
+
+// willPass reports whether a listener is there, with which a path can be had later.
+func (c cause) willPass(greeted bool) bool {
+	if errors.Is(c.err, wire.RefusedResources) || c.reason == ReasonFaulty {
+		return true
+	}
+	outage := c.transport == RDMA && (c.reason == ReasonUnanswered || c.reason == ReasonNoRoute || c.reason == ReasonFailed)
+	return greeted && (c.reason == ReasonNoMemory || outage)
+}
+
+// foundNobody reports a refusal that no listener of ours has made.
+func (c cause) foundNobody() bool {
+	return c.reason == ReasonRefused && !c.remembered && !errors.As(c.err, new(wire.Refusal)) && !errors.As(c.err, new(*wire.VersionError))
 }
 
 // makeOffer sets a.stream, or adds to a.why.
 func (a *attempt) makeOffer(ctx context.Context, raw syscall.RawConn, transport Transport) {
-	fast, err := a.host.stack(transport)
+	_, err := a.host.stack(transport)
+	if err == nil {
+		err = checkMarkable(raw, a.dst.Addr().Is4())
+	}
 	if err != nil {
 		a.why.add(causeOf(transport, err))
 		return
@@ -153,31 +174,59 @@ func (a *attempt) makeOffer(ctx context.Context, raw syscall.RawConn, transport 
 	if a.netns == 0 {
 		a.netns = namespaceOf(raw)
 	}
-	dst := a.destination(transport)
-	if c, ok := a.recall(ctx, dst); ok {
+	if c, ok := a.recall(ctx, a.destination(transport)); ok {
 		a.why.add(c)
 		return
 	}
-	source, err := a.claimSource(transport)
+	source, err := a.sourceAddr(transport)
 	if err != nil {
 		a.why.add(causeOf(transport, err))
 		return
 	}
+	a.offer(ctx, transport, netip.AddrPortFrom(source, 0))
+}
 
-	a.transport, a.offered = transport, offer{flow: flowOf(source, a.dst)}
-	_, _ = rand.Read(a.offered.marker[:]) // never fails
-	cfg := stack.DialConfig{Config: a.Stream, Tag: a.offered.encode(), Preamble: dialerPreamble}
+// offerLate looks again for the listener that has taken the TCP connection, and
+// reports whether a greeting may come.
+func (a *attempt) offerLate(ctx context.Context) bool {
+	transport, earlier := a.mark.transport, len(a.why.causes)
+	a.tried = slices.DeleteFunc(a.tried, func(c cause) bool { return c.transport == transport })
+	if a.offer(ctx, transport, addrPortOf(a.tcp.LocalAddr())); a.stream == nil {
+		// The second answer takes the place of the first.
+		c := a.why.causes[earlier]
+		a.why.causes = a.why.causes[:earlier]
+		a.why.causes[slices.IndexFunc(a.why.causes, func(first cause) bool { return first.transport == transport })] = c
+		if c.foundNobody() {
+			a.host.habits.update(a.dst, func(k *habit) { k.greeted, k.plain = false, true })
+			return false
+		}
+		return true
+	}
+	a.why.causes = slices.DeleteFunc(a.why.causes, func(c cause) bool { return c.transport == transport })
+	return true
+}
+
+// offer sets a.stream, or adds to a.why.
+func (a *attempt) offer(ctx context.Context, transport Transport, source netip.AddrPort) {
+	dst := a.destination(transport)
+	cfg := stack.DialConfig{Config: a.Stream, Tag: offer(flowOf(source, a.dst)).encode(), Preamble: dialerPreamble}
 	if dst.addr == a.dst {
 		// The listener believes only the host that the TCP connection comes from.
 		cfg.Source = netip.AddrPortFrom(source.Addr(), 0)
 	}
 	var waited time.Duration
-	if transport == RDMA {
-		waited, err = a.dialFabric(ctx, fast, dst, cfg)
-	} else {
+	fast, err := a.host.stack(transport)
+	switch {
+	case err != nil:
+	case transport == RDMA:
+		cfg.MakeRoom = a.host.anchored.MakeRoom
+		if waited, err = a.dialFabric(ctx, fast, dst, cfg); err == nil && a.excluded[TCP] == nil {
+			err = a.host.pairs.recentFault(pairOf(a.stream), time.Now())
+		}
+	default:
 		wait := a.startWait(ctx)
 		defer wait.cancel()
-		a.stream, err = asConn(fast.Dial(wait, dst.addr, cfg))
+		a.stream, err = fast.Dial(wait, dst.addr, cfg)
 		waited = wait.waitedInVain(err)
 	}
 	if err != nil {
@@ -202,36 +251,24 @@ func (a *attempt) dialFabric(ctx context.Context, fast *stack.Stack, dst destina
 		a.stream, err = a.probeHost(request, dst.host(), connect)
 		return min(request.waitedInVain(err), firstAnswerWait), err
 	}
-	a.stream, err = asConn(connect(request))
+	a.stream, err = connect(request)
 	a.host.noteAnswer(dst.host(), err)
 	return request.waitedInVain(err), err
 }
 
-// claimSource returns the address that the TCP connection will come from.
-func (a *attempt) claimSource(transport Transport) (netip.AddrPort, error) {
+// sourceAddr returns the address that the TCP connection will come from.
+func (a *attempt) sourceAddr(transport Transport) (netip.Addr, error) {
 	if transport == SHM && !isLocal(a.dst) {
-		return netip.AddrPort{}, errRemote
+		return netip.Addr{}, errRemote
+	}
+	if !isWildcard(a.local) {
+		return addrPortOf(a.local).Addr(), nil
 	}
 	ip, err := routes.Source(a.dst)
-	chosen := addrPortOf(a.local)
-	if !isWildcard(a.local) {
-		ip = chosen.Addr()
-	} else if err != nil {
-		return netip.AddrPort{}, fmt.Errorf("%w: %w", ibv.ErrNoRoute, err)
-	}
-	if chosen.Port() != 0 {
-		return netip.AddrPortFrom(ip, chosen.Port()), nil
-	}
-	a.port, err = reservePort(a.dst.Addr().Is4())
-	if err == nil && a.port.number == a.dst.Port() {
-		// From its destination's port, a socket can connect to itself.
-		defer a.port.release()
-		a.port, err = reservePort(a.dst.Addr().Is4())
-	}
 	if err != nil {
-		return netip.AddrPort{}, err
+		return ip, fmt.Errorf("%w: %w", ibv.ErrNoRoute, err)
 	}
-	return netip.AddrPortFrom(ip, a.port.number), nil
+	return ip, nil
 }
 
 // explain turns a failed offer into words that a user can act on.
@@ -262,10 +299,9 @@ func (a *attempt) withdraw(c cause) {
 
 func (a *attempt) dropOffer() {
 	if a.stream != nil {
-		reset(a.stream)
+		a.stream.Reset()
+		a.stream = nil
 	}
-	a.port.release()
-	a.stream, a.port = nil, nil
 }
 
 func (a *attempt) abandon() {

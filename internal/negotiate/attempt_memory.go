@@ -46,6 +46,6 @@ func (a *attempt) remember() {
 		a.host.failures.record(dst, c, time.Now())
 	}
 	if a.stream != nil {
-		a.host.failures.forget(a.destination(a.transport))
+		a.host.failures.forget(a.destination(a.mark.transport))
 	}
 }

@@ -77,7 +77,7 @@ func (l *lease) conn(conn net.Conn) net.Conn {
 	if held, ok := conn.(*holdingConn); ok {
 		return &holdingConn{held.Conn, func() { held.release(); release() }}
 	}
-	return &holdingConn{StreamOf(conn), release}
+	return &holdingConn{bareStream(conn), release}
 }
 
 type leasedListener struct {

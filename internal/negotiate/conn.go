@@ -3,11 +3,10 @@ package negotiate
 import (
 	"net"
 	"reflect"
-	"runtime"
 	"syscall"
 	"weak"
 
-	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -30,16 +29,8 @@ func innermost(conn net.Conn) net.Conn {
 	return conn
 }
 
-// asConn and engineOf convert between the engine's streams and their public face.
-func asConn(h *stream.Handle, err error) (*rsock.Conn, error) { return (*rsock.Conn)(h), err }
-func engineOf(conn *rsock.Conn) *stream.Stream                { return (*stream.Handle)(conn).Stream() }
-
-// StreamOf returns the stream under conn, or nil if it is not on shm or RDMA.
-// Close conn, not the stream.
-func StreamOf(conn net.Conn) *rsock.Conn { return AsStream(innermost(conn)) }
-
-// AsStream is StreamOf for a connection that the program has not wrapped.
-func AsStream(conn net.Conn) *rsock.Conn {
+// bareStream returns conn as a bare path, or nil.
+func bareStream(conn net.Conn) *rsock.Conn {
 	if held, ok := conn.(*holdingConn); ok {
 		return held.Conn
 	}
@@ -47,34 +38,82 @@ func AsStream(conn net.Conn) *rsock.Conn {
 	return stream
 }
 
+// A Lender is a connection that lends out its own buffers.
+type Lender interface {
+	Borrow() (rsock.SendBuffer, error)
+	Peek() (rsock.RecvBuffer, error)
+}
+
+// AsLender returns conn if it is one of ours that lends, and not a program's wrapper.
+func AsLender(conn net.Conn) Lender {
+	if anchored, ok := conn.(*anchor.Handle); ok && anchored != nil {
+		return anchored
+	}
+	if stream := bareStream(conn); stream != nil {
+		return stream
+	}
+	return nil
+}
+
+// StatsOf describes a connection that has a path, or may get one.
+func StatsOf(conn net.Conn) (rsock.ConnStats, bool) {
+	conn = innermost(conn)
+	if anchored, ok := conn.(*anchor.Handle); ok {
+		return anchor.ConnOf(anchored).Stats(), true
+	}
+	if stream := bareStream(conn); stream != nil {
+		return stream.Stats(), true
+	}
+	return rsock.ConnStats{}, false
+}
+
 // TransportOf returns the transport under conn, and TCP for a stranger.
 func TransportOf(conn net.Conn) Transport {
-	stream := StreamOf(conn)
-	switch {
-	case stream == nil:
-		return TCP
-	case stream.Network() == SHM.String():
+	conn = innermost(conn)
+	if anchored, ok := conn.(*anchor.Handle); ok && anchor.ConnOf(anchored).OnPath() {
+		return transportNamed(anchor.ConnOf(anchored).Transport())
+	}
+	if stream := bareStream(conn); stream != nil {
+		return transportNamed(stream.Network())
+	}
+	return TCP
+}
+
+func transportNamed(name string) Transport {
+	if name == SHM.String() {
 		return SHM
 	}
 	return RDMA
 }
 
-// FallbackOf returns why conn stayed on kernel TCP. It returns nil if it did
-// not, or is a stranger.
+// FallbackOf returns why conn has no path. It returns nil if it has one, or is a stranger.
 func FallbackOf(conn net.Conn) *Fallback {
 	var tcp *net.TCPConn
 	switch conn := innermost(conn).(type) {
 	case *net.TCPConn:
 		tcp = conn
-	case *lateProofConn:
-		tcp = conn.proof.tcp
+	case *lateGreetingConn:
+		tcp = conn.greeting.tcp
+	case *anchor.Handle:
+		return fallbackOfAnchored(anchor.ConnOf(conn))
 	}
 	value, _ := fallbackByConn.Load(weak.Make(tcp))
 	why, _ := value.(*Fallback)
 	return why
 }
 
-// A holdingConn is a stream that holds something else until Close.
+func fallbackOfAnchored(conn *anchor.Conn) *Fallback {
+	if conn.OnPath() {
+		return nil
+	}
+	why := conn.Why()
+	if fallback, ok := why.(*Fallback); ok { //nolint:errorlint // as the dial or the listener left it
+		return fallback
+	}
+	return &Fallback{[]cause{causeOf(transportNamed(conn.Transport()), why)}}
+}
+
+// A holdingConn is a bare path that holds something else until Close.
 type holdingConn struct {
 	*rsock.Conn
 	release func() // may be called twice
@@ -83,17 +122,6 @@ type holdingConn struct {
 func (c *holdingConn) Close() error {
 	defer c.release()
 	return c.Conn.Close()
-}
-
-// holdPort keeps the source port of the TCP connection that stream replaced,
-// since servers tell their clients apart by address.
-func holdPort(stream *rsock.Conn, port *reservedPort) *holdingConn {
-	// The stream, unlike its wrapper, is in use for as long as a call is blocked.
-	cleanup := runtime.AddCleanup(stream, (*reservedPort).release, port)
-	return &holdingConn{stream, func() {
-		cleanup.Stop()
-		port.release()
-	}}
 }
 
 type resettableConn interface {
@@ -105,13 +133,6 @@ type resettableConn interface {
 func reset(conn resettableConn) {
 	_ = conn.SetLinger(0)
 	_ = conn.Close()
-}
-
-// copyAddrs gives stream the addresses of tcp.
-func copyAddrs(conn *rsock.Conn, nw network, tcp *net.TCPConn) {
-	local, _ := tcp.LocalAddr().(*net.TCPAddr)
-	remote, _ := tcp.RemoteAddr().(*net.TCPAddr)
-	engineOf(conn).Rename(stream.Names{Network: nw.name, Local: local, Remote: remote})
 }
 
 // control runs f on a socket, unless it is closed.

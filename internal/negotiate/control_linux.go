@@ -22,11 +22,13 @@ var tcpOnlyOptions = [...]tcpOnlyOption{
 	{"IP_OPTIONS", unix.IPPROTO_IP, unix.IP_OPTIONS, 0},
 	{"IP_TRANSPARENT", unix.IPPROTO_IP, unix.IP_TRANSPARENT, 0},
 	{"IPV6_TRANSPARENT", unix.IPPROTO_IPV6, unix.IPV6_TRANSPARENT, 0},
-	{"IP_LOCAL_PORT_RANGE", unix.IPPROTO_IP, unix.IP_LOCAL_PORT_RANGE, 0},
+	// A mark would take their place.
+	{"IP_TTL", unix.IPPROTO_IP, unix.IP_TTL, 0},
+	{"IPV6_UNICAST_HOPS", unix.IPPROTO_IPV6, unix.IPV6_UNICAST_HOPS, 0},
 	// Keys cannot be read back, but the socket is charged for their memory.
 	{"TCP_MD5SIG, a TCP-AO key, a filter or an IPv6 header", unix.SOL_SOCKET, unix.SO_MEMINFO, unix.SK_MEMINFO_OPTMEM},
 
-	// These hold back the handshake or the proof.
+	// These hold back the handshake or the greeting.
 	{"TCP_FASTOPEN_CONNECT", unix.IPPROTO_TCP, unix.TCP_FASTOPEN_CONNECT, 0},
 	{"TCP_DEFER_ACCEPT", unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, 0},
 	{"TCP_QUICKACK", unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0},

@@ -13,6 +13,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/rsock"
 )
 
 // direct connects on the one transport that the network names.
@@ -29,12 +30,12 @@ func (d *dialer) direct(ctx context.Context, addr *net.TCPAddr) (net.Conn, error
 		source = netip.AddrPortFrom(netip.Addr{}, source.Port())
 	}
 	dst := d.addrOn(d.network.transport, d.target(addr))
-	stream, err := asConn(fast.Dial(ctx, dst, stack.DialConfig{Config: d.Stream, Source: source}))
+	path, err := fast.Dial(ctx, dst, stack.DialConfig{Config: d.Stream, Source: source})
 	if err != nil {
 		return nil, cmp.Or(contextError(ctx), asKernelError(d.network.transport, source, err))
 	}
 	d.trace.done(addr, nil)
-	return stream, nil
+	return (*rsock.Conn)(path.HandOver()), nil
 }
 
 // listenDirect listens on the one transport that the network names.
@@ -64,7 +65,7 @@ func (h *Host) listenDirect(ctx context.Context, nw network, address string, cfg
 	if err != nil {
 		return nil, listenError(nw, addr, asKernelError(nw.transport, bind, err))
 	}
-	return ln, nil
+	return (*rsock.Listener)(ln), nil
 }
 
 // asKernelError gives an ordinary failure the form that it has on TCP, which

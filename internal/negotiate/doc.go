@@ -1,12 +1,14 @@
-// Package negotiate chooses between shm, RDMA and kernel TCP.
+// Package negotiate finds connections their paths on shm or RDMA.
 //
 // [Dial] and [Listen] work on a [Host]. On the networks rdma and shm they call
-// one stream stack. On network tcp they run the negotiation that
-// docs/transports.md specifies, in which the TCP connection decides who the
-// peer is and a faster transport may then take its place.
+// one stream stack. On network tcp they run the negotiation that docs/anchor.md
+// specifies, in which the TCP connection decides who the peer is:
 //
-// The dialer makes an offer: it opens a stream on shm or RDMA whose tag names
-// the TCP connection to come. The listener answers with a proof on that TCP
-// connection. The dialer's side of this is an attempt (attempt*.go), the
-// listener's a negotiation (negotiation.go), and wire.go has the formats.
+//  1. The dialer offers a stream, to learn whether rnet is listening (attempt*.go).
+//  2. If so, it marks its TCP connection (mark.go).
+//  3. The listener greets a marked connection with a secret (offers.go, members.go).
+//  4. Each end proves on the stream that it has the secret (join.go).
+//
+// The dialer's keeper (keeper.go, pairs.go) joins later paths with the same
+// secret, at the listener's door (door.go). wire.go has the formats.
 package negotiate

@@ -67,9 +67,9 @@ func (m *failureMemory) waitedFor(dst destination) time.Duration {
 }
 
 func (m *failureMemory) record(dst destination, c cause, now time.Time) {
-	// Asking shm again takes microseconds. Memory is no destination's fault, and
-	// an IPsec policy may be one socket's.
-	if !c.slow() && (dst.transport == SHM || c.reason == ReasonNoMemory || c.reason == ReasonIPsec) {
+	// Asking shm again takes microseconds. A shortage ends when a connection goes idle,
+	// an IPsec policy may be one socket's, and a fault belongs to a pair of ports.
+	if c.reason == ReasonFaulty || !c.slow() && (dst.transport == SHM || lacksRoom(c.err) || c.reason == ReasonNoMemory || c.reason == ReasonIPsec) {
 		m.forget(dst)
 		return
 	}

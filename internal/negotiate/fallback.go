@@ -28,6 +28,7 @@ const (
 	ReasonRemote
 	ReasonUnavailable
 	ReasonNoRoute
+	ReasonBrief
 	ReasonUnannounced
 	ReasonRefused
 	ReasonIPsec
@@ -36,12 +37,13 @@ const (
 	ReasonUnanswered
 	ReasonNoMemory
 	ReasonUnproven
+	ReasonFaulty
 	reasonCount
 )
 
 var reasonNames = [reasonCount]string{
-	"restricted", "remote", "unavailable", "no_route", "unannounced",
-	"refused", "ipsec", "denied", "failed", "unanswered", "no_memory", "unproven",
+	"restricted", "remote", "unavailable", "no_route", "brief", "unannounced",
+	"refused", "ipsec", "denied", "failed", "unanswered", "no_memory", "unproven", "faulty",
 }
 
 func (r Reason) String() string { return reasonNames[r] }
@@ -76,6 +78,8 @@ func (r restriction) Error() string { return string(r) }
 func causeOf(transport Transport, err error) cause {
 	reason := ReasonFailed
 	switch {
+	case errors.As(err, new(*faultError)):
+		reason = ReasonFaulty
 	case errors.As(err, new(restriction)), errors.Is(err, ibv.ErrTCPPorts):
 		reason = ReasonRestricted
 	case errors.Is(err, errRemote):
@@ -100,6 +104,9 @@ func causeOf(transport Transport, err error) cause {
 func causeOfUnproven(transport Transport, what string, err error) cause {
 	if errors.Is(err, errIPsec) {
 		return cause{transport: transport, reason: ReasonIPsec, err: errIPsec}
+	}
+	if fault, ok := errors.AsType[*faultError](err); ok {
+		return causeOf(transport, fault)
 	}
 	return cause{transport: transport, reason: ReasonUnproven, err: fmt.Errorf("%s: %w", what, err)}
 }
@@ -172,9 +179,15 @@ func (h *Host) recordFallback(conn *net.TCPConn, why *Fallback) {
 	key := weak.Make(conn)
 	fallbackByConn.Store(key, why)
 	runtime.AddCleanup(conn, func(key weak.Pointer[net.TCPConn]) { fallbackByConn.Delete(key) }, key)
+	h.countFallback(conn, why)
+}
+
+// countFallback is for a connection that begins with no path.
+func (h *Host) countFallback(conn *net.TCPConn, why *Fallback) {
 	h.fallbacks[why.Reason()].Add(1)
 	if log := logging.Logger(); log.Enabled(context.Background(), slog.LevelInfo) {
-		log.Info("connection stays on kernel TCP",
+		// A listener calls with its lock held, and the handler is the program's.
+		go log.Info("connection stays on kernel TCP",
 			"local", conn.LocalAddr().String(), "remote", conn.RemoteAddr().String(),
 			"reason", why.Reason().String(), "error", why.Error())
 	}

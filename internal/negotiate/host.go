@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
@@ -23,11 +24,18 @@ type Host struct {
 	stacks    [transportCount]lazyStack // none for TCP
 	failures  failureMemory
 	rdmaHosts rdmaHosts
+	habits    habits
+	pairs     pairs
 	fallbacks [reasonCount]atomic.Uint64
+	anchored  anchor.Group
+	// joins has an entry for each later path under way, and waitingKeepers counts those to come.
+	joins          chan struct{}
+	waitingKeepers atomic.Int64
+	addrs          addressCache
 
 	// Tests may change these before the host is used.
-	offerLifetime, streamGrace, firstAnswerWait time.Duration
-	underIPsec                                  func(*routes.Table, *net.TCPConn) bool
+	offerLifetime, joinGrace, lateGrace, firstAnswerWait time.Duration
+	underIPsec                                           func(*routes.Table, *net.TCPConn) bool
 }
 
 // HostConfig gives [NewHost] its providers. A nil one is unavailable.
@@ -52,9 +60,9 @@ func NewHost(cfg HostConfig) *Host {
 
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
-		offerLifetime: offerLifetime, streamGrace: streamGrace, firstAnswerWait: firstAnswerWait,
-		underIPsec: underIPsec,
-		rdmaHosts:  rdmaHosts{answered: map[destination]struct{}{}, probes: map[destination]*probe{}},
+		offerLifetime: offerLifetime, joinGrace: joinGrace, lateGrace: lateGrace, firstAnswerWait: firstAnswerWait,
+		underIPsec: underIPsec, joins: make(chan struct{}, maxJoins),
+		rdmaHosts: rdmaHosts{probes: map[destination]*probe{}},
 	}
 	h.stacks[SHM].open, h.stacks[RDMA].open = openSHM, openRDMA
 	for _, transport := range fastTransports {
@@ -74,6 +82,32 @@ func (h *Host) OpenStacks(yield func(Transport, *stack.Stack) bool) {
 			return
 		}
 	}
+}
+
+// Anchored returns the connections of network tcp that have a path, or may get one.
+func (h *Host) Anchored() *anchor.Group { return &h.anchored }
+
+// An addressCache holds the host's addresses on the fabric, by the device and port allowed.
+type addressCache struct {
+	mu    sync.Mutex
+	read  time.Time
+	table map[ibv.Path][]ibv.PortAddr
+}
+
+// fabricAddrs may be as old as reprobeInterval.
+func (h *Host) fabricAddrs(path ibv.Path) []ibv.PortAddr {
+	c := &h.addrs
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if time.Since(c.read) > reprobeInterval {
+		c.read, c.table = time.Now(), map[ibv.Path][]ibv.PortAddr{}
+	}
+	addrs, known := c.table[path]
+	if fast, err := h.stack(RDMA); !known && err == nil {
+		addrs = fast.LocalAddrs(path)
+		c.table[path] = addrs
+	}
+	return addrs
 }
 
 // Close aborts what runs on the host's stacks and waits for their release.

@@ -11,7 +11,6 @@ import (
 
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
-	"github.com/rsock-go/rnet/rsock"
 )
 
 // portPicks is how many ports a listener on port 0 tries, to find one that is
@@ -63,37 +62,14 @@ func listenError(nw network, addr net.Addr, err error) error {
 }
 
 // bind completes fast from the program's options, and listens with it.
-func (h *Host) bind(transport Transport, addr netip.AddrPort, cfg *ListenConfig, fast stack.ListenConfig) (*rsock.Listener, error) {
+func (h *Host) bind(transport Transport, addr netip.AddrPort, cfg *ListenConfig, fast stack.ListenConfig) (*stack.Listener, error) {
 	s, err := h.stack(transport)
 	if err != nil {
 		return nil, err
 	}
 	fast.Config, fast.Backlog = cfg.Stream, cfg.Backlog
 	ln, err := s.Listen(cfg.addrOn(transport, addr), fast)
-	return (*rsock.Listener)(ln), bare(err)
-}
-
-// listenKernel also returns what keeps the port's connections on kernel TCP.
-func listenKernel(ctx context.Context, nw network, address string, cfg ListenConfig) (tcp *net.TCPListener, needsTCP, err error) {
-	kernel := cfg.Net
-	if cfg.Net.Control != nil {
-		kernel.Control = func(network, address string, raw syscall.RawConn) (err error) {
-			needsTCP, err = watchControl(raw, func() error { return cfg.Net.Control(network, address, raw) })
-			return err
-		}
-	}
-	ln, err := kernel.Listen(ctx, nw.name, address)
-	if err != nil {
-		return nil, nil, err
-	}
-	tcp, _ = ln.(*net.TCPListener)
-	if cfg.Backlog > 0 {
-		setKernelBacklog(tcp, cfg.Backlog)
-	}
-	if reusesPort(tcp) {
-		needsTCP = errReusePort
-	}
-	return tcp, needsTCP, nil
+	return ln, bare(err)
 }
 
 // listenEverywhere listens on TCP, and on what else it can.
@@ -102,18 +78,18 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 	number, err := strconv.Atoi(service)
 	anyPort := service == "" || err == nil && number == 0
 	for pick := 1; ; pick++ {
-		tcp, needsTCP, err := listenKernel(ctx, nw, address, cfg)
+		l := newListener(h, nw, cfg, excluded[TCP] == nil)
+		tcp, err := l.listen(ctx, address, cfg.Net, excluded)
 		if err != nil {
+			l.discard()
 			return nil, err
 		}
-		l := newListener(h, nw, tcp, cfg, excluded[TCP] == nil)
-		l.bindStreams(excluded.onlyTCP(needsTCP))
-		if anyPort && pick < portPicks && errors.Is(l.unannounced, syscall.EADDRINUSE) {
-			_ = l.Close()
-			continue
-		}
-		if len(l.streams) == 0 && !l.keepsTCP {
-			_ = l.Close()
+		retry := anyPort && pick < portPicks && errors.Is(l.unannounced, syscall.EADDRINUSE)
+		if retry || len(l.streams) == 0 && !l.keepsTCP {
+			l.discard()
+			if _ = tcp.Close(); retry {
+				continue
+			}
 			return nil, listenError(nw, tcp.Addr(), l.unannounced.forbidden(excluded[TCP]))
 		}
 		for _, c := range l.unannounced.causes {
@@ -122,32 +98,87 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 			}
 		}
 		if len(l.streams) == 0 {
-			l.routes.Close()
+			l.discard()
 			return &kernelListener{tcp, h, l.cfg, l.unannounced}, nil
 		}
-		return l.start(), nil
+		return l.start(tcp), nil
 	}
 }
 
-func (l *listener) bindStreams(excluded exclusions) {
+// listen binds a port that has a number on the other transports first. So a dial
+// whose TCP connection succeeds is sure to find them, if it looks again.
+func (l *listener) listen(ctx context.Context, address string, kernel net.ListenConfig, excluded exclusions) (*net.TCPListener, error) {
+	var needsTCP error
+	var ipv6Only bool
+	program := kernel.Control
+	kernel.Control = func(network, address string, raw syscall.RawConn) (err error) {
+		if program != nil {
+			if needsTCP, err = watchControl(raw, func() error { return program(network, address, raw) }); err != nil {
+				return err
+			}
+		}
+		if ipv6Only = servesIPv6Only(raw); reusesPort(raw) {
+			needsTCP = errReusePort
+		}
+		if addr := controlAddr(network, address); addr.Port() != 0 {
+			l.bindStreams(addr, ipv6Only, excluded.onlyTCP(needsTCP))
+			for transport := range l.streams {
+				l.lateUntil[transport] = time.Now().Add(lateWindow)
+			}
+		}
+		return nil
+	}
+	ln, err := kernel.Listen(ctx, l.network.name, address)
+	if err != nil {
+		return nil, err
+	}
+	tcp, _ := ln.(*net.TCPListener)
+	if l.cfg.Backlog > 0 {
+		setKernelBacklog(tcp, l.cfg.Backlog)
+	}
+	// The last listener may have let go of the port in between.
+	l.bindStreams(addrPortOf(tcp.Addr()), ipv6Only, excluded.onlyTCP(needsTCP))
+	return tcp, nil
+}
+
+// controlAddr returns the address that Control's socket will have.
+func controlAddr(network, address string) netip.AddrPort {
+	host, service, _ := net.SplitHostPort(address)
+	port, _ := strconv.ParseUint(service, 10, 16)
+	ip, _ := netip.ParseAddr(host)
+	if !ip.IsValid() || ip.IsUnspecified() {
+		if ip = netip.IPv4Unspecified(); network == "tcp6" {
+			ip = netip.IPv6Unspecified()
+		}
+	}
+	return netip.AddrPortFrom(ip.Unmap(), uint16(port))
+}
+
+// bindStreams binds the transports that are not yet bound.
+func (l *listener) bindStreams(addr netip.AddrPort, ipv6Only bool, excluded exclusions) {
+	l.unannounced = new(Fallback)
 	for _, transport := range fastTransports {
 		c := cause{transport: transport, reason: ReasonUnannounced, err: errUnannounced}
 		if excluded[transport] != nil {
 			c.reason, c.err = ReasonRestricted, excluded[transport]
-		} else if err := l.bindStream(transport); err != nil {
+		} else if err := l.bindStream(transport, addr, ipv6Only); err != nil {
 			c = causeOf(transport, err)
 		}
 		l.unannounced.add(c)
 	}
 }
 
-func (l *listener) bindStream(transport Transport) error {
+func (l *listener) bindStream(transport Transport, addr netip.AddrPort, ipv6Only bool) error {
+	if l.streams[transport] != nil {
+		return nil
+	}
 	if _, err := l.host.stack(transport); err == nil && l.routes == nil {
 		l.routes, _ = routes.Open()
 	}
-	ln, err := l.host.bind(transport, addrPortOf(l.tcp.Addr()), &l.cfg, stack.ListenConfig{
-		IPv6Only: servesIPv6Only(l.tcp), Preamble: listenerPreamble,
-		Screen: func(req stack.Request) (func(), error) { return l.takeOffer(transport, req) },
+	ln, err := l.host.bind(transport, addr, &l.cfg, stack.ListenConfig{
+		IPv6Only: ipv6Only, Preamble: listenerPreamble,
+		Screen:   func(req stack.Request) (func(), error) { return l.takeOffer(transport, req) },
+		MakeRoom: func(stack.Request) bool { return transport == RDMA && l.host.anchored.MakeRoom() },
 	})
 	if err == nil {
 		l.streams[transport] = ln

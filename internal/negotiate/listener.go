@@ -5,66 +5,80 @@ import (
 	"context"
 	"net"
 	"sync"
+	"time"
 
 	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
 
 // A listener serves network tcp: one port on every transport that it could bind.
+// Its members and their doors outlive its Close.
 type listener struct {
 	host     *Host
 	network  network
 	cfg      ListenConfig
 	backlog  int
 	keepsTCP bool // whether a connection may stay on TCP
-	tcp      *net.TCPListener
-	streams  map[Transport]*rsock.Listener
+	streams  map[Transport]*stack.Listener
 	// routes is in the namespace of tcp, which a worker's thread may not be.
 	// It is opened before the first stream listener.
 	routes *routes.Table
+
+	// started is closed once the rest of this group is set, or never will be.
+	started chan struct{}
+	tcp     *net.TCPListener
+	netns   uint64
+	queue   *acceptqueue.Queue[net.Conn]
 	// unannounced is why a connection that came with no offer is on TCP.
 	unannounced *Fallback
+	// lateUntil is, for a transport that was bound before TCP, how long late offers are taken.
+	lateUntil [transportCount]time.Time
 
 	ctx     context.Context // ends with Close
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
-	queue *acceptqueue.Queue[net.Conn]
-
+	// mu also keeps connections in the order of their dials, on their way to the queue.
 	mu sync.Mutex
-	// An open negotiation is in these until its TCP connection and its stream
-	// have come. negotiating counts all that are open.
-	awaitingTCP    map[flow]*negotiation
-	awaitingStream map[streamKey]*negotiation
-	negotiating    int
+	offers
+	members map[[idSize]byte]*member
+	doors   [transportCount]*door
 }
 
-func newListener(h *Host, nw network, tcp *net.TCPListener, cfg ListenConfig, keepsTCP bool) *listener {
+func newListener(h *Host, nw network, cfg ListenConfig, keepsTCP bool) *listener {
 	cfg.Net = net.ListenConfig{} // its Control may refer to the handle
 	l := &listener{
-		host:           h,
-		network:        nw,
-		cfg:            cfg,
-		backlog:        cmp.Or(cfg.Backlog, rsock.DefaultBacklog),
-		keepsTCP:       keepsTCP,
-		tcp:            tcp,
-		streams:        map[Transport]*rsock.Listener{},
-		unannounced:    new(Fallback),
-		awaitingTCP:    map[flow]*negotiation{},
-		awaitingStream: map[streamKey]*negotiation{},
-		queue:          acceptqueue.New[net.Conn](nw.name, tcp.Addr()),
+		host: h, network: nw, cfg: cfg, backlog: cmp.Or(cfg.Backlog, rsock.DefaultBacklog), keepsTCP: keepsTCP,
+		streams: map[Transport]*stack.Listener{}, started: make(chan struct{}), members: map[[idSize]byte]*member{},
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
+	l.offers.init(l.ctx)
 	return l
 }
 
-func (l *listener) start() timedListener {
+func (l *listener) start(tcp *net.TCPListener) timedListener {
+	l.tcp, l.queue = tcp, acceptqueue.New[net.Conn](l.network.name, tcp.Addr())
+	if raw, err := tcp.SyscallConn(); err == nil {
+		l.netns = namespaceOf(raw)
+	}
 	l.workers.Go(l.acceptTCP)
 	for transport, ln := range l.streams {
-		l.workers.Go(func() { l.acceptStreams(transport, ln) })
+		l.workers.Go(func() { l.acceptOffers(transport, ln) })
 	}
+	close(l.started)
 	return l.queue.HandOver(l)
+}
+
+// discard ends a listener that has not started.
+func (l *listener) discard() {
+	l.cancel()
+	close(l.started)
+	for _, ln := range l.streams {
+		_ = ln.Close()
+	}
+	l.routes.Close()
 }
 
 // acceptTCP leaves connections in the kernel's queue, where they cost no
@@ -72,22 +86,26 @@ func (l *listener) start() timedListener {
 func (l *listener) acceptTCP() {
 	for l.queue.AwaitDemand(l.expectsTCP) {
 		tcp, err := l.tcp.AcceptTCP()
-		switch {
-		case err != nil:
+		if err != nil {
 			l.queue.Fail(err)
-		case l.match(tcp):
-		case l.cfg.admits(addrPortOf(tcp.RemoteAddr())):
-			l.stayOnTCP(tcp, l.unannounced)
-		default:
-			reset(tcp)
+			continue
 		}
+		source := addrPortOf(tcp.RemoteAddr())
+		if !l.cfg.admits(source) {
+			reset(tcp)
+			continue
+		}
+		ttl := arrivalTTL(tcp, source.Addr().Is4())
+		l.mu.Lock()
+		l.takeTCP(tcp, source, ttl)
+		l.mu.Unlock()
 	}
 }
 
 func (l *listener) expectsTCP() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return len(l.awaitingTCP) > 0 && l.queue.Len() < l.backlog
+	return l.awaitingTCP > 0 && l.queue.Len()+len(l.parked) < l.backlog
 }
 
 // stayOnTCP queues a connection that stays on TCP, if that is allowed.
@@ -123,8 +141,12 @@ func (l *listener) Close() error {
 	err = l.tcp.Close()
 	l.workers.Wait()
 	l.routes.Close()
+	l.mu.Lock()
+	l.releaseAll()
+	l.mu.Unlock()
 	for _, conn := range unaccepted {
 		reset(conn.(resettableConn))
 	}
+	l.closeUnusedDoors()
 	return err
 }

@@ -14,7 +14,6 @@ import (
 	"weak"
 
 	"github.com/rsock-go/rnet/internal/engine/stream"
-	"github.com/rsock-go/rnet/rsock"
 )
 
 // On RoCE a host with no RDMA drops a request in silence, and so looks like one
@@ -64,16 +63,10 @@ func (r *rdmaHosts) answers(host destination) bool {
 func (r *rdmaHosts) setAnswers(host destination, answers bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if delete(r.answered, host); !answers {
-		return
+	if delete(r.answered, host); answers {
+		r.answered = withRoom(r.answered)
+		r.answered[host] = struct{}{}
 	}
-	for other := range r.answered {
-		if len(r.answered) < maxRemembered {
-			break
-		}
-		delete(r.answered, other)
-	}
-	r.answered[host] = struct{}{}
 }
 
 // joinProbe counts a request until its call of leave.
@@ -119,13 +112,7 @@ func (r *rdmaHosts) stillUsed(p *probe) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	used := p.dialing > 0 || len(p.conns) > 0
-	p.conns = slices.DeleteFunc(p.conns, func(conn weak.Pointer[net.TCPConn]) bool {
-		open := false
-		if tcp := conn.Value(); tcp != nil {
-			control(tcp, func(int) { open = true })
-		}
-		return !open
-	})
+	p.conns = slices.DeleteFunc(p.conns, func(conn weak.Pointer[net.TCPConn]) bool { return !isOpen(conn) })
 	return used
 }
 
@@ -145,7 +132,7 @@ func (a *attempt) mayLackRDMA(host destination) bool {
 
 // probeHost sends the request to a host that may lack RDMA, and waits briefly.
 // ctx is the full wait, which applies again if the host answers another dial.
-func (a *attempt) probeHost(ctx context.Context, host destination, connect func(context.Context) (*stream.Handle, error)) (*rsock.Conn, error) {
+func (a *attempt) probeHost(ctx context.Context, host destination, connect func(context.Context) (*stream.Stream, error)) (*stream.Stream, error) {
 	h, wait := a.host, a.host.firstAnswerWait
 	if h.failures.waitedFor(host) >= firstAnswerWait {
 		wait = repeatAnswerWait
@@ -153,7 +140,7 @@ func (a *attempt) probeHost(ctx context.Context, host destination, connect func(
 	p, leave := h.rdmaHosts.joinProbe(host, wait)
 	request, cancel := context.WithCancel(context.Background())
 	var (
-		opened *rsock.Conn
+		opened *stream.Stream
 		err    error
 	)
 	ended := make(chan struct{})
@@ -161,7 +148,7 @@ func (a *attempt) probeHost(ctx context.Context, host destination, connect func(
 		defer close(ended)
 		defer cancel()
 		defer leave()
-		opened, err = asConn(connect(request))
+		opened, err = connect(request)
 		h.noteAnswer(host, err)
 	}()
 
@@ -176,16 +163,13 @@ func (a *attempt) probeHost(ctx context.Context, host destination, connect func(
 			waiting = false
 		}
 	}
-	// The offered port stays reserved, or a stranger could match a late offer.
-	port := a.port
-	a.port, a.connected = nil, h.rdmaHosts.trackDial(host)
+	a.connected = h.rdmaHosts.trackDial(host)
 	if p.late.Swap(true) {
 		cancel() // one open request is enough
 	}
 	go func() {
-		defer port.release()
 		if h.rdmaHosts.awaitLate(p, ended, cancel); err == nil {
-			reset(opened)
+			opened.Reset()
 		}
 	}()
 	return nil, cmp.Or(ctx.Err(), context.DeadlineExceeded)

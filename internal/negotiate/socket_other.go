@@ -12,13 +12,11 @@ import (
 
 // Only Linux has a transport to switch to, so nothing is ever offered here.
 
-type reservedPort struct{ number uint16 }
+func checkMarkable(syscall.RawConn, bool) error { return errors.ErrUnsupported }
 
-func reservePort(bool) (*reservedPort, error) { return nil, errors.ErrUnsupported }
+func setMark(syscall.RawConn, bool, mark) error { return errors.ErrUnsupported }
 
-func (*reservedPort) release() {}
-
-func sharePort(syscall.RawConn) error { return errors.ErrUnsupported }
+func arrivalTTL(*net.TCPConn, bool) int { return 0 }
 
 func peek(*net.TCPConn, []byte) (int, error) { return 0, errors.ErrUnsupported }
 
@@ -26,16 +24,16 @@ func isIdle(*net.TCPConn) bool { return false }
 
 func setKernelBacklog(*net.TCPListener, int) {}
 
-func reusesPort(*net.TCPListener) bool { return false }
+func reusesPort(syscall.RawConn) bool { return false }
 
-func servesIPv6Only(*net.TCPListener) bool { return false }
+func servesIPv6Only(syscall.RawConn) bool { return false }
 
-func (*reservedPort) lendTo(syscall.RawConn) error { return errors.ErrUnsupported }
+func processNamespace() uint64 { return 0 }
 
 func namespaceOf(syscall.RawConn) uint64 { return 0 }
 
 func watchControl(_ syscall.RawConn, run func() error) (needsTCP, err error) { return nil, run() }
 
-func outlastProof(*net.TCPConn, [markerSize]byte) {}
+func outlastGreeting(*net.TCPConn) {}
 
 func underIPsec(*routes.Table, *net.TCPConn) bool { return false }

@@ -49,6 +49,9 @@ type RecvWindow struct {
 // Unread is how many bytes have arrived and wait for the application.
 func (w *RecvWindow) Unread() int { return int(w.received - w.consumed) }
 
+// Offsets returns how many bytes have arrived, and how many the application has taken.
+func (w *RecvWindow) Offsets() (arrived, consumed uint64) { return w.received, w.consumed }
+
 // Promised is how many more bytes the peer may send.
 func (w *RecvWindow) Promised() int { return int(w.advertised - w.received) }
 

@@ -29,6 +29,8 @@ type Buffer struct {
 	holder atomic.Pointer[Holder]
 	// replaced says that another buffer was posted in its place. The pool's lock guards it.
 	replaced bool
+	// shared says that it has a second owner. The send pool's lock guards it.
+	shared bool
 }
 
 // A Holder keeps unread bytes in receive buffers.

@@ -57,10 +57,29 @@ func (p *SendPool) TakeOrQueue(offer func(*Buffer)) (b *Buffer, stuck bool) {
 	return nil, false
 }
 
+// Share gives b a second owner until Unshare, unless the pool has its share of
+// buffers on loan. The two may let go in either order.
+func (p *SendPool) Share(b *Buffer) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	b.shared = p.Lend(b)
+	return b.shared
+}
+
+// Unshare is the second owner's Put.
+func (p *SendPool) Unshare(b *Buffer) {
+	p.EndLoan(b)
+	p.Put(b)
+}
+
 // Put takes a buffer back, for the first writer in the queue if there is one.
 func (p *SendPool) Put(b *Buffer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if b.shared {
+		b.shared = false
+		return
+	}
 	p.returned, p.stuck = true, false
 	if len(p.waiting) == 0 {
 		p.Pool.Put(b)

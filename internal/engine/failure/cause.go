@@ -139,7 +139,7 @@ func (c *Cause) Reported() bool { return c.reported }
 func (c *Cause) ForClose(gaveUp, peerClosed bool) error {
 	switch {
 	case gaveUp || errors.Is(c.err, syscall.ETIMEDOUT):
-		return errUndelivered
+		return ErrUndelivered
 	case classOf(c.err).vague() && !c.attr.DisconnectFlushes:
 		return because(syscall.ECONNABORTED, c.err)
 	case errors.Is(c.err, net.ErrClosed):

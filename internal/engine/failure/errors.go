@@ -15,7 +15,8 @@ var (
 	// ErrClosed ends a connection that this end has closed.
 	ErrClosed = because(syscall.ECONNABORTED, net.ErrClosed)
 
-	errUndelivered = because(syscall.ETIMEDOUT, errors.New("the peer has not acknowledged the last bytes written"))
+	// ErrUndelivered is what Close returns when it stops waiting.
+	ErrUndelivered = because(syscall.ETIMEDOUT, errors.New("the peer has not acknowledged the last bytes written"))
 )
 
 // A ProtocolError is rsock.ProtocolError.

@@ -142,6 +142,7 @@ func (d *device) probePort(port int) {
 		if q.port == port {
 			q.mu.Lock()
 			q.Probe()
+			q.owner.OnPortDown()
 			q.mu.Unlock()
 		}
 	}

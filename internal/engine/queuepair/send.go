@@ -66,7 +66,7 @@ type sendQueue struct {
 
 func (s *sendQueue) open(qp ibv.QP, shape sizing.SendQueue, slabs *buffers.Pool) (err error) {
 	s.slots.Resize(shape.Depth)
-	if s.maxShort = min(qp.MaxInline(), shape.Inline); s.maxShort <= wire.HeaderSize {
+	if s.maxShort = min(qp.MaxInline(), shape.Inline); s.maxShort < wire.MaxControl {
 		s.maxShort = sizing.Slab / (shape.Depth + 1)
 		s.slab, err = slabs.Get()
 	}
@@ -108,6 +108,13 @@ func (q *QueuePair) InFlight() InFlight { return q.sends.inFlight }
 // SendsMayWait reports whether a message can find no receive, and then holds up
 // the completion of those before it that were not signaled.
 func (q *QueuePair) SendsMayWait() bool { return q.reserved.receives.RNRRetry > 0 }
+
+// Publisher returns the QP if its device publishes sends, or else nil. It may be
+// asked until the state is Ended.
+func (q *QueuePair) Publisher() ibv.PublishingQP {
+	publisher, _ := q.qp.(ibv.PublishingQP)
+	return publisher
+}
 
 // MaxShort is the longest short message, which needs no buffer from the pool.
 func (q *QueuePair) MaxShort() int { return q.sends.maxShort }

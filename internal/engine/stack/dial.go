@@ -19,10 +19,12 @@ type DialConfig struct {
 	// Tag travels with the request, for the listener to see. At most wire.MaxTag bytes.
 	Tag      []byte
 	Preamble stream.Preamble
+	// MakeRoom, if set, is called when a limit is in the way, and reports whether to try again.
+	MakeRoom func() bool
 }
 
-// Dial is rsock.Stack.Dial.
-func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*stream.Handle, error) {
+// Dial is rsock.Stack.Dial, but leaves the stream to the caller to hand over.
+func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*stream.Stream, error) {
 	connect, err := s.PrepareDial(ctx, dst, cfg)
 	if err != nil {
 		return nil, err
@@ -33,7 +35,7 @@ func (s *Stack) Dial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (*
 // PrepareDial is Dial in two steps, for a caller that times the peer. It finds
 // the route and sets up this end. connect sends the request and waits for the
 // answer. It must be called once, from any goroutine.
-func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (connect func(context.Context) (*stream.Handle, error), err error) {
+func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialConfig) (connect func(context.Context) (*stream.Stream, error), err error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
@@ -47,15 +49,15 @@ func (s *Stack) PrepareDial(ctx context.Context, dst netip.AddrPort, cfg DialCon
 	if err != nil {
 		return nil, failure.OfSetup(err)
 	}
-	path, err := s.newStream(ctx, endpoint, &cfg.Config, bytes.Clone(cfg.Tag), cfg.Preamble)
+	path, err := s.newStream(ctx, endpoint, &cfg.Config, bytes.Clone(cfg.Tag), cfg.Preamble, cfg.MakeRoom)
 	if err != nil {
 		_ = endpoint.Close()
 		return nil, err
 	}
-	return func(ctx context.Context) (*stream.Handle, error) {
+	return func(ctx context.Context) (*stream.Stream, error) {
 		if err := path.Connect(ctx, endpoint); err != nil {
 			return nil, err
 		}
-		return path.HandOver(), nil
+		return path, nil
 	}, nil
 }

@@ -35,6 +35,8 @@ type ListenConfig struct {
 	// the handshake fails. That must not block, or call the listener.
 	Screen   func(Request) (abandoned func(), refusal error)
 	Preamble stream.Preamble
+	// MakeRoom is as in [DialConfig], for a request that Screen has passed.
+	MakeRoom func(Request) bool
 }
 
 // A Request is a dialer's attempt.
@@ -142,13 +144,15 @@ func (l *listener) answer(endpoint ibv.Endpoint) {
 		return
 	}
 	var abandoned func()
+	request := Request{endpoint.LocalAddr(), endpoint.RemoteAddr(), peer.Tag}
 	if l.cfg.Screen != nil {
-		if abandoned, err = l.cfg.Screen(Request{endpoint.LocalAddr(), endpoint.RemoteAddr(), peer.Tag}); err != nil {
+		if abandoned, err = l.cfg.Screen(request); err != nil {
 			turnDown(err, nil)
 			return
 		}
 	}
-	path, err := l.stack.newStream(context.Background(), endpoint, &l.cfg.Config, peer.Tag, l.cfg.Preamble)
+	makeRoom := func() bool { return l.cfg.MakeRoom != nil && l.cfg.MakeRoom(request) }
+	path, err := l.stack.newStream(context.Background(), endpoint, &l.cfg.Config, peer.Tag, l.cfg.Preamble, makeRoom)
 	if err != nil {
 		if abandoned != nil {
 			abandoned()

@@ -11,6 +11,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"syscall"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/buffers"
@@ -20,6 +21,9 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 )
+
+// maxRoomTries bounds the attempts at one stream. Another may take the room that was made for it.
+const maxRoomTries = 4
 
 // A Stack is rsock.Stack, under another name.
 type Stack struct {
@@ -81,9 +85,25 @@ func (s *Stack) Streams() (streams []*stream.Stream) {
 	return streams
 }
 
-func (s *Stack) newStream(ctx context.Context, endpoint ibv.Endpoint, cfg *Config, tag []byte, preamble stream.Preamble) (*stream.Stream, error) {
-	return stream.New(ctx, endpoint, &stream.Setup{
+// LocalAddrs is that of the provider, if it has the method.
+func (s *Stack) LocalAddrs(path ibv.Path) []ibv.PortAddr {
+	lister, ok := s.provider.(ibv.AddressLister)
+	if !ok {
+		return nil
+	}
+	addrs, _ := lister.LocalAddrs(path) // a host with no device has none
+	return addrs
+}
+
+func (s *Stack) newStream(ctx context.Context, endpoint ibv.Endpoint, cfg *Config, tag []byte, preamble stream.Preamble, makeRoom func() bool) (*stream.Stream, error) {
+	setup := &stream.Setup{
 		Transport: s.network, Devices: s.devices, Unread: s.unread, Tag: tag, Preamble: preamble,
 		ReadBuffer: cfg.ReadBuffer, WriteBuffer: cfg.WriteBuffer, SpinTime: cfg.SpinTime, KeepAlive: cfg.keepAlive(),
-	})
+	}
+	for tries := 1; ; tries++ {
+		path, err := stream.New(ctx, endpoint, setup)
+		if makeRoom == nil || tries == maxRoomTries || !errors.Is(err, syscall.ENOBUFS) || !makeRoom() {
+			return path, err
+		}
+	}
 }

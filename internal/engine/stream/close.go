@@ -24,7 +24,7 @@ const (
 
 // closing is how far the program and its peer have closed the stream.
 type closing struct {
-	closed, readClosed bool
+	handedOver, closed, readClosed bool
 	// peerClosed says that the peer has sent flagClosed.
 	peerClosed bool
 	// orphaned says that Close has stopped waiting.
@@ -83,6 +83,8 @@ func (s *Stream) startClose() {
 	switch unread := s.in.close(); {
 	case s.closing.linger == 0:
 		s.qp.Fail(failure.ErrClosed)
+	case s.tied():
+		s.out.leave(flagClosed)
 	case unread:
 		s.out.close(endReset)
 	default:
@@ -126,7 +128,7 @@ func (s *Stream) checkPeer() {
 	finWait := s.closing.finWait
 	s.closing.finWait = 0
 	switch {
-	case finWait > 0 && s.out.unconfirmed():
+	case finWait > 0 && s.out.unconfirmed() && !s.tied():
 		s.peerTimeout.timer.start(s.peerTimeout.period - finWait)
 	case finWait == 0 && s.peerTimeout.extend():
 	case s.qp.State() == queuepair.Connecting:
@@ -153,6 +155,7 @@ func (s *Stream) orphan() {
 func (s *Stream) CloseWrite() error {
 	return s.shutdown(func() {
 		s.out.finish(endFin)
+		s.out.diverted = s.tied()
 		s.wake(&s.writer)
 	})
 }

@@ -9,7 +9,9 @@ func (s *Stream) OnCompletions(delivered bool) {
 	if delivered && s.closing.closed {
 		s.noteDelivery()
 	}
-	s.out.advance()
+	if s.out.advance(); s.tied() {
+		s.tiedCompletions(delivered)
+	}
 	if !s.in.inbox.empty() || s.in.finReceived {
 		s.wake(&s.reader)
 	}
@@ -24,6 +26,9 @@ func (s *Stream) OnDraining() {
 	s.peerTimeout.stop()
 	s.keepAlive.timer.stop()
 	s.in.window.stop(inflowDraining)
+	if s.tied() {
+		s.divert()
+	}
 	s.wake(&s.closer)
 }
 
@@ -34,7 +39,9 @@ func (s *Stream) OnEnded() {
 		s.backlog = nil
 	}
 	s.out.end()
-	s.in.end()
+	if s.in.end(); s.tie != nil {
+		s.endTie()
+	}
 	s.wakeAll()
 }
 
@@ -42,9 +49,16 @@ func (s *Stream) OnEnded() {
 func (s *Stream) OnReleased() {
 	s.mu.Lock()
 	failed, cause := s.out.agreed() && s.qp.Cause().WorthLogging(s.in.finReceived), s.qp.Cause().Err()
+	what := "connection failed"
+	if !s.isBare() {
+		what = "path failed"
+	}
 	s.mu.Unlock()
+	if s.tie != nil {
+		close(s.tie.released)
+	}
 	if failed {
-		logging.Logger().Warn("connection failed", "transport", s.transport, "device", s.qp.Attr().Name,
+		logging.Logger().Warn(what, "transport", s.transport, "device", s.qp.Attr().Name,
 			"local", s.Names().Local.String(), "remote", s.Names().Remote.String(), "error", cause.Error())
 	}
 }

@@ -59,7 +59,7 @@ func (f *flowControl) takeRetraction(limit uint64) {
 
 // updateDue reports whether the peer waits for anything but credits.
 func (f *flowControl) updateDue() bool {
-	return f.confirmationOwed || f.flagsOwed&^flagClosed != 0 || f.incoming.updateDue()
+	return f.confirmationOwed || f.flagsOwed&^flagsOfLeaving != 0 || f.incoming.updateDue()
 }
 
 // answered is how many of the messages sent have had their credit back.

@@ -4,31 +4,48 @@ import (
 	"runtime"
 
 	"github.com/rsock-go/rnet/internal/engine/queuepair"
+	"github.com/rsock-go/rnet/internal/engine/relay"
 	"github.com/rsock-go/rnet/internal/leaf/bubble"
 )
 
 // A Handle is a program's hold on a stream: rsock.Conn is one, under another
 // name. The engine refers only to the stream, so the collector can tell when the
 // program has dropped its handle.
-type Handle struct{ stream *Stream }
+type Handle struct {
+	stream *Stream
+	source
+}
+
+// source is embedded under a name that rsock.Conn does not export.
+type source = relay.Source
 
 // Stream returns the stream. Keep h reachable for as long as a call on it lasts.
 func (h *Handle) Stream() *Stream { return h.stream }
 
 // View returns a handle that does not own the stream.
-func (s *Stream) View() *Handle { return &Handle{s} }
+func (s *Stream) View() *Handle { return &Handle{s, relay.NewSource(s)} }
 
 // HandOver returns the handle whose loss closes the stream.
 func (s *Stream) HandOver() *Handle {
 	h := s.View()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	// Cleanups run outside every bubble, and must not touch a bubble's timers.
-	if !bubble.Inside() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
+	if s.closing.handedOver = true; !bubble.Inside() {
 		s.cleanup = runtime.AddCleanup(h, (*Stream).abandon, s)
 	}
 	return h
 }
+
+// IsBare reports whether the stream is a whole connection, and not the
+// negotiation's or an anchor's.
+func (s *Stream) IsBare() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.isBare()
+}
+
+func (s *Stream) isBare() bool { return s.tie == nil || s.closing.handedOver }
 
 // abandon ends the loans, and closes the stream without waiting.
 func (s *Stream) abandon() {

@@ -33,10 +33,21 @@ type Setup struct {
 // program's. The counters leave them out.
 type Preamble struct{ Sent, Received int }
 
+// ExtendPreamble adds to the preamble, before the bytes that it adds can pass.
+func (s *Stream) ExtendPreamble(more Preamble) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.out.counter.preamble += more.Sent
+	s.in.counter.preamble += more.Received
+}
+
 // New builds a stream on endpoint. The caller must go on to Connect or Accept.
 // After an error the endpoint is still the caller's.
 func New(ctx context.Context, endpoint ibv.Endpoint, setup *Setup) (*Stream, error) {
-	s := &Stream{transport: setup.Transport, tag: setup.Tag, started: time.Now(), closing: closing{linger: -1}}
+	s := &Stream{transport: setup.Transport, started: time.Now(), closing: closing{linger: -1}}
+	if len(setup.Tag) > 0 {
+		s.tie = &tie{tag: setup.Tag, released: make(chan struct{})}
+	}
 	s.takeAddresses(endpoint)
 	s.in.init(setup, &s.qp.Counts, s.evict)
 	s.out.init(setup, &s.qp, &s.in.window, s.offerBuffer)
@@ -86,7 +97,7 @@ func (s *Stream) Connect(ctx context.Context, endpoint ibv.Endpoint) error {
 }
 
 func (s *Stream) connect(ctx context.Context, endpoint ibv.Endpoint) error {
-	reply, err := s.qp.Connect(ctx, s.hello(Versions, s.tag))
+	reply, err := s.qp.Connect(ctx, s.hello(Versions, s.Tag()))
 	if err != nil {
 		return failure.OfRefusal(err, Versions)
 	}

@@ -41,6 +41,12 @@ func (s *Stream) Borrow(lender loan.Lender) (loan.Loan, error) {
 	}
 }
 
+// BorrowTied is Borrow for a caller that keeps its own books, and goes on to CommitTied.
+func (s *Stream) BorrowTied() (bytes []byte, serial uint64, err error) {
+	lent, err := s.Borrow(nil)
+	return lent.Bytes, s.out.loan.Standing(), err
+}
+
 // Commit ends a loan of Borrow, and writes its first n bytes.
 func (s *Stream) Commit(serial uint64, n int) (int, error) {
 	s.beginWrite()
@@ -93,6 +99,13 @@ func (s *Stream) Release(serial uint64, n int) error {
 }
 
 func (s *Stream) hasLoans() bool { return s.in.loan.Standing() != 0 || s.out.loan.Standing() != 0 }
+
+// RecallLoans is for a tied stream whose connection the program has dropped.
+func (s *Stream) RecallLoans() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.recallLoans()
+}
 
 // recallLoans ends those that the program can no longer end.
 func (s *Stream) recallLoans() {

@@ -10,10 +10,11 @@ import (
 
 // Versions is the one version of the protocol that this package speaks. The
 // handshake turns away a peer with another, so nothing else depends on it.
-var Versions = wire.Versions{Min: 1, Max: 1}
+var Versions = wire.Versions{Min: 2, Max: 2}
 
-// The types of message. Only Data has a payload, and it always has one. A new type needs:
+// The types of message. A new type needs:
 //
+//   - Its length in parseMessage.
 //   - A case in OnMessage. If the peer may repeat it, that calls takeUpdate, which
 //     stops a flood. An answer must not earn the peer more: see takeRetraction.
 //   - A case in sender.advance, ahead of those for updates, which posts it with
@@ -25,8 +26,16 @@ const (
 	msgData
 	msgUpdate
 	msgFin
+	// msgSeek and msgCut are only for a stream with a tag.
+	msgSeek
+	msgCut
 	msgUnknown // and all after it
 )
+
+// The payloads of msgSeek and msgCut.
+const seekSize, cutSize = 8, wire.MaxControl - wire.HeaderSize
+
+var payloadSizes = [msgUnknown]uint32{msgSeek: seekSize, msgCut: cutSize}
 
 // The flags, which any message may carry. An end ignores those that it does not know.
 const (
@@ -38,6 +47,14 @@ const (
 	flagRetracted
 	// flagClosed says that the sender's program will read no more.
 	flagClosed
+	// The rest are for a stream with a tag. flagAsk wants the message's credit back at once.
+	flagAsk
+	// flagInvite allows the peer one msgSeek.
+	flagInvite
+	// flagYielded says that the disconnect which follows is no failure.
+	flagYielded
+
+	flagsOfLeaving = flagClosed | flagYielded
 )
 
 // parseMessage decodes the header of a message, and checks it against its type.
@@ -47,7 +64,7 @@ func parseMessage(h *wire.Header, message []byte) error {
 		return err
 	case h.Type < msgOpen || h.Type >= msgUnknown:
 		return fmt.Errorf("unknown message type %d", h.Type)
-	case (h.Type == msgData) != (h.Length > 0):
+	case h.Type == msgData && h.Length == 0, h.Type != msgData && h.Length != payloadSizes[h.Type]:
 		return fmt.Errorf("bad length %d for message type %d", h.Length, h.Type)
 	}
 	return nil
@@ -73,7 +90,7 @@ func (s *Stream) OnMessage(message []byte, b *buffers.Buffer) (kept bool, err er
 	switch {
 	case (h.Type == msgOpen) != (s.backlog != nil):
 		err = fmt.Errorf("message type %d out of turn: the dialer opens, first and once", h.Type)
-	case s.in.finReceived && (h.Type == msgData || h.Type == msgFin):
+	case s.in.finReceived && h.Type != msgUpdate:
 		err = fmt.Errorf("message type %d after FIN", h.Type)
 	case h.Type == msgOpen:
 		s.opened()
@@ -84,6 +101,10 @@ func (s *Stream) OnMessage(message []byte, b *buffers.Buffer) (kept bool, err er
 		s.out.confirmArrival()
 	case h.Type == msgData:
 		kept, err = s.in.takeData(message[wire.HeaderSize:], h.Flags&flagBlocked != 0, b, &s.qp)
+	case s.tie == nil:
+		err = fmt.Errorf("unknown message type %d", h.Type)
+	default:
+		err = s.takeMark(h.Type == msgSeek, message[wire.HeaderSize:])
 	}
 	if err == nil && h.Flags != 0 {
 		s.takeFlags(&h)
@@ -102,5 +123,8 @@ func (s *Stream) takeFlags(h *wire.Header) {
 	if h.Flags&flagClosed != 0 {
 		s.closing.peerClosed = true
 		s.out.confirmArrival()
+	}
+	if s.tie != nil {
+		s.takeTiedFlags(h.Flags)
 	}
 }

@@ -44,7 +44,8 @@ func (s *sender) accept(p []byte, coalesce bool) (n int, ok bool) {
 		return n, ok
 	}
 	long := len(p) > s.maxShort
-	coalesce = coalesce && s.qp.InFlight().Signaled > 0
+	// A connection of network tcp must have posted its reply if the program exits.
+	coalesce = coalesce && s.qp.InFlight().Signaled > 0 && (s.kept == nil || s.kept.holds())
 	if !s.qp.Attr().CopiesOnPost && (long || coalesce) {
 		switch b, stuck := s.takeBuffer(long); {
 		case b != nil && coalesce:
@@ -73,13 +74,17 @@ func (s *sender) sendShort(data []byte) (ok bool) {
 		} else {
 			s.window = before
 		}
-		return ok
+	} else {
+		message := s.qp.NextShort(wire.HeaderSize + len(data))
+		if _, ok = guarded.Copy(message[wire.HeaderSize:], data); ok {
+			s.window.Spend(len(data))
+			s.putHeader(message, msgData, credits.Data, len(data))
+			s.qp.PostShort(message, queuepair.Send{Signaled: s.delay, Data: true})
+			data = message[wire.HeaderSize:]
+		}
 	}
-	message := s.qp.NextShort(wire.HeaderSize + len(data))
-	if _, ok = guarded.Copy(message[wire.HeaderSize:], data); ok {
-		s.window.Spend(len(data))
-		s.putHeader(message, msgData, credits.Data, len(data))
-		s.qp.PostShort(message, queuepair.Send{Signaled: s.delay, Data: true})
+	if ok && s.kept != nil {
+		s.kept.addShort(data, s.messagesSent, s.canPost())
 	}
 	return ok
 }
@@ -100,6 +105,9 @@ func (s *sender) fillNew(b *buffers.Buffer, p []byte) (n int, ok bool) {
 // chain adds the n bytes of data in b, whose window is already spent.
 func (s *sender) chain(b *buffers.Buffer, n int, last bool) {
 	s.putHeader(b.Buf, msgData, credits.Data, n)
+	if s.kept != nil {
+		s.kept.add(b.Buf[wire.HeaderSize:][:n], b, s.messagesSent)
+	}
 	s.qp.ChainBuffer(b, wire.HeaderSize+n, last)
 }
 

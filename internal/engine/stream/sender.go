@@ -2,6 +2,7 @@ package stream
 
 import (
 	"cmp"
+	"math"
 
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/engine/queuepair"
@@ -54,6 +55,10 @@ type sender struct {
 	onOffer func(*buffers.Buffer)
 	offered *buffers.Buffer
 	queued  bool
+
+	// kept is nil until the stream is tied. diverted then ends every write.
+	kept     *kept
+	diverted bool
 
 	ending ending
 	// disconnect closes the queue pair once the end has been confirmed.
@@ -116,7 +121,8 @@ func (s *sender) sendControl(kind wire.Type, purpose credits.Purpose) {
 	}
 	message := s.qp.NextShort(wire.HeaderSize)
 	// The disconnect waits for the completion of any message that ends the stream.
-	signaled := purpose == credits.Fin || s.flagsOwed&flagClosed != 0
+	// That of a question tells a silent path from a peer that is stopped.
+	signaled := purpose == credits.Fin || s.flagsOwed&(flagsOfLeaving|flagAsk) != 0
 	s.putHeader(message, kind, purpose, 0)
 	s.qp.PostShort(message, queuepair.Send{Signaled: signaled})
 }
@@ -126,7 +132,7 @@ func (s *sender) sendControl(kind wire.Type, purpose credits.Purpose) {
 func (s *sender) needsAnswers() bool { return s.qp.Attr().CompletesEarly }
 
 // confirmArrival answers the peer's last message, where the device has not.
-func (s *sender) confirmArrival() { s.confirmationOwed = s.needsAnswers() }
+func (s *sender) confirmArrival() { s.confirmationOwed = s.confirmationOwed || s.needsAnswers() }
 
 // unconfirmed reports whether some data may not have arrived. An unsignaled send
 // has no completion of its own, but the return of its credit says as much.
@@ -170,7 +176,7 @@ func (s *sender) advanceEnding() {
 	switch {
 	case !s.disconnect || !s.canPost() || s.ending != endPosted || s.qp.InFlight().Signaled > 0:
 	case s.needsAnswers() && s.answered() < s.lastMessage:
-	case s.flagsOwed&flagClosed == 0:
+	case s.flagsOwed&flagsOfLeaving == 0:
 		s.qp.Close()
 	case s.credits.Allows(credits.Fin):
 		// Nothing follows that needs a credit. If none is left, the peer owes enough to return them.
@@ -187,8 +193,12 @@ func (s *sender) sendLast(kind wire.Type) {
 
 // end drops what will never be posted.
 func (s *sender) end() {
-	if s.coalesced != nil {
-		s.pool().Put(s.coalesced)
-		s.coalesced = nil
+	if s.endWrite(); s.coalesced == nil {
+		return
 	}
+	if s.kept != nil {
+		s.kept.add(s.coalesced.Buf[wire.HeaderSize:][:s.coalescedLen], nil, math.MaxUint64)
+	}
+	s.pool().Put(s.coalesced)
+	s.coalesced = nil
 }

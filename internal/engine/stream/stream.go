@@ -24,7 +24,6 @@ import (
 type Stream struct {
 	// Fixed by New.
 	transport string
-	tag       []byte
 	started   time.Time
 	spin      progress.SpinPolicy
 
@@ -40,6 +39,8 @@ type Stream struct {
 	out sender
 	in  receiver
 
+	// tie is nil unless the stream has a tag.
+	tie *tie
 	// backlog is set until the dialer's first message, on the accepting end.
 	backlog Backlog
 	// cleanup closes the stream if the program drops its Handle.
@@ -65,9 +66,11 @@ func (s *Stream) Names() *Names { return s.names.Load() }
 // Rename is for a stream that takes the place of another connection.
 func (s *Stream) Rename(names Names) { s.names.Store(&names) }
 
-// Transport and Tag are those of the stream's [Setup].
+// Transport is that of the stream's [Setup].
 func (s *Stream) Transport() string { return s.transport }
-func (s *Stream) Tag() []byte       { return s.tag }
+
+// Started is when the stream was made.
+func (s *Stream) Started() time.Time { return s.started }
 
 // wait releases s.mu until wake is called on w.
 func (s *Stream) wait(w *progress.Waiter) { s.qp.Poller().Wait(w, &s.mu, &s.spin) }

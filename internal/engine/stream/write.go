@@ -7,14 +7,15 @@ import (
 
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/engine/queuepair"
-	"github.com/rsock-go/rnet/internal/leaf/guarded"
+	"github.com/rsock-go/rnet/internal/engine/relay"
 )
 
 // Write returns once the sender has accepted all of p.
 func (s *Stream) Write(p []byte) (int, error) {
 	s.beginWrite()
 	n, err := s.write(p)
-	s.endWrite()
+	s.unlockAfterWrite()
+	s.writers.Unlock()
 	return n, err
 }
 
@@ -24,10 +25,14 @@ func (s *Stream) beginWrite() {
 }
 
 func (s *Stream) endWrite() {
+	s.unlockAfterWrite()
+	s.writers.Unlock()
+}
+
+func (s *Stream) unlockAfterWrite() {
 	s.out.endWrite()
 	coalescing := s.out.coalesced != nil
 	s.mu.Unlock()
-	s.writers.Unlock()
 	if coalescing {
 		s.qp.Poller().EnsureWatched()
 	}
@@ -57,6 +62,8 @@ func (s *Stream) write(p []byte) (n int, err error) {
 
 func (s *Stream) writeError() error {
 	switch {
+	case s.out.diverted:
+		return ErrDiverted
 	case s.closing.closed:
 		return net.ErrClosed
 	case s.writeDeadline.expired:
@@ -78,47 +85,18 @@ func (s *Stream) waitToSend() {
 func (s *Stream) offerBuffer(b *buffers.Buffer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.out.takeOffer(b, s.writer.Waiting())
-	s.wake(&s.writer)
+	resending := s.tie != nil && s.tie.wantsRoom
+	s.out.takeOffer(b, s.writer.Waiting() || resending)
+	if s.wake(&s.writer); resending {
+		s.tie.notify()
+	}
 }
 
 // WriteBuffers writes the slices as one Write of them all would.
-func (s *Stream) WriteBuffers(slices [][]byte) (total int64, err error) {
-	scratch := buffers.GetBlock(buffers.MaxBlock)
-	defer scratch.Free()
+func (s *Stream) WriteBuffers(slices [][]byte) (int64, error) {
 	s.beginWrite()
 	defer s.endWrite()
-	for {
-		var next []byte
-		next, slices = pack(scratch.Bytes[:0], slices)
-		n, err := s.write(next)
-		if call, ok := err.(*os.SyscallError); ok { //nolint:errorlint // write made it
-			call.Syscall = "writev"
-		}
-		if total += int64(n); err != nil || len(slices) == 0 {
-			return total, err
-		}
-	}
-}
-
-// pack joins the leading slices that fit in scratch, or returns the first alone,
-// as it does one that faults.
-func pack(scratch []byte, slices [][]byte) (next []byte, others [][]byte) {
-	if len(slices) == 1 || len(slices) > 1 && len(slices[0])+len(slices[1]) > cap(scratch) {
-		return slices[0], slices[1:]
-	}
-	for len(slices) > 0 && len(scratch)+len(slices[0]) <= cap(scratch) {
-		n, ok := guarded.Copy(scratch[len(scratch):cap(scratch)], slices[0])
-		switch {
-		case ok:
-			scratch, slices = scratch[:len(scratch)+n], slices[1:]
-		case len(scratch) > 0:
-			return scratch, slices
-		default:
-			return slices[0], slices[1:]
-		}
-	}
-	return scratch, slices
+	return relay.WriteBuffers(slices, s.write)
 }
 
 func (s *Stream) SetWriteBuffer(bytes int) error {

@@ -12,6 +12,9 @@ var order = binary.LittleEndian
 // HeaderSize is the length of the header that starts every message.
 const HeaderSize = 16
 
+// MaxControl is the length of the longest message that holds no data.
+const MaxControl = HeaderSize + 9
+
 // Type is the kind of a message, and Flags say more about it. Package stream
 // defines their values.
 type (

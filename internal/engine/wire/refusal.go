@@ -18,20 +18,22 @@ const (
 	// The rest concern the negotiation of network tcp.
 	RefusedNoOffer
 	RefusedOffer
-	RefusedOfferVersion
+	RefusedJoin
 	RefusedOfferSource
+	RefusedMarks
 )
 
 var refusalTexts = map[Refusal]string{
-	RefusedHandshake:    "the listener could not read the handshake",
-	RefusedVersion:      "the listener speaks another protocol version",
-	RefusedBacklog:      "the listener's backlog is full",
-	RefusedResources:    "the listener is out of memory, descriptors or queue pairs (its log names the limit)",
-	RefusedFilter:       "the listener does not admit this peer",
-	RefusedNoOffer:      "the listener is on network tcp, so dial it on network tcp",
-	RefusedOffer:        "the listener is on network shm or rdma, not tcp",
-	RefusedOfferVersion: "the listener speaks another version of the negotiation",
-	RefusedOfferSource:  "the listener cannot tell that the offer comes from the TCP client's host",
+	RefusedHandshake:   "the listener could not read the handshake",
+	RefusedVersion:     "the listener speaks another protocol version",
+	RefusedBacklog:     "the listener's backlog is full",
+	RefusedResources:   "the listener is out of memory, descriptors or queue pairs (its log names the limit)",
+	RefusedFilter:      "the listener does not admit this peer",
+	RefusedNoOffer:     "the listener is on network tcp, so dial it on network tcp",
+	RefusedOffer:       "the listener is on network shm or rdma, not tcp",
+	RefusedJoin:        "the listener has no such connection",
+	RefusedOfferSource: "the listener cannot tell that the offer comes from the TCP client's host",
+	RefusedMarks:       "the listener's kernel does not show the mark of a TCP connection",
 }
 
 func (r Refusal) Error() string {

@@ -15,13 +15,13 @@ const (
 	outlastLook  = 20 * time.Millisecond
 )
 
-// outlastProof readies tcp for Close. A proof that a closed socket holds or
+// outlastGreeting readies tcp for Close. A greeting that a closed socket holds or
 // receives draws a reset. So it drops one that has arrived, or else keeps the
 // socket open in the background while a reset could still cost bytes.
-func outlastProof(tcp *net.TCPConn, marker [markerSize]byte) {
+func outlastGreeting(tcp *net.TCPConn) {
 	control(tcp, func(fd int) {
 		linger, err := unix.GetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER)
-		if safeToClose(fd, marker) || err != nil || linger.Onoff != 0 && linger.Linger == 0 {
+		if safeToClose(fd) || err != nil || linger.Onoff != 0 && linger.Linger == 0 {
 			return
 		}
 		kept, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
@@ -30,7 +30,7 @@ func outlastProof(tcp *net.TCPConn, marker [markerSize]byte) {
 		}
 		_ = unix.Shutdown(kept, unix.SHUT_WR)
 		go func() {
-			for polls := outlastLimit / outlastLook; polls > 0 && !safeToClose(kept, marker); polls-- {
+			for polls := outlastLimit / outlastLook; polls > 0 && !safeToClose(kept); polls-- {
 				time.Sleep(outlastLook)
 			}
 			_ = unix.Close(kept)
@@ -38,11 +38,11 @@ func outlastProof(tcp *net.TCPConn, marker [markerSize]byte) {
 	})
 }
 
-// safeToClose reports that the proof has been dropped, will not come, or can do no harm.
-func safeToClose(fd int, marker [markerSize]byte) bool {
-	var front [proofSize]byte
+// safeToClose reports that the greeting has been dropped, will not come, or can do no harm.
+func safeToClose(fd int) bool {
+	var front [greetingSize]byte
 	n, _, err := unix.Recvfrom(fd, front[:], unix.MSG_PEEK|unix.MSG_DONTWAIT)
-	if n == proofSize && bytes.HasPrefix(front[:], marker[:]) {
+	if n == greetingSize && bytes.HasPrefix(front[:], []byte(greetingMagic)) {
 		_, _, _ = unix.Recvfrom(fd, front[:], unix.MSG_DONTWAIT)
 	}
 	if err != unix.EAGAIN { //nolint:errorlint // a bare errno

@@ -1,4 +1,6 @@
-package rsock
+// Package relay builds ReadFrom, WriteTo and WriteBuffers from a connection's
+// Read and Write, so that a failure loses none of the bytes in between.
+package relay
 
 import (
 	"io"
@@ -7,30 +9,30 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 )
 
-// ReadFrom writes what r gives until its EOF. While r blocks, no bytes are held
-// back and no registered buffer is held. After an error a file, or any reader
-// that can seek, stands at the first byte that was not written.
-func (c *Conn) ReadFrom(r io.Reader) (n int64, err error) {
-	w := struct{ io.Writer }{c}
+// An Unreader takes back at most buffers.MaxBlock bytes that its Read gave.
+type Unreader interface{ Unread(data []byte) }
+
+// A Source is embedded in a connection that can be rewound. It adds no exported method.
+type Source struct{ unreader Unreader }
+
+// NewSource returns the Source of a connection.
+func NewSource(u Unreader) Source { return Source{u} }
+
+func (s Source) unread(data []byte) { s.unreader.Unread(data) }
+
+// ReadFrom writes to conn what r gives until its EOF.
+func ReadFrom(conn io.Writer, r io.Reader) (int64, error) {
+	w := struct{ io.Writer }{conn}
 	// A file's own WriteTo would drop what it has read and cannot write.
 	_, isFile := r.(syscall.Conn)
 	if source, ok := r.(io.WriterTo); ok && !isFile {
-		n, err = source.WriteTo(w)
-	} else {
-		n, err = relay(w, r)
+		return source.WriteTo(w)
 	}
-	return n, c.result("readfrom", err)
+	return Copy(w, r)
 }
 
-// WriteTo writes the stream to w until its EOF. While w blocks, no registered
-// buffer is held for it. What w does not take is read again next.
-func (c *Conn) WriteTo(w io.Writer) (int64, error) {
-	n, err := relay(w, c)
-	return n, c.result("writeto", err)
-}
-
-// relay is io.Copy, but hands r back the bytes that w did not take.
-func relay(w io.Writer, r io.Reader) (int64, error) {
+// Copy is io.Copy, but hands r back the bytes that w did not take.
+func Copy(w io.Writer, r io.Reader) (int64, error) {
 	scratch := buffers.GetBlock(buffers.MaxBlock)
 	defer scratch.Free()
 	return io.CopyBuffer(rewinder{w, r}, struct{ io.Reader }{r}, scratch.Bytes)
@@ -68,5 +70,3 @@ func rewind(r io.Reader, data []byte) bool {
 	}
 	return false
 }
-
-func (c *Conn) unread(data []byte) { c.engine().Unread(data) }

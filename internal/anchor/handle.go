@@ -1,0 +1,169 @@
+package anchor
+
+import (
+	"io"
+	"net"
+	"runtime"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/engine/relay"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/leaf/bubble"
+	"github.com/rsock-go/rnet/rsock"
+)
+
+// A Handle is a program's hold on a connection. Nothing else refers to it, so the
+// collector can tell when the program has dropped it. Its methods are those of
+// [rsock.Conn], and behave as a *net.TCPConn's do.
+type Handle struct {
+	relay.Source
+	conn    *Conn
+	cleanup runtime.Cleanup
+}
+
+// HandOver returns the handle whose loss closes the connection.
+func (c *Conn) HandOver() *Handle {
+	h := &Handle{Source: relay.NewSource(c), conn: c}
+	if !bubble.Inside() { // a cleanup would run outside
+		h.cleanup = runtime.AddCleanup(h, func(c *Conn) { go c.abandon() }, c)
+	}
+	return h
+}
+
+// ConnOf returns the connection that h holds.
+func ConnOf(h *Handle) *Conn { return h.conn }
+
+// result ends every call, and so keeps h from the collector until then.
+func (h *Handle) result(op string, err error) error {
+	runtime.KeepAlive(h)
+	if err == nil || err == io.EOF { //nolint:errorlint // only a bare EOF is an end of stream
+		return err
+	}
+	names := &h.conn.names
+	return &net.OpError{Op: op, Net: names.Network, Source: names.Local, Addr: names.Remote, Err: err}
+}
+
+func (h *Handle) Read(p []byte) (n int, err error) {
+	c := h.conn
+	c.readers.Lock()
+	// The path is tried here, and not in a helper, to keep the spin's calls shallow.
+	if err = stream.ErrDiverted; c.in.direct != nil && len(p) > 0 {
+		n, err = c.in.direct.ReadTied(p)
+		c.in.TookPath(n)
+	}
+	if err == stream.ErrDiverted { //nolint:errorlint // never wrapped
+		n, err = c.readByRules(p)
+	}
+	c.readers.Unlock()
+	return n, h.result("read", err)
+}
+
+func (h *Handle) Write(p []byte) (n int, err error) {
+	c := h.conn
+	c.writers.Lock()
+	if err = stream.ErrDiverted; c.direct != nil { // c.write, without its frame
+		n, err = c.direct.WriteTied(p)
+	}
+	if err != nil {
+		n, err = c.writeByRules(p, n, err)
+	}
+	c.writers.Unlock()
+	return n, h.result("write", err)
+}
+
+func (h *Handle) WriteBuffers(buffers [][]byte) (int64, error) {
+	h.conn.writers.Lock()
+	defer h.conn.writers.Unlock()
+	n, err := relay.WriteBuffers(buffers, h.conn.write)
+	return n, h.result("writev", err)
+}
+
+func (h *Handle) ReadFrom(r io.Reader) (int64, error) {
+	n, err := relay.ReadFrom(h, r)
+	return n, h.result("readfrom", err)
+}
+
+func (h *Handle) WriteTo(w io.Writer) (int64, error) {
+	n, err := relay.Copy(w, h)
+	return n, h.result("writeto", err)
+}
+
+func (h *Handle) Close() error {
+	err := h.conn.close()
+	if h.conn.lent.Standing() == 0 && h.conn.in.lent.Standing() == 0 {
+		h.cleanup.Stop()
+	}
+	return h.result("close", err)
+}
+
+func (h *Handle) CloseWrite() error    { return h.result("close", h.conn.closeWrite()) }
+func (h *Handle) CloseRead() error     { return h.result("close", h.conn.closeRead()) }
+func (h *Handle) LocalAddr() net.Addr  { return h.conn.names.Local }
+func (h *Handle) RemoteAddr() net.Addr { return h.conn.names.Remote }
+
+func (h *Handle) SetDeadline(t time.Time) error {
+	return h.result("set", h.conn.setDeadline(t, true, true))
+}
+
+func (h *Handle) SetReadDeadline(t time.Time) error {
+	return h.result("set", h.conn.setDeadline(t, true, false))
+}
+
+func (h *Handle) SetWriteDeadline(t time.Time) error {
+	return h.result("set", h.conn.setDeadline(t, false, true))
+}
+
+func (h *Handle) SetLinger(sec int) error { return h.result("set", h.conn.setLinger(sec)) }
+
+func (h *Handle) SetReadBuffer(bytes int) error {
+	return h.result("set", h.conn.set(func(s Socket) error { return s.SetReadBuffer(bytes) }, func(o *options) { o.readBuffer = &bytes }))
+}
+
+func (h *Handle) SetWriteBuffer(bytes int) error {
+	return h.result("set", h.conn.set(func(s Socket) error { return s.SetWriteBuffer(bytes) }, func(o *options) { o.writeBuffer = &bytes }))
+}
+
+func (h *Handle) SetNoDelay(noDelay bool) error {
+	return h.result("set", h.conn.set(func(s Socket) error { return s.SetNoDelay(noDelay) }, func(o *options) { o.noDelay = &noDelay }))
+}
+
+func (h *Handle) SetKeepAlive(keepalive bool) error {
+	return h.SetKeepAliveConfig(net.KeepAliveConfig{Enable: keepalive, Idle: -1, Interval: -1, Count: -1})
+}
+
+func (h *Handle) SetKeepAliveConfig(config net.KeepAliveConfig) error {
+	return h.result("set", h.conn.set(func(s Socket) error { return s.SetKeepAliveConfig(config) }, func(o *options) { o.mergeKeepAlive(config) }))
+}
+
+func (h *Handle) SetKeepAlivePeriod(d time.Duration) error {
+	return h.result("set", h.conn.set(func(s Socket) error { return s.SetKeepAlivePeriod(d) }, func(o *options) {
+		if d >= 0 {
+			o.keepAliveIdle = &d
+		}
+	}))
+}
+
+// sendLender and recvLender take a Handle's loans back.
+type (
+	sendLender Handle
+	recvLender Handle
+)
+
+func (h *Handle) Borrow() (rsock.SendBuffer, error) {
+	b, err := h.conn.borrow((*sendLender)(h))
+	return rsock.SendBuffer(b), h.result("write", err)
+}
+
+func (h *Handle) Peek() (rsock.RecvBuffer, error) {
+	b, err := h.conn.peek((*recvLender)(h))
+	return rsock.RecvBuffer(b), h.result("read", err)
+}
+
+func (l *sendLender) EndLoan(serial uint64, n int) (int, error) {
+	n, err := l.conn.commit(serial, n)
+	return n, (*Handle)(l).result("write", err)
+}
+
+func (l *recvLender) EndLoan(serial uint64, n int) (int, error) {
+	return n, (*Handle)(l).result("read", l.conn.release(serial, n))
+}

@@ -1,0 +1,264 @@
+package anchor
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/anchor/rules"
+	"github.com/rsock-go/rnet/internal/engine/failure"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+)
+
+// maxPaths bounds a connection's paths, the ended ones that hold unread bytes among them.
+const maxPaths = 4
+
+// doubtPeriod is how often a reader that the anchor serves asks whether the path works.
+const doubtPeriod = time.Second
+
+// Why a connection has no path that works.
+var (
+	ErrYielded = fmt.Errorf("its queue pair went to a busier connection: %w", syscall.ENOBUFS)
+
+	errSilent    = errors.New("the path does not answer")
+	errPortDown  = errors.New("the path's port is down")
+	errPeerMoved = errors.New("the peer has left the path")
+	errReplaced  = errors.New("another path has taken its place")
+)
+
+// health is how the newest path fares, or how it ended.
+type health struct {
+	// why is the last reason that a path could not serve, and cause its class.
+	why   error
+	cause Cause
+	// silent says that the path has not answered, and stalled that its device has not either.
+	silent, stalled bool
+	// notBefore keeps the sender off a path that keeps stalling.
+	notBefore time.Time
+	stalls    Backoff
+	// progress is the path's at the last tick, and unanswered counts the ticks since it changed.
+	progress   uint64
+	unanswered int
+	// asking says that a question is open, and doubted is when the anchor's traffic last raised one.
+	asking  bool
+	doubted time.Time
+	// expecting says that the peer may end the path because another is joining.
+	expecting bool
+	// peerClosed says that the peer's program has, and peerLeft that the path ended by a disconnect.
+	peerClosed, peerLeft bool
+	// away says that a move to the anchor has been counted, and leaving that one is to be.
+	away, leaving bool
+}
+
+// Attach makes s the connection's path, in place of any other. After an error s
+// is still the caller's.
+func (c *Conn) Attach(s *stream.Stream) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.checkPath()
+	c.dropEmptyPaths()
+	switch {
+	case c.closing.closed || c.health.peerClosed:
+		return net.ErrClosed
+	case c.out.Broken() || c.anchor.fatal != nil:
+		return syscall.ECONNRESET
+	case len(c.paths) == maxPaths:
+		return errors.New("too many of the connection's paths hold unread bytes")
+	}
+	if c.path != nil {
+		c.path.Drop()
+		c.losePath(noCause, errReplaced)
+	}
+	s.Rename(c.names)
+	s.Tie(c.reviewSoon)
+	c.options.applyTo(s)
+	c.path, c.paths = s, append(c.paths, s)
+	h := &c.health
+	h.silent, h.stalled, h.unanswered, h.peerLeft, h.notBefore = false, false, 0, false, time.Time{}
+	h.doubted = time.Now()
+	if !c.counts.hadPath {
+		c.counts.hadPath = true
+		c.group.countPath(c.transport)
+	}
+	c.out.AddPath()
+	c.readable.send()
+	c.advance()
+	return nil
+}
+
+// Expect says whether a path is joining, for which the peer will end the present one.
+func (c *Conn) Expect(joining bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.health.expecting = joining
+}
+
+// dropEmptyPaths forgets the ended paths that were never used. The oldest is the reader's to drop.
+func (c *Conn) dropEmptyPaths() {
+	for i := len(c.paths) - 1; i > 0; i-- {
+		if c.paths[i] != c.path && c.paths[i].Unused() {
+			c.dropPath(i)
+		}
+	}
+}
+
+// reviewSoon hears a path, whose lock is held.
+func (c *Conn) reviewSoon() {
+	if !c.reviewing.Swap(true) {
+		go func() {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			if c.reviewing.Store(false); !c.closing.done {
+				c.advance()
+			}
+		}()
+	}
+}
+
+// checkPath tells the rules the path's news, and returns its status.
+func (c *Conn) checkPath() (status stream.Status) {
+	h := &c.health
+	defer c.nameTransport()
+	if c.path == nil {
+		return status
+	}
+	status = c.path.Status()
+	h.peerClosed, h.asking = h.peerClosed || status.PeerClosed, status.Asking
+	if status.Cause != nil {
+		c.endPath(status)
+		return stream.Status{}
+	}
+	if status.Invited {
+		c.out.Invite()
+	}
+	switch {
+	case status.PortDown && !c.anchor.failed:
+		c.suspect(CauseFailed, errPortDown)
+		h.stalled = true
+	case h.silent && !status.Asking:
+		h.silent, h.stalled, h.unanswered = false, false, 0
+	}
+	// With the anchor gone there is nothing better than to wait.
+	if c.anchor.failed || !h.silent && !c.closing.avoidsPath && (h.notBefore.IsZero() || time.Now().After(h.notBefore)) {
+		c.out.SetPath(rules.PathLive)
+	} else {
+		c.out.SetPath(rules.PathSilent)
+	}
+	return status
+}
+
+func (c *Conn) endPath(status stream.Status) {
+	h := &c.health
+	h.peerLeft = failure.Ordinary(status.Cause)
+	cause, why := CauseFailed, status.Cause
+	switch {
+	case h.peerClosed || h.peerLeft && h.expecting:
+		cause = noCause
+	case status.PeerYielded:
+		cause, why = CauseYielded, ErrYielded
+	}
+	if c.losePath(cause, why); status.Lost {
+		c.fail(lossOf(status))
+	}
+	if c.keeper != nil && !c.closing.closed {
+		c.keeper.PathEnded(cause == CauseFailed && !c.peerHasGone())
+	}
+}
+
+// losePath takes the sender off the newest path for good. The reader still drains it.
+func (c *Conn) losePath(cause Cause, why error) {
+	c.out.SetPath(rules.PathGone)
+	if c.leavePath(cause, why); c.out.OnPath() {
+		c.recall()
+	}
+	c.path = nil
+}
+
+// leavePath notes why the sender's next bytes will go on the anchor.
+func (c *Conn) leavePath(cause Cause, why error) {
+	h := &c.health
+	if h.why = why; c.out.OnPath() {
+		h.cause, h.leaving = cause, cause != noCause
+	}
+}
+
+// suspect takes the path for silent until it answers.
+func (c *Conn) suspect(cause Cause, why error) {
+	c.path.Ask()
+	c.health.silent, c.health.unanswered = true, 0
+	c.leavePath(cause, why)
+}
+
+// peerLeftPath follows the start of a new run on the anchor. What has failed the
+// peer will fail this end too, which need not wait to find that out.
+func (c *Conn) peerLeftPath() {
+	if len(c.paths) == 1 && c.path != nil && !c.health.silent && !c.anchor.failed && !c.closing.closed {
+		c.suspect(CauseSilent, errPeerMoved)
+		c.advance()
+	}
+}
+
+// doubtPath follows bytes on the anchor. They are the only sign that a reader
+// gets if the path has failed in silence before the peer could use it.
+func (c *Conn) doubtPath() {
+	if h := &c.health; c.path != nil && !c.local && time.Since(h.doubted) > doubtPeriod {
+		c.path.Ask()
+		h.asking, h.doubted = true, time.Now()
+		c.keepTicking()
+	}
+}
+
+// peerHasGone tells the peer's Close or exit from a failure of the path.
+func (c *Conn) peerHasGone() bool {
+	return c.health.peerClosed || c.health.peerLeft && c.anchor.hungUp
+}
+
+func (c *Conn) pathWorks() bool { return c.path != nil && !c.health.stalled }
+
+// nameTransport leaves a connection that is over with the transport that it had.
+func (c *Conn) nameTransport() {
+	if !c.closing.closed {
+		c.onPath.Store(c.pathWorks() || c.counts.hadPath && c.peerHasGone())
+	}
+}
+
+// wantPath follows traffic on the anchor.
+func (c *Conn) wantPath() {
+	if c.keeper != nil && c.needsPath() {
+		c.keeper.PathWanted()
+	}
+}
+
+func (c *Conn) needsPath() bool {
+	return !c.pathWorks() && !c.closing.closed && !c.health.peerClosed && !c.out.Broken() && c.anchor.fatal == nil
+}
+
+// NeedsPath reports whether the connection is open, and has no path that works.
+func (c *Conn) NeedsPath() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.checkPath()
+	return c.needsPath()
+}
+
+// OnPath reports whether the connection has a path that works. It takes no lock.
+func (c *Conn) OnPath() bool { return c.onPath.Load() }
+
+// Transport is that of the connection's paths.
+func (c *Conn) Transport() string { return c.transport }
+
+// Why returns the reason that the connection has no path that works.
+func (c *Conn) Why() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.health.why
+}
+
+// SetWhy gives the reason that another path could not be had.
+func (c *Conn) SetWhy(why error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.health.why = why
+}

@@ -1,0 +1,86 @@
+package anchor
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"slices"
+
+	"github.com/rsock-go/rnet/internal/anchor/rules"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/leaf/guarded"
+	"github.com/rsock-go/rnet/internal/leaf/loan"
+)
+
+// readByRules is Read where the path that last served has not. The caller holds c.readers.
+func (c *Conn) readByRules(p []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(p) == 0 && !c.closing.closed {
+		return 0, nil
+	}
+	for {
+		from, err := c.awaitSource()
+		if err != nil {
+			return 0, err
+		}
+		if from.path == nil {
+			n, ok := guarded.Copy(p, from.data)
+			if !ok {
+				return 0, syscallError("read", errFault)
+			}
+			c.took(n)
+			return n, nil
+		}
+		c.mu.Unlock()
+		n, err := from.path.ReadTied(p)
+		c.mu.Lock()
+		if c.in.TookPath(n); !errors.Is(err, stream.ErrDiverted) {
+			return n, err
+		}
+	}
+}
+
+// awaitSource waits until a source is ready. A path then takes the next calls too.
+func (c *Conn) awaitSource() (source, error) {
+	for c.in.direct = nil; ; {
+		switch {
+		case c.closing.closed:
+			return source{}, net.ErrClosed
+		case expired(c.options.readDeadline):
+			return source{}, os.ErrDeadlineExceeded
+		case c.in.lent.Standing() != 0:
+			return source{}, loan.ErrBorrowed
+		}
+		from, err := c.findSource()
+		switch {
+		case err != nil:
+			return from, err
+		case from.ready && from.path != nil:
+			// The path does not know what else would end a wait.
+			if anchor := c.anchorFront(); anchor == rules.AnchorReadable || anchor == rules.AnchorFinished || c.closing.readClosed {
+				from.path.Interrupt()
+			}
+			c.in.direct = from.path
+			return from, nil
+		case from.ready:
+			return from, nil
+		case c.closing.readClosed:
+			return from, io.EOF
+		case from.path == nil:
+			c.wait(c.readable, c.options.readDeadline)
+		default:
+			c.mu.Unlock()
+			_, _ = from.path.ReadTied(nil) // the next round finds whatever ended it
+			c.mu.Lock()
+		}
+	}
+}
+
+// Unread puts bytes that Read gave back in front.
+func (c *Conn) Unread(data []byte) {
+	c.readers.Lock()
+	defer c.readers.Unlock()
+	c.in.again, c.in.direct = slices.Concat(data, c.in.again), nil
+}

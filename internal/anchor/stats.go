@@ -1,0 +1,50 @@
+package anchor
+
+import (
+	"slices"
+
+	"github.com/rsock-go/rnet/internal/engine/stats"
+	"github.com/rsock-go/rnet/rsock"
+)
+
+// counts outlive a connection's paths.
+type counts struct {
+	// past sums the paths that have been dropped.
+	past stats.Counters
+	// anchorSent includes bytes that a path was given too, and duplicates are those
+	// that a path brought after the anchor had.
+	anchorSent, anchorReceived, duplicates uint64
+	moves                                  uint64
+	lastMove                               string
+	hadPath                                bool
+}
+
+// Stats describes the connection and its newest path. It works after Close too.
+func (c *Conn) Stats() rsock.ConnStats {
+	c.mu.Lock()
+	counts, paths, onPath := c.counts, slices.Clone(c.paths), c.out.OnPath()
+	sent := c.out.First() + uint64(c.out.Logged())
+	if onPath {
+		sent = max(sent, c.path.Offset())
+	}
+	c.mu.Unlock()
+
+	var s rsock.ConnStats
+	unread := 0
+	for _, path := range paths { // an adapter may take a system call for each
+		s = (*rsock.Conn)(path.View()).Stats()
+		counts.past.Add(stats.Counters(s.Counters))
+		unread += s.Unread
+	}
+	s.Counters, s.Unread = rsock.Counters(counts.past), unread
+	s.BytesSent, s.BytesReceived = sent, s.BytesReceived-counts.duplicates+counts.anchorReceived
+	s.TCPBytesSent, s.TCPBytesReceived, s.Moves, s.LastMove = counts.anchorSent, counts.anchorReceived, counts.moves, counts.lastMove
+	s.Local, s.Remote, s.Started = c.names.Local.String(), c.names.Remote.String(), c.started
+	if s.Network, s.Carrier = "tcp", "tcp"; c.OnPath() {
+		s.Network = c.transport
+	}
+	if onPath {
+		s.Carrier = c.transport
+	}
+	return s
+}

@@ -1,0 +1,121 @@
+package anchor
+
+import (
+	"errors"
+	"net"
+	"os"
+	"syscall"
+
+	"github.com/rsock-go/rnet/internal/anchor/rules"
+	"github.com/rsock-go/rnet/internal/engine/buffers"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/leaf/guarded"
+)
+
+// maxAnchorWrite bounds the time for which one system call holds the lock.
+const maxAnchorWrite = 256 << 10
+
+const errFault = syscall.EFAULT
+
+// write is Write for a caller that holds c.writers.
+func (c *Conn) write(p []byte) (n int, err error) {
+	if c.direct != nil {
+		if n, err = c.direct.WriteTied(p); err == nil {
+			return n, nil
+		}
+	}
+	return c.writeByRules(p, n, err)
+}
+
+// writeByRules goes on with a Write of which the path has taken n bytes, and
+// then failed with err, if it was tried.
+func (c *Conn) writeByRules(p []byte, n int, err error) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// unconfirmed says that the path has bytes of this call, and has not said that they are safe.
+	unconfirmed := n > 0
+	for err == nil || errors.Is(err, stream.ErrDiverted) {
+		if err = c.writeError(); err != nil {
+			break
+		}
+		unconfirmed = unconfirmed && c.out.Unsettled()
+		var taken int
+		switch step := c.steps(n < len(p) || unconfirmed); {
+		case c.out.Broken():
+		case step == rules.WritePath && c.path.Open():
+			taken, err = c.writePath(p[n:])
+			if unconfirmed = err != nil && (unconfirmed || taken > 0); err == nil {
+				return len(p), nil
+			}
+		case n == len(p) && step != rules.WritePath && (c.out.Unsent() == 0 || n == 0):
+			c.steps(false)
+			return n, nil
+		case step == rules.WriteAnchor:
+			taken, err = c.writeAnchor(p[n:])
+		case step == rules.ProposeCut:
+			taken, err = c.writeFirstOnPath(p[n:])
+			unconfirmed = taken > 0
+		default:
+			c.wait(c.writable, c.options.writeDeadline)
+		}
+		n += taken
+	}
+	c.out.Interrupted()
+	c.settle()
+	c.steps(false)
+	return n, err
+}
+
+func (c *Conn) writeError() error {
+	switch {
+	case c.closing.closed:
+		return net.ErrClosed
+	case expired(c.options.writeDeadline):
+		return os.ErrDeadlineExceeded
+	case c.out.Ended():
+		return syscallError("write", syscall.EPIPE)
+	case c.out.Broken():
+		return c.brokenError("write")
+	}
+	return nil
+}
+
+func (c *Conn) writePath(p []byte) (int, error) {
+	c.out.OpenedPath()
+	c.keepTicking()
+	c.direct = c.path
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	return c.direct.WriteTied(p)
+}
+
+func (c *Conn) writeAnchor(p []byte) (int, error) {
+	p = p[:min(len(p), maxAnchorWrite)]
+	n, ok, err := c.writeSocket(p)
+	if !c.local {
+		c.out.log.Write(p[:n])
+	}
+	c.out.WroteAnchor(n)
+	if c.wroteAnchor(n); !ok {
+		c.keepTicking()
+		c.wait(c.writable, c.options.writeDeadline)
+	} else if n == maxAnchorWrite {
+		c.mu.Unlock() // the reader's turn
+		c.mu.Lock()   //nolint:staticcheck // see above
+	}
+	return n, err
+}
+
+// writeFirstOnPath sends a cut, whose marker depends on a byte that must not change or fault.
+func (c *Conn) writeFirstOnPath(p []byte) (int, error) {
+	scratch := buffers.GetBlock(len(p))
+	defer scratch.Free()
+	n, ok := guarded.Copy(scratch.Bytes, p)
+	if !ok {
+		return 0, syscallError("write", errFault)
+	}
+	if n = c.proposeCut(scratch.Bytes[:n]); n == 0 {
+		c.wait(c.writable, c.options.writeDeadline)
+	}
+	return n, nil
+}

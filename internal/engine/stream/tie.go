@@ -1,0 +1,226 @@
+package stream
+
+import (
+	"errors"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/engine/failure"
+	"github.com/rsock-go/rnet/internal/engine/queuepair"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+)
+
+// A stream that was dialed with a tag can be tied to an anchor. It is then one
+// carrier of a connection of network tcp, whose calls are those of this file,
+// tiedread.go and tiedwrite.go. docs/anchor.md says what they send.
+
+// ErrDiverted ends a call on a tied stream that its connection must take over.
+var ErrDiverted = errors.New("the path cannot serve the call")
+
+// A tie is the state that only a stream with a tag has.
+type tie struct {
+	tag []byte
+	// changed is nil until Tie.
+	changed  func()
+	released chan struct{}
+
+	// seeks and cuts wait for the reader.
+	seeks []seek
+	cuts  []Cut
+	// interrupted ends the reader's next wait, and shut every later call.
+	interrupted, shut bool
+	// lost is set at the end, if bytes that the peer counts as delivered may be missing.
+	lost bool
+
+	// invited and portDown are news that Status has not yet reported.
+	invited, portDown bool
+	peerYielded       bool
+	// asked is the place among the messages sent of one whose answer is awaited, or zero.
+	asked uint64
+	// wantsRoom says that a call which does not wait has found none.
+	wantsRoom bool
+	// deliveries counts the times that the device has completed data.
+	deliveries uint64
+	// used is about when data last passed: a run of writes ends in a pause at one
+	// end and a question at the other. In a long run, updates show it.
+	used    time.Time
+	updates uint64
+}
+
+func (t *tie) notify() {
+	if t != nil && t.changed != nil {
+		t.changed()
+	}
+}
+
+func (s *Stream) tied() bool { return s.out.kept != nil }
+
+// Tag is that of the stream's [Setup].
+func (s *Stream) Tag() []byte {
+	if s.tie == nil {
+		return nil
+	}
+	return s.tie.tag
+}
+
+// Released is closed once a stream with a tag has ended, and its device has everything back.
+func (s *Stream) Released() <-chan struct{} { return s.tie.released }
+
+// Tie ends the use of Read and Write. changed is called, with the stream's lock
+// held, whenever Status has news or a call that found no room may succeed.
+func (s *Stream) Tie(changed func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.tie.changed, s.tie.used = changed, time.Now()
+	s.out.kept, s.out.diverted = newKept(&s.qp), true
+}
+
+// Status is what a connection needs to know of its path.
+type Status struct {
+	// Cause is nil until the stream has ended. Lost then says that the path has
+	// dropped bytes, or that the peer broke the protocol.
+	Cause error
+	Lost  bool
+	// PeerClosed and PeerYielded say why the peer has left, or is about to.
+	PeerClosed, PeerYielded bool
+	// Invited and PortDown are each reported once.
+	Invited, PortDown bool
+
+	// Progress changes whenever the peer or its device confirms something.
+	Progress uint64
+	// Waiting says that bytes are unacknowledged or wait for room, Starved that
+	// they wait for credits, and Asking that Ask has had no answer.
+	Waiting, Starved, Asking bool
+	// DeviceBusy says that the device has not completed what it was given.
+	DeviceBusy bool
+}
+
+// Status describes a tied stream.
+func (s *Stream) Status() Status {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t, blocked := s.tie, s.tie.wantsRoom || s.writer.Waiting()
+	status := Status{
+		Lost: t.lost, PeerClosed: s.closing.peerClosed, PeerYielded: t.peerYielded, Invited: t.invited, PortDown: t.portDown,
+		Progress: s.out.answered() + t.deliveries, Waiting: blocked || !s.out.settled(),
+		Starved: blocked && s.out.credits.Spare() == 0, Asking: t.asked != 0, DeviceBusy: s.qp.InFlight().Signaled > 0,
+	}
+	if t.invited, t.portDown = false, false; s.qp.State() == queuepair.Ended {
+		status.Cause = s.qp.Cause().Err()
+	}
+	return status
+}
+
+// Ask has the peer acknowledge all that was sent, unless it has been asked already.
+func (s *Stream) Ask() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.ask()
+}
+
+func (s *Stream) ask() {
+	if s.tie.asked == 0 && s.out.canPost() {
+		s.tie.asked = s.out.messagesSent + 1
+		s.out.flagsOwed |= flagAsk
+		s.out.advance()
+	}
+}
+
+func (s *Stream) takeTiedFlags(flags wire.Flags) {
+	t := s.tie
+	if flags&flagAsk != 0 {
+		s.out.confirmationOwed, t.used = true, time.Now()
+	}
+	t.peerYielded = t.peerYielded || flags&flagYielded != 0
+	if flags&flagInvite != 0 {
+		t.invited = true
+		t.notify()
+	}
+}
+
+// tiedCompletions is OnCompletions' part for a tied stream.
+func (s *Stream) tiedCompletions(delivered bool) {
+	t := s.tie
+	if delivered {
+		t.deliveries++
+	}
+	if updates := s.qp.Counts.UpdatesAlone; updates != t.updates && s.out.kept.publisher == nil {
+		t.updates, t.used = updates, time.Now()
+	}
+	s.trimKept()
+	answered := t.asked != 0 && s.out.answered() >= t.asked
+	if answered {
+		t.asked = 0
+	}
+	if answered || t.wantsRoom && s.out.writable() {
+		t.wantsRoom = false
+		t.notify()
+	}
+	if len(t.seeks) > 0 {
+		s.wake(&s.reader)
+	}
+}
+
+// endTie follows the stream's last message.
+func (s *Stream) endTie() {
+	_, violation := errors.AsType[*failure.ProtocolError](s.qp.Cause().Err())
+	publisher := s.qp.Publisher()
+	s.tie.lost = violation || publisher != nil && !publisher.Intact()
+	if s.tied() {
+		s.out.kept.spill()
+	}
+	s.tie.notify()
+}
+
+// OnPortDown lets a connection leave the path without waiting for its retries to run out.
+func (s *Stream) OnPortDown() {
+	if s.tie != nil {
+		s.tie.portDown = true
+		s.tie.notify()
+	}
+}
+
+// IdleSince returns about when data last passed, or false while some is under way.
+func (s *Stream) IdleSince() (time.Time, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.tie.used, s.out.diverted && s.out.settled() && s.out.canPost()
+}
+
+// Yield tells the peer that the queue pair is wanted elsewhere, and disconnects.
+// What has arrived can still be read.
+func (s *Stream) Yield() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.out.leave(flagYielded)
+	s.wake(&s.writer)
+}
+
+// Drop disconnects at once. What has arrived can still be read.
+func (s *Stream) Drop() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.qp.Fail(failure.ErrClosed)
+}
+
+// Shut diverts every Read and Write, since the program has closed the connection.
+func (s *Stream) Shut() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.tie.shut, s.out.diverted = true, true
+	s.out.flagsOwed |= flagClosed
+	s.wakeAll()
+}
+
+// Leave closes a tied stream, with no FIN unless CloseWrite has sent one. It
+// waits briefly, and reports whether the peer's device has had everything.
+func (s *Stream) Leave() (delivered bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closing.closed {
+		return false
+	}
+	if s.startClose(); s.qp.State() == queuepair.Open {
+		s.awaitDelivery()
+	}
+	return errors.Is(s.qp.Cause().Err(), failure.ErrClosed) && !s.closing.orphaned
+}

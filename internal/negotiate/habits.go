@@ -1,0 +1,120 @@
+package negotiate
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+	"weak"
+)
+
+// A path costs several wakeups, which a short connection never earns back. So a
+// destination gets no offer once it has had briefRun connections in a row within
+// a second, each closed within briefLife. One that lasts ends that, as does a pause.
+const (
+	briefRun  = 200
+	briefLife = 100 * time.Millisecond
+	// maxOpenDials bounds the connections whose end is awaited, for each destination.
+	maxOpenDials = 256
+)
+
+var errBrief = errors.New("connections to this address have been too brief to repay a path")
+
+// A habit is what dials to one address have shown.
+type habit struct {
+	// greeted says that rnet has answered there, and plain that nobody took a late offer.
+	greeted, plain bool
+
+	// open are the connections not yet seen closed, oldest first.
+	open []openDial
+	// run counts the brief ones since start, and hurried says that it has been long enough.
+	run         int
+	start, last time.Time
+	hurried     bool
+}
+
+type openDial struct {
+	tcp weak.Pointer[net.TCPConn]
+	at  time.Time
+}
+
+// habits holds at most maxRemembered.
+type habits struct {
+	mu    sync.Mutex
+	table map[netip.AddrPort]*habit
+}
+
+// recall returns what is known of dst as a dial begins.
+func (h *habits) recall(dst netip.AddrPort, now time.Time) (greeted, plain, hurried bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	known := h.table[dst]
+	if known == nil {
+		return false, false, false
+	}
+	known.review(now)
+	return known.greeted, known.plain, known.hurried
+}
+
+func (k *habit) review(now time.Time) {
+	for len(k.open) > 0 && now.Sub(k.open[0].at) <= briefLife && !isOpen(k.open[0].tcp) {
+		k.open = k.open[1:]
+		k.run++
+	}
+	switch {
+	case now.Sub(k.last) > briefLife || len(k.open) > 0 && now.Sub(k.open[0].at) > briefLife:
+		k.open, k.run, k.start, k.hurried = nil, 0, now, false
+	case k.run >= briefRun:
+		k.run, k.start, k.hurried = 0, now, true
+	case now.Sub(k.start) > time.Second:
+		k.run, k.start, k.hurried = 0, now, false
+	}
+}
+
+// update changes what is known of dst.
+func (h *habits) update(dst netip.AddrPort, change func(*habit)) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.table[dst] == nil {
+		h.table = withRoom(h.table)
+		h.table[dst] = &habit{start: time.Now()}
+	}
+	change(h.table[dst])
+}
+
+// noteDial notes a connection that could have done without a path.
+func (h *habits) noteDial(dst netip.AddrPort, tcp *net.TCPConn, now time.Time) {
+	h.update(dst, func(k *habit) {
+		if k.last = now; len(k.open) < maxOpenDials {
+			k.open = append(k.open, openDial{weak.Make(tcp), now})
+		}
+	})
+}
+
+func (h *habits) forget(dst netip.AddrPort) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.table, dst)
+}
+
+func isOpen(conn weak.Pointer[net.TCPConn]) (open bool) {
+	if tcp := conn.Value(); tcp != nil {
+		control(tcp, func(int) { open = true })
+	}
+	return open
+}
+
+// withRoom returns table with room for one entry more, at the cost of any other.
+func withRoom[K comparable, V any](table map[K]V) map[K]V {
+	if table == nil {
+		return map[K]V{}
+	}
+	for key := range table {
+		if len(table) < maxRemembered {
+			break
+		}
+		delete(table, key)
+	}
+	return table
+}

@@ -1,0 +1,161 @@
+package negotiate
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+)
+
+const (
+	// spreadDelay spares short connections a second path.
+	spreadDelay = 100 * time.Millisecond
+	// busyWindow is how recent its traffic must be for a connection to take an idle
+	// one's place. A connection that wants a path waits longer than that to ask.
+	busyWindow, wantDelay = 250 * time.Millisecond, 300 * time.Millisecond
+	// Attempts are spread over a jitter that grows with the connections that wait.
+	minJitter, jitterPerConn, maxJitter = 50 * time.Millisecond, 2 * time.Millisecond, 1500 * time.Millisecond
+	// maxJoins bounds a process's attempts under way.
+	maxJoins = 8
+)
+
+// A keeper finds a dialed connection a new path when it needs one, or a pair of
+// ports with less load. It has a timer or a goroutine only then.
+type keeper struct {
+	route
+	conn *anchor.Conn
+
+	mu sync.Mutex
+	// pending says that the timer runs, or an attempt, whose end cancel brings about.
+	pending, closed bool
+	timer           *time.Timer
+	cancel          context.CancelFunc
+	// current is the pair of the connection's path on RDMA, or zero.
+	current   pair
+	spreading bool
+	// traffic is when bytes last took the anchor for want of a path.
+	traffic time.Time
+	retries anchor.Backoff
+}
+
+func (a *attempt) newKeeper(g *greeting) *keeper {
+	// Pending until start, since the connection may call at once.
+	return &keeper{route: a.routeTo(g), pending: true}
+}
+
+// start gives the keeper its connection, and the path that it began with if any.
+func (k *keeper) start(conn *anchor.Conn, path *stream.Stream) {
+	onPath := conn.OnPath()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.conn, k.pending = conn, false; path == nil {
+		return
+	}
+	if onPath {
+		k.moveTo(k.first)
+	}
+	if k.spreading = k.transport == RDMA && len(k.remotes) > 0; k.spreading || !onPath {
+		k.schedule(spreadDelay)
+	}
+}
+
+func (k *keeper) moveTo(next pair) {
+	if k.transport != RDMA || k.closed && next != (pair{}) {
+		return
+	}
+	if k.current != (pair{}) {
+		k.host.pairs.count(k.current, -1)
+	}
+	if k.current = next; next != (pair{}) {
+		k.host.pairs.count(next, 1)
+	}
+}
+
+func (k *keeper) PathEnded(failed bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if failed && k.current != (pair{}) {
+		k.host.pairs.noteFailure(k.current, time.Now())
+	}
+	if k.moveTo(pair{}); failed {
+		k.traffic = time.Now() // so that even an idle connection tries once
+		k.schedule(0)
+	}
+}
+
+func (k *keeper) PathWanted() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.traffic = time.Now()
+	k.schedule(wantDelay)
+}
+
+func (k *keeper) Closed() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.moveTo(pair{})
+	if k.closed = true; k.cancel != nil {
+		k.cancel()
+	} else if k.timer != nil && k.timer.Stop() {
+		k.host.waitingKeepers.Add(-1)
+	}
+}
+
+func (k *keeper) schedule(delay time.Duration) {
+	if k.pending || k.closed || k.door == 0 {
+		return
+	}
+	k.pending = true
+	jitter := min(minJitter+time.Duration(k.host.waitingKeepers.Add(1))*jitterPerConn, maxJitter)
+	k.timer = time.AfterFunc(max(delay, time.Until(k.retries.Until()))+rand.N(jitter), k.attempt)
+}
+
+func (k *keeper) attempt() {
+	k.host.waitingKeepers.Add(-1)
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	began, needs := time.Now(), k.conn.NeedsPath()
+	k.mu.Lock()
+	if needs && k.current != (pair{}) { // its path has stalled
+		k.host.pairs.noteFailure(k.current, began)
+		k.moveTo(pair{})
+	}
+	k.cancel, k.spreading = cancel, k.spreading && k.current != (pair{})
+	current, wanted, busy := k.current, !k.closed && (needs || k.spreading), began.Sub(k.traffic) < busyWindow
+	k.mu.Unlock()
+
+	var joined pair
+	var wait time.Duration
+	var err error
+	if wanted {
+		joined, wait, err = k.tryPair(ctx, k.conn, current, busy)
+	}
+	if err != nil && needs {
+		k.conn.SetWhy(err)
+	}
+
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.pending, k.cancel = false, nil
+	switch {
+	case wait > 0:
+		k.schedule(wait)
+	case err != nil && !errors.Is(err, errOtherNamespace):
+		if k.retries.Fail(time.Now()); k.traffic.After(began) || k.spreading && !lacksRoom(err) {
+			k.schedule(0)
+		}
+	case err != nil:
+		k.door = 0
+	default:
+		if k.spreading = false; joined.remote.IsValid() {
+			k.moveTo(joined)
+		}
+		if k.traffic.After(began) { // the new path may have failed already
+			k.schedule(wantDelay)
+		}
+	}
+}

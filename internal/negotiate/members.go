@@ -1,0 +1,206 @@
+package negotiate
+
+import (
+	"errors"
+	"net"
+	"runtime"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/rsock"
+)
+
+// joinGrace bounds how long a connection that has been greeted is kept from
+// Accept for its dialer's request. The path can join later all the same.
+const joinGrace = 2 * time.Second
+
+var (
+	errNoOffer   = errors.New("it has no offer open")
+	errWentOn    = errors.New("the client went on over TCP")
+	errReleased  = errors.New("the connection has gone on over TCP")
+	errNoRequest = errors.New("the client did not claim it in time")
+)
+
+// A member is an accepted connection that has a secret. The listener's lock guards it.
+type member struct {
+	listener *listener
+	client   client
+	secret   secret
+	// tcp is set until the connection goes to the queue, and conn from then on if it is anchored.
+	tcp  *net.TCPConn
+	conn *anchor.Conn
+	// hold runs while the connection waits for a request, and counts against its client's offers.
+	hold *time.Timer
+	// claimed says that an offer's stream has proved itself, and serial is that of the newest ticket.
+	claimed bool
+	serial  uint32
+}
+
+// greet writes the greeting, and holds the connection if an offer is open for it.
+func (l *listener) greet(tcp *net.TCPConn, c client) {
+	if !isIdle(tcp) {
+		l.stayOnTCP(tcp, fallbackOfOffer(c.transport, errWentOn))
+		return
+	}
+	g := greeting{secret: newSecret()}
+	if !l.keepsTCP {
+		g.terms = termBare
+	}
+	if c.transport == RDMA && l.host.underIPsec(l.routes, tcp) {
+		g.terms |= termIPsec
+	} else if l.keepsTCP {
+		g.door, g.addrs = l.openDoor(c.transport)
+	}
+	_, err := tcp.Write(g.encode()) // a new socket has room for it
+	if g.terms&termIPsec != 0 && err == nil {
+		l.stayOnTCP(tcp, fallbackOfOffer(c.transport, errIPsec))
+		return
+	} else if err != nil {
+		reset(tcp) // the program would never hear of the failure
+		return
+	}
+
+	m := &member{listener: l, client: c, secret: g.secret, tcp: tcp}
+	if l.members[m.secret.id] = m; l.surplus[c] <= 0 {
+		m.release(errNoOffer)
+		return
+	}
+	l.addSurplus(c, -1)
+	m.hold = l.poll(l.host.joinGrace, func(expired bool) (done bool) {
+		switch {
+		case m.hold == nil:
+		case expired:
+			m.release(errNoRequest)
+		case l.surplus[c] < 0:
+			m.release(errNoOffer)
+		case !isIdle(tcp):
+			m.release(errWentOn)
+		}
+		return m.hold == nil
+	})
+}
+
+func fallbackOfOffer(transport Transport, err error) *Fallback {
+	return &Fallback{[]cause{causeOfUnproven(transport, "the client's offer came to nothing", err)}}
+}
+
+func (m *member) endHold() {
+	if m.hold != nil {
+		m.hold.Stop()
+		m.hold = nil
+		m.listener.addSurplus(m.client, 1)
+	}
+}
+
+// claim returns the member for which an offer's stream has proved itself, or nil.
+func (l *listener) claim(r joinRequest, readErr error) *member {
+	m := l.members[r.id]
+	if readErr != nil || m == nil || m.claimed || m.client.transport != r.transport || !r.proves(&m.secret) {
+		return nil
+	}
+	m.claimed = true
+	m.endHold()
+	return m
+}
+
+// admit ends a join, whose check has given err. It takes over s.
+func (m *member) admit(s *stream.Stream, r joinRequest, err error) {
+	l, bare := m.listener, r.terms&termBare != 0
+	switch {
+	case err != nil:
+	case r.terms&termIPsec != 0:
+		err = errIPsec
+	case l.members[m.secret.id] != m || bare && m.tcp == nil || !bare && !l.keepsTCP:
+		err = errReleased
+	case !bare && m.conn == nil:
+		err = m.anchor(errNoOffer)
+	}
+	if err == nil {
+		err = r.answer(s, &m.secret)
+	}
+	if err == nil && !bare {
+		err = m.conn.Attach(s)
+	}
+	switch {
+	case err != nil:
+		s.Reset()
+		m.release(err)
+	case bare:
+		conn := holdAddresses(s, l.network, m.take())
+		delete(l.members, m.secret.id)
+		l.enqueue(conn)
+	case m.take() != nil:
+		l.enqueue(m.conn.HandOver())
+	}
+}
+
+// take returns the TCP connection if it has yet to go to the queue, where the caller puts it.
+func (m *member) take() (tcp *net.TCPConn) {
+	m.endHold()
+	tcp, m.tcp = m.tcp, nil
+	return tcp
+}
+
+func (m *member) anchor(why error) (err error) {
+	l := m.listener
+	m.conn, err = l.host.anchor(m.tcp, l.network, m.client.transport, m, fallbackOfOffer(m.client.transport, why))
+	return err
+}
+
+// release queues the connection with no path, unless it is there already.
+func (m *member) release(why error) {
+	l := m.listener
+	if m.tcp == nil {
+		return
+	}
+	fallback := fallbackOfOffer(m.client.transport, why)
+	if m.conn == nil && (errors.Is(why, errIPsec) || !l.keepsTCP || l.ctx.Err() != nil || m.anchor(why) != nil) {
+		delete(l.members, m.secret.id)
+		l.stayOnTCP(m.take(), fallback)
+		return
+	}
+	m.conn.SetWhy(fallback)
+	l.host.countFallback(m.take(), fallback)
+	l.enqueue(m.conn.HandOver())
+}
+
+// releaseAll resets, after Close, the connections that are on their way to the queue.
+func (l *listener) releaseAll() {
+	for _, m := range l.members {
+		m.release(net.ErrClosed)
+	}
+	for key, p := range l.parked {
+		delete(l.parked, key)
+		reset(p.tcp)
+	}
+}
+
+// Only the dialer makes paths.
+func (*member) PathEnded(bool) {}
+func (*member) PathWanted()    {}
+
+func (m *member) Closed() {
+	go func() {
+		l := m.listener
+		l.mu.Lock()
+		delete(l.members, m.secret.id)
+		l.mu.Unlock()
+		l.closeUnusedDoors()
+	}()
+}
+
+// holdAddresses makes s a whole connection. tcp stays open and idle, so that no
+// other connection gets its addresses.
+func holdAddresses(s *stream.Stream, nw network, tcp *net.TCPConn) *holdingConn {
+	local, _ := tcp.LocalAddr().(*net.TCPAddr)
+	remote, _ := tcp.RemoteAddr().(*net.TCPAddr)
+	s.Rename(stream.Names{Network: nw.name, Local: local, Remote: remote})
+	conn := (*rsock.Conn)(s.HandOver())
+	// The stream, unlike its wrapper, is in use for as long as a call is blocked.
+	cleanup := runtime.AddCleanup(conn, func(tcp *net.TCPConn) { _ = tcp.Close() }, tcp)
+	return &holdingConn{conn, func() {
+		cleanup.Stop()
+		_ = tcp.Close()
+	}}
+}

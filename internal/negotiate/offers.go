@@ -1,0 +1,223 @@
+package negotiate
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+)
+
+const (
+	// offerLifetime bounds everything from the offer to the listener's proof.
+	offerLifetime = 10 * time.Second
+	// lateWindow is for how long after its start a listener takes late offers. They
+	// come from dials that found nobody, and whose TCP connection then found it.
+	lateWindow = 5 * time.Second
+	// lateGrace bounds how long such a connection waits for its offer.
+	lateGrace = time.Second
+	// waitPoll is how often a connection that is kept from Accept is looked at.
+	waitPoll = 20 * time.Millisecond
+)
+
+// A client is a host that dials over one transport.
+type client struct {
+	transport Transport
+	addr      netip.Addr
+}
+
+// offers is a listener's account of the offers that are open. An offer names no
+// connection, unless it is late. It only says that one is coming.
+type offers struct {
+	// clients have made an offer. A mark from anywhere else is an accident.
+	clients map[client]struct{}
+	// surplus is each client's open offers, less its connections that are held for
+	// one. awaitingTCP sums those that are positive.
+	surplus     map[client]int
+	awaitingTCP int
+	// negotiating counts the offers, and the joins that they have become.
+	negotiating int
+
+	// late are the late offers, and parked the connections that wait for one.
+	late   map[flow]Transport
+	parked map[flow]*parkedConn
+
+	// taking ends with the listener, or if its kernel turns out to show no marks.
+	taking     context.Context
+	stopTaking context.CancelFunc
+}
+
+type parkedConn struct {
+	tcp       *net.TCPConn
+	transport Transport
+}
+
+func (o *offers) init(ctx context.Context) {
+	o.surplus, o.late, o.parked = map[client]int{}, map[flow]Transport{}, map[flow]*parkedConn{}
+	o.taking, o.stopTaking = context.WithCancel(ctx)
+}
+
+func (l *listener) addSurplus(c client, n int) {
+	was := l.surplus[c]
+	if l.surplus[c] = was + n; was+n == 0 {
+		delete(l.surplus, c)
+	}
+	if l.awaitingTCP += max(was+n, 0) - max(was, 0); n > 0 {
+		l.queue.RecheckDemand()
+	}
+}
+
+// takeOffer counts an offer, or refuses it. It runs before the dialer gets an
+// answer, so before its TCP connection comes unless it is late.
+func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned func(), refusal error) {
+	<-l.started
+	o, err := decodeOffer(req.Tag)
+	switch {
+	case l.ctx.Err() != nil:
+		return nil, net.ErrClosed
+	case err != nil:
+		return nil, err
+	case !l.onHostOf(transport, req.Remote, o.source):
+		return nil, wire.RefusedOfferSource
+	case !l.cfg.admits(o.source):
+		return nil, wire.RefusedFilter
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case l.taking.Err() != nil:
+		return nil, wire.RefusedMarks
+	case l.queue.Len()+l.negotiating >= l.backlog:
+		return nil, wire.RefusedBacklog
+	case o.late() && !time.Now().Before(l.lateUntil[transport]):
+		return nil, wire.RefusedJoin
+	}
+	c := client{transport, o.source.Addr()}
+	if _, known := l.clients[c]; !known {
+		l.clients = withRoom(l.clients)
+		l.clients[c] = struct{}{}
+	}
+	l.negotiating++
+	l.addSurplus(c, 1)
+	if p := l.parked[flow(o)]; p != nil && p.transport == transport {
+		delete(l.parked, flow(o))
+		l.greet(p.tcp, c)
+	} else if o.late() {
+		l.late[flow(o)] = transport
+	}
+	return func() {
+		go func() { // the stream's lock is held
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.endOffer(transport, o)
+			l.negotiating--
+		}()
+	}, nil
+}
+
+func (l *listener) endOffer(transport Transport, o offer) {
+	l.addSurplus(client{transport, o.source.Addr()}, -1)
+	delete(l.late, flow(o))
+}
+
+// onHostOf reports whether the stream's peer is on the host that has the address source.
+func (l *listener) onHostOf(transport Transport, peer, source netip.AddrPort) bool {
+	if transport == SHM {
+		// An shm peer names its own address, but is known to be on this host.
+		local, known := l.routes.IsLocal(source.Addr(), 0)
+		return local || !known && isLocal(source)
+	}
+	return sameHost(peer, source) || sameHost(peer, l.cfg.addrOn(transport, source))
+}
+
+// takeTCP greets a connection that is marked, and queues any other.
+func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) {
+	m := markOf(ttl)
+	c := client{m.transport, canonical(source).Addr()}
+	if ttl <= 1 && l.surplus[client{SHM, c.addr}] > 0 {
+		l.stopTaking()
+	}
+	if m.transport == TCP {
+		l.stayOnTCP(tcp, l.unannounced)
+		return
+	}
+	key := flowOf(source, addrPortOf(tcp.LocalAddr()))
+	switch _, known := l.clients[c]; {
+	case m.late && l.late[key] == m.transport, !m.late && known:
+		delete(l.late, key)
+		l.greet(tcp, c)
+	case m.late && time.Now().Before(l.lateUntil[m.transport]) && l.parked[key] == nil && len(l.parked) < l.backlog:
+		l.park(key, &parkedConn{tcp, m.transport})
+	default:
+		l.stayOnTCP(tcp, l.unannounced)
+	}
+}
+
+func (l *listener) park(key flow, p *parkedConn) {
+	l.parked[key] = p
+	l.poll(l.host.lateGrace, func(expired bool) (done bool) {
+		if l.parked[key] != p {
+			return true
+		}
+		if done = expired || !isIdle(p.tcp); done {
+			delete(l.parked, key)
+			l.stayOnTCP(p.tcp, l.unannounced)
+			l.queue.RecheckDemand()
+		}
+		return done
+	})
+}
+
+// poll calls look under the lock until it is done. A pause of the process, in
+// which no peer could be heard, uses up only one step of the limit.
+func (l *listener) poll(limit time.Duration, look func(expired bool) (done bool)) *time.Timer {
+	var timer *time.Timer
+	timer = time.AfterFunc(waitPoll, func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if limit -= waitPoll; !look(limit <= 0) {
+			timer.Reset(waitPoll)
+		}
+	})
+	return timer
+}
+
+func (l *listener) acceptOffers(transport Transport, ln *stack.Listener) {
+	for {
+		s, err := ln.Accept()
+		if err != nil {
+			return
+		}
+		l.workers.Go(func() { l.serveOffer(transport, s) })
+	}
+}
+
+// serveOffer waits for the dialer to say which connection the stream is for.
+func (l *listener) serveOffer(transport Transport, s *stream.Stream) {
+	ctx, cancel := context.WithCancel(l.taking)
+	defer cancel()
+	defer afterRunning(l.host.offerLifetime, cancel)()
+	stop := interruptWhenDone(ctx, s)
+	r, err := readRequest(s, transport, 0)
+
+	l.mu.Lock()
+	o, _ := decodeOffer(s.Tag()) // takeOffer has checked it
+	m := l.claim(r, err)
+	l.endOffer(transport, o)
+	l.mu.Unlock()
+
+	if m != nil {
+		err = r.check(s)
+	}
+	stop()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.negotiating--; m == nil {
+		s.Reset()
+	} else {
+		m.admit(s, r, err)
+	}
+}
