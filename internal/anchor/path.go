@@ -110,9 +110,8 @@ func (c *Conn) reviewSoon() {
 		go func() {
 			c.mu.Lock()
 			defer c.mu.Unlock()
-			if c.reviewing.Store(false); !c.closing.done {
-				c.advance()
-			}
+			c.reviewing.Store(false)
+			c.advance()
 		}()
 	}
 }

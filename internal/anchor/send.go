@@ -35,6 +35,9 @@ func (c *Conn) advance() {
 // steps takes the sender's steps until one would block or needs the Write's
 // bytes, and returns that one or Idle.
 func (c *Conn) steps(writing bool) rules.SendStep {
+	if c.closing.done {
+		return rules.Idle
+	}
 	defer c.keepTicking()
 	c.checkPath()
 	if c.out.Ended() {

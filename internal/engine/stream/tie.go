@@ -204,6 +204,7 @@ func (s *Stream) Drop() {
 
 // Shut diverts every Read and Write, since the program has closed the connection.
 func (s *Stream) Shut() {
+	s.qp.CatchUp() // bytes that wait in the CQ are unread too
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.tie.shut, s.out.diverted = true, true

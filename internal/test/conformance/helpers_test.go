@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet"
+	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -43,9 +44,9 @@ func asTCP(t *testing.T, c net.Conn) rnet.Conn {
 }
 
 // patient keeps Close from taking a machine that stalls for a second for a dead
-// peer. The kernel's Close waits for nothing, and stays as it is.
+// peer. Where the kernel finishes the stream, Close stays as it is.
 func patient(c net.Conn) net.Conn {
-	if rnet.TransportOf(c) != rnet.TCP {
+	if _, anchored := c.(*anchor.Handle); !anchored && rnet.TransportOf(c) != rnet.TCP {
 		_ = c.(rnet.Conn).SetLinger(int(2 * testbed.Patience / time.Second))
 	}
 	return c

@@ -185,7 +185,7 @@ func wildcardServesBothFamilies(t *testing.T, n *testbed.Network) {
 	switch {
 	case n.Is(testbed.Adapter):
 		hosts = testbed.AdapterHosts()
-	case n.Is(testbed.Simulated):
+	case n.Is(testbed.Simulated) && !n.Is(testbed.Anchored): // real TCP must stay on loopback
 		hosts = append(hosts, testbed.SimulatedServer6)
 	case nettest.SupportsIPv6():
 		hosts = append(hosts, netip.IPv6Loopback())

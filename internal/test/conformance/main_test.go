@@ -79,7 +79,7 @@ func TestBehaviour(t *testing.T) {
 
 		{check: dialWritesBeforeAccept},
 		// The kernel's bound is a setting of the host.
-		{check: backlogIsBounded, except: testbed.Kernel},
+		{check: backlogIsBounded, except: testbed.Kernel | testbed.Anchored},
 		{check: badHandshakesStayOutOfAccept, except: testbed.Kernel | testbed.Switched},
 		{check: abandonedDialsStayOutOfAccept},
 		{check: addressesMirrorEachOther},
@@ -96,10 +96,10 @@ func TestTCPConnMethods(t *testing.T) {
 		{check: vectoredWriteKeepsOrder},
 		{check: delayedWritesStillArrive},
 		// Only a simulated fabric can hold sends in flight, and iWARP completes them regardless.
-		{check: noDelayDecidesWhetherWritesCoalesce, except: testbed.Kernel | testbed.Shared | testbed.Adapter | testbed.IWARP},
-		{check: writeBufferBoundsBytesInFlight, except: testbed.Kernel | testbed.Shared | testbed.Adapter | testbed.IWARP},
+		{check: noDelayDecidesWhetherWritesCoalesce, except: testbed.Kernel | testbed.Anchored | testbed.Shared | testbed.Adapter | testbed.IWARP},
+		{check: writeBufferBoundsBytesInFlight, except: testbed.Kernel | testbed.Anchored | testbed.Shared | testbed.Adapter | testbed.IWARP},
 		{check: keepAliveSparesAnIdlePeer, idles: true},
-		{check: keepAliveFindsAVanishedHost, idles: true, except: testbed.Kernel | testbed.Shared | testbed.Adapter},
+		{check: keepAliveFindsAVanishedHost, idles: true, except: testbed.Kernel | testbed.Anchored | testbed.Shared | testbed.Adapter},
 		{check: lingerDecidesHowCloseEnds},
 		{check: closeWithUnreadBytesResets},
 		{check: smallBuffersHoldLittle},

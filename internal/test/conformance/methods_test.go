@@ -209,8 +209,8 @@ func smallBuffersHoldLittle(t *testing.T, n *testbed.Network) {
 	// A window already granted cannot be taken back, so use it up first.
 	pump(t, client, server, 2*openingWindow)
 	limit := 2 * buffer
-	if n.Is(testbed.Kernel) {
-		// It doubles both sizes, and may overshoot each by a 64 KiB packet.
+	if n.Is(testbed.Kernel | testbed.Anchored) {
+		// The kernel doubles both sizes, and may overshoot each by a 64 KiB packet.
 		limit = 16 * buffer
 	}
 	assert.LessOrEqual(t, fill(t, client), limit)

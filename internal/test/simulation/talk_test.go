@@ -62,7 +62,7 @@ func (t *talk) dial() {
 		t.errorf("a dial cancelled after %v returned after %v", t.plan.dialLimit, took)
 	}
 	if t.dialErr = err; err == nil {
-		t.ends[0].run((*rsock.Conn)(c))
+		t.ends[0].run((*rsock.Conn)(c.HandOver()))
 	}
 }
 

@@ -50,6 +50,7 @@ func table() []row {
 	if AdapterPromised() {
 		return []row{
 			{"rdma", Adapter | Distant, adapter},
+			{"tcp-on-rdma", Adapter | Distant | Switched | Anchored, anchoredOnAdapter},
 			{"rdma-nosrq", Adapter | Distant | Variant | DataOnly, adapterWithoutSRQ},
 		}
 	}
@@ -70,7 +71,10 @@ func table() []row {
 		rows = append(rows, row{"sim-" + p.Name, traits, simulated(p.Config)})
 	}
 	if runtime.GOOS == "linux" {
-		rows = append(rows, row{"shm", Shared, sharedMemory}, row{"tcp-to-shm", Shared | Switched, switched})
+		rows = append(rows, row{"shm", Shared, sharedMemory}, row{"tcp-without-tcp", Shared | Switched, switched},
+			row{"tcp-on-shm", Shared | Switched | Anchored, anchoredOnSHM},
+			row{"tcp-on-sim", Simulated | Switched | Anchored, anchoredOnSimulator(false)},
+			row{"tcp-moving", Simulated | Switched | Anchored | Distant | Variant, anchoredOnSimulator(true)})
 	}
 	return rows
 }

@@ -42,6 +42,8 @@ const (
 	Shared
 	// Switched starts as kernel TCP and moves to a better transport.
 	Switched
+	// Anchored keeps its TCP connection, and goes on over it when the path cannot serve.
+	Anchored
 	// Adapter runs on real verbs.
 	Adapter
 	// IWARP behaves as an iWARP adapter does.
