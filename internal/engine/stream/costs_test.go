@@ -228,7 +228,7 @@ func TestCountersLeaveOutThePreamble(t *testing.T) {
 		require.NoError(t, err)
 		accepted, err := ln.Accept()
 		require.NoError(t, err)
-		p := pair{(*rsock.Conn)(dialed), (*rsock.Conn)(accepted.HandOver())}
+		p := pair{(*rsock.Conn)(dialed.HandOver()), (*rsock.Conn)(accepted.HandOver())}
 		for _, size := range []int{1, 10, 10, 5} {
 			send(t, p.a, content(0, size))
 		}

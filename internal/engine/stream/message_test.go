@@ -58,8 +58,9 @@ func TestGoldenHeaders(t *testing.T) {
 }
 
 func TestGoldenFlagsAndVersion(t *testing.T) {
-	assert.Equal(t, wire.Versions{Min: 1, Max: 1}, Versions)
-	assert.Equal(t, []wire.Flags{1, 2, 4, 8}, []wire.Flags{flagBlocked, flagRetract, flagRetracted, flagClosed})
+	assert.Equal(t, wire.Versions{Min: 2, Max: 2}, Versions)
+	assert.Equal(t, []wire.Flags{1, 2, 4, 8, 16, 32, 64},
+		[]wire.Flags{flagBlocked, flagRetract, flagRetracted, flagClosed, flagAsk, flagInvite, flagYielded})
 }
 
 func TestBadMessageSaysWhy(t *testing.T) {
@@ -79,8 +80,13 @@ func FuzzHeader(f *testing.F) {
 			return
 		}
 		require.Len(t, message, wire.HeaderSize+int(h.Length))
-		require.Contains(t, []wire.Type{msgOpen, msgData, msgUpdate, msgFin}, h.Type)
-		require.Equal(t, h.Type == msgData, h.Length > 0)
+		if h.Type == msgData {
+			require.Positive(t, h.Length)
+		} else {
+			want, known := map[wire.Type]uint32{msgOpen: 0, msgUpdate: 0, msgFin: 0, msgSeek: 8, msgCut: 9}[h.Type]
+			require.True(t, known)
+			require.Equal(t, want, h.Length)
+		}
 		again := make([]byte, wire.HeaderSize)
 		wire.PutHeader(again, h.Type, h.Flags, h.Credits, h.Length, h.Limit)
 		again[1] = message[1] // reserved

@@ -39,8 +39,9 @@ var (
 		"524e4554 01 01 05": wire.RefusedFilter,
 		"524e4554 01 01 06": wire.RefusedNoOffer,
 		"524e4554 01 01 07": wire.RefusedOffer,
-		"524e4554 01 01 08": wire.RefusedOfferVersion,
+		"524e4554 01 01 08": wire.RefusedJoin,
 		"524e4554 01 01 09": wire.RefusedOfferSource,
+		"524e4554 01 01 0a": wire.RefusedMarks,
 	}
 	badHellos = map[string]string{
 		"":                                               "wrong magic",
