@@ -17,9 +17,9 @@ import (
 
 func TestLayoutOfVersion1(t *testing.T) {
 	var h header
-	assert.Equal(t, []uintptr{0, 128, 256, 264, 384, 512, 640, 768, 896, 4096, 12288, 45056, 176128}, []uintptr{
+	assert.Equal(t, []uintptr{0, 128, 256, 264, 268, 384, 512, 640, 768, 896, 4096, 12288, 45056, 176128}, []uintptr{
 		unsafe.Offsetof(h.cqBell), unsafe.Offsetof(h.controlBell), unsafe.Offsetof(h.floor), unsafe.Offsetof(h.listening),
-		unsafe.Offsetof(h.posted), unsafe.Offsetof(h.starved), unsafe.Offsetof(h.copying), unsafe.Offsetof(h.controlTaken),
+		unsafe.Offsetof(h.ended), unsafe.Offsetof(h.posted), unsafe.Offsetof(h.starved), unsafe.Offsetof(h.copying), unsafe.Offsetof(h.controlTaken),
 		unsafe.Offsetof(h.controlFull), unsafe.Offsetof(h.descriptors), unsafe.Offsetof(h.control), unsafe.Offsetof(h.slots),
 		unsafe.Sizeof(h),
 	})

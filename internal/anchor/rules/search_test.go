@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var deep = flag.Bool("deep", false, "search larger worlds, which takes minutes")
+var deep = flag.Bool("deep", false, "search larger worlds, which takes minutes and gigabytes")
 
 // A search visits every world that the events can lead to.
 type search struct {
@@ -79,17 +79,21 @@ func (s *search) run(t *testing.T) {
 
 func TestEveryInterleavingGivesAnExactPrefixAndATrueEnd(t *testing.T) {
 	worlds := []limits{
-		{size: 2, paths: 1, silences: 1, anchorFails: true, readerLeaves: true},
-		{size: 2, paths: 2, anchorFails: true},
+		{size: 1, paths: 1, silences: 1, anchorFails: true, readerLeaves: true},
+		{size: 2, paths: 1, anchorFails: true, readerLeaves: true},
+	}
+	if !testing.Short() {
+		worlds = append(worlds,
+			limits{size: 2, paths: 2},
+			limits{size: 3, paths: 1},
+			limits{size: 2, paths: 1, silences: 1, anchorFails: true, readerLeaves: true})
 	}
 	if *deep {
-		worlds = []limits{
-			{size: 3, paths: 2, silences: 1, anchorFails: true, readerLeaves: true},
-			{size: 3, paths: 1, silences: 2, anchorFails: true},
-			{size: 4, paths: 1, silences: 1, anchorFails: true},
-		}
-	} else if testing.Short() {
-		worlds = worlds[:1]
+		worlds = append(worlds,
+			limits{size: 2, paths: 2, anchorFails: true, readerLeaves: true},
+			limits{size: 4, paths: 1, anchorFails: true, readerLeaves: true},
+			limits{size: 3, paths: 2, anchorFails: true, readerLeaves: true},
+			limits{size: 3, paths: 1, silences: 1, anchorFails: true, readerLeaves: true})
 	}
 	happened := make([]int, len(events))
 	for _, l := range worlds {

@@ -117,3 +117,28 @@ func TestSendPoolIsStuckUntilABufferComesBack(t *testing.T) {
 		r.queue()
 	})
 }
+
+func TestSharedSendBufferIsFreeOnceBothOwnersLetGo(t *testing.T) {
+	simulate(t, ownQueues, func(t *testing.T, r *rig) {
+		b := r.get(&r.Send.Pool, r.size.SendBuffers)[0]
+		for _, owners := range [][2]func(*buffers.Buffer){{r.Send.Put, r.Send.Unshare}, {r.Send.Unshare, r.Send.Put}} {
+			require.True(t, r.Send.Share(b))
+			owners[0](b)
+			assert.Nil(t, r.Send.Take())
+			owners[1](b)
+			assert.Same(t, b, r.Send.Take())
+		}
+	})
+}
+
+func TestSharedSendBufferOutlivesItsPool(t *testing.T) {
+	simulate(t, ownQueues, func(t *testing.T, r *rig) {
+		b := r.get(&r.Send.Pool, 1)[0]
+		require.True(t, r.Send.Share(b))
+		r.Send.Put(b)
+		r.afterClose = func() {
+			assert.EqualValues(t, 1, r.pd.mapped.Load())
+			r.Send.Unshare(b)
+		}
+	})
+}

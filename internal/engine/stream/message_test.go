@@ -21,13 +21,16 @@ func unhex(t testing.TB, s string) []byte {
 	return b
 }
 
-// The golden bytes are version 1, as docs/protocol.md gives it. They never change.
+// The golden bytes are as docs/protocol.md gives them. A change needs a new version.
 var (
 	goldenHeaders = map[string]wire.Header{
 		"01 00 0000 00000000 0000040000000000":        {Type: msgOpen, Limit: 256 << 10},
 		"02 00 0201 03000000 0807060504030201 616263": {Type: msgData, Credits: 0x102, Length: 3, Limit: 0x0102030405060708},
 		"03 00 2000 00000000 0000060000000000":        {Type: msgUpdate, Credits: 32, Limit: 384 << 10},
 		"04 00 ffff 00000000 ffffffffffffffff":        {Type: msgFin, Credits: 1<<16 - 1, Limit: 1<<64 - 1},
+
+		"05 00 0000 08000000 0000000000000000 0100000000000000":    {Type: msgSeek, Length: 8},
+		"06 00 0000 09000000 0000000000000000 0100000000000000 f0": {Type: msgCut, Length: 9},
 	}
 	badMessages = map[string]string{
 		"03 00 0000 00000000 00000000000000":      "15 bytes is shorter than a header",
@@ -36,6 +39,8 @@ var (
 		"02 00 0000 ffffffff 0000000000000000 61": "length 4294967295",
 		"02 00 0000 00000000 0000000000000000":    "bad length 0 for message type 2",
 		"04 00 0000 01000000 0000000000000000 61": "bad length 1 for message type 4",
+		"05 00 0000 01000000 0000000000000000 61": "bad length 1 for message type 5",
+		"06 00 0000 00000000 0000000000000000":    "bad length 0 for message type 6",
 
 		fmt.Sprintf("%02x 00 0000 00000000 0000000000000000", msgUnknown): fmt.Sprint("unknown message type ", msgUnknown),
 	}
