@@ -12,7 +12,8 @@ import (
 )
 
 type (
-	// ConnStats is the counters and state of a connection on shm or RDMA.
+	// ConnStats is the counters and state of a connection that has a path on shm or
+	// RDMA, or may get one. The counters outlive its paths.
 	ConnStats = rsock.ConnStats
 	// DeviceStats sums the connections of a device, past and present.
 	DeviceStats = rsock.DeviceStats
@@ -29,6 +30,8 @@ type Stats struct {
 	// leave a path that has "failed", is "silent" or was "yielded" to a busier
 	// connection, and come back once it is "restored".
 	Moves map[string]uint64 `json:"moves"`
+	// Live counts the connections that [LiveConns] can describe.
+	Live int `json:"live"`
 	// PinnedBytes is the registered memory and queues held on adapters, out of
 	// PinnedLimit. Both are zero until RDMA is first tried.
 	PinnedBytes int64 `json:"pinnedBytes"`
@@ -38,7 +41,10 @@ type Stats struct {
 // ReadStats returns the process's statistics. It briefly locks each connection.
 func ReadStats() Stats {
 	host := negotiate.Default()
-	stats := Stats{Devices: []DeviceStats{}, Fallbacks: host.Fallbacks(), Paths: map[string]uint64{}, Moves: host.Anchored().Moves()}
+	stats := Stats{
+		Devices: []DeviceStats{}, Fallbacks: host.Fallbacks(), Paths: map[string]uint64{},
+		Moves: host.Anchored().Moves(), Live: len(liveConns(host)),
+	}
 	for _, transport := range []Transport{SHM, RDMA} {
 		stats.Paths[transport.String()] = host.Anchored().GotPath(transport.String())
 	}
@@ -54,28 +60,32 @@ func ReadStats() Stats {
 // LiveConns describes up to limit connections that have a path on shm or RDMA, or
 // may get one, oldest first. On an adapter each costs a system call.
 func LiveConns(limit int) []ConnStats {
-	type live struct {
-		started time.Time
-		stats   func() ConnStats
-	}
-	var all []live
-	host := negotiate.Default()
-	for _, conn := range host.Anchored().Conns() {
-		all = append(all, live{conn.Started(), conn.Stats})
-	}
-	for _, stack := range host.OpenStacks {
-		for _, stream := range stack.Streams() {
-			if stream.IsBare() {
-				all = append(all, live{stream.Started(), (*rsock.Conn)(stream.View()).Stats})
-			}
-		}
-	}
-	slices.SortStableFunc(all, func(a, b live) int { return a.started.Compare(b.started) })
+	all := liveConns(negotiate.Default())
+	slices.SortStableFunc(all, func(a, b liveConn) int { return a.started.Compare(b.started) })
 	conns := []ConnStats{}
 	for _, conn := range all[:min(len(all), max(limit, 0))] {
 		conns = append(conns, conn.stats())
 	}
 	return conns
+}
+
+type liveConn struct {
+	started time.Time
+	stats   func() ConnStats
+}
+
+func liveConns(host *negotiate.Host) (all []liveConn) {
+	for _, conn := range host.Anchored().Conns() {
+		all = append(all, liveConn{conn.Started(), conn.Stats})
+	}
+	for _, stack := range host.OpenStacks {
+		for _, stream := range stack.Streams() {
+			if stream.IsBare() {
+				all = append(all, liveConn{stream.Started(), (*rsock.Conn)(stream.View()).Stats})
+			}
+		}
+	}
+	return all
 }
 
 // StatsOf describes conn, looking through wrappers as [TransportOf] does. It

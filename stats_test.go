@@ -7,8 +7,10 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -69,6 +71,12 @@ func (b *lockedBuffer) Write(p []byte) (int, error) {
 	return b.text.Write(p)
 }
 
+func (b *lockedBuffer) String() string {
+	b.Lock()
+	defer b.Unlock()
+	return b.text.String()
+}
+
 func TestFallbackIsCountedAndLogged(t *testing.T) {
 	var log lockedBuffer
 	rnet.SetLogger(slog.New(slog.NewTextHandler(&log, nil)))
@@ -79,9 +87,8 @@ func TestFallbackIsCountedAndLogged(t *testing.T) {
 	_, ok := rnet.StatsOf(client)
 	assert.False(t, ok)
 	assert.Greater(t, rnet.ReadStats().Fallbacks["restricted"], before)
-	log.Lock()
-	defer log.Unlock()
-	assert.Contains(t, log.text.String(), "reason=restricted")
+	// The record comes from a goroutine of its own.
+	assert.Eventually(t, func() bool { return strings.Contains(log.String(), "reason=restricted") }, patience, time.Millisecond)
 }
 
 func TestAllSharedMemoryPeersAreOneDevice(t *testing.T) {

@@ -1,5 +1,5 @@
-// Package rnethttp shows a process's connections and devices over HTTP, in
-// place of what ss would have shown for TCP.
+// Package rnethttp shows a process's connections and devices over HTTP: the
+// paths on shm and RDMA, which ss cannot see.
 //
 //	mux.Handle("/debug/rnet", rnethttp.Handler())
 //
@@ -58,10 +58,7 @@ func serve(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	rep := report{Stats: rnet.ReadStats(), Conns: rnet.LiveConns(limit), Limit: limit}
-	for _, device := range rep.Devices {
-		rep.Omitted += device.Conns
-	}
-	rep.Omitted = max(rep.Omitted-len(rep.Conns), 0)
+	rep.Omitted = max(rep.Live-limit, 0)
 
 	var body bytes.Buffer
 	contentType := "text/html; charset=utf-8"

@@ -71,7 +71,8 @@ func TestRefusesBadRequests(t *testing.T) {
 
 func TestPeersTextStaysText(t *testing.T) {
 	var body strings.Builder
-	require.NoError(t, page.Execute(&body, report{Conns: []rnet.ConnStats{{Remote: "[fe80::1%<script>]:1"}}}))
-	assert.Contains(t, body.String(), "&lt;script&gt;")
+	require.NoError(t, page.Execute(&body, report{Conns: []rnet.ConnStats{{Remote: "[fe80::1%<script>]:1", LastMove: "failed: <script>"}}}))
+	assert.Contains(t, body.String(), "%&lt;script&gt;")
+	assert.Contains(t, body.String(), "failed: &lt;script&gt;")
 	assert.NotContains(t, body.String(), "<script>")
 }

@@ -15,6 +15,8 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/test/testhost"
+	"github.com/rsock-go/rnet/rsock"
 )
 
 type series struct {
@@ -46,9 +48,22 @@ func scrape(t *testing.T, stats rnet.Stats) map[string]series {
 	return all
 }
 
+// unusedHost returns the statistics of a process that has made no connection.
+func unusedHost() rnet.Stats {
+	defer testhost.Use(nil, nil, rsock.StackConfig{})()
+	return rnet.ReadStats()
+}
+
 func TestEverySeriesExistsBeforeItsFirstEvent(t *testing.T) {
-	stats := rnet.Stats{Fallbacks: rnet.ReadStats().Fallbacks}
+	stats := unusedHost()
 	before := scrape(t, stats)
+	for _, text := range []string{
+		"rnet_paths_total shm", "rnet_paths_total rdma",
+		"rnet_moves_total failed", "rnet_moves_total silent", "rnet_moves_total yielded", "rnet_moves_total restored",
+	} {
+		assert.Contains(t, before, text)
+		assert.Zero(t, before[text].value, text)
+	}
 	stats.Devices = []rnet.DeviceStats{{Network: "shm", Name: "shm"}, {Network: "rdma", Name: "mlx5_0", FailedCompletions: map[string]uint64{}}}
 	for status := ibv.Status(1); status < 32; status++ {
 		stats.Devices[1].FailedCompletions[status.String()] = 1
@@ -77,7 +92,7 @@ func operatingPage(t *testing.T) string {
 }
 
 func TestDocumentedAlertsNameSeriesThatExist(t *testing.T) {
-	all := slices.Collect(maps.Values(scrape(t, rnet.Stats{Fallbacks: rnet.ReadStats().Fallbacks})))
+	all := slices.Collect(maps.Values(scrape(t, unusedHost())))
 	selectors := regexp.MustCompile(`\b(rnet_[a-z_]+)(?:\{(.*?)\})?`).FindAllStringSubmatch(operatingPage(t), -1)
 	alerted := map[string]bool{}
 	for _, selector := range selectors {
@@ -86,13 +101,15 @@ func TestDocumentedAlertsNameSeriesThatExist(t *testing.T) {
 		for _, matcher := range regexp.MustCompile(`(\w+)(?:=~|!=|=)"(.*?)"`).FindAllStringSubmatch(selector[2], -1) {
 			for value := range strings.SplitSeq(matcher[2], "|") {
 				assert.True(t, slices.ContainsFunc(named, func(s series) bool { return s.labels[matcher[1]] == value }), "%s: no %s", selector[0], value)
-				alerted[value] = true
+				alerted[selector[1]+" "+value] = true
 			}
 		}
 	}
-	// A new reason is either harmless or worth the alert.
-	harmless := []string{"restricted", "remote", "unavailable", "no_route", "unannounced", "refused", "ipsec"}
-	for reason := range rnet.ReadStats().Fallbacks {
-		assert.Equal(t, !slices.Contains(harmless, reason), alerted[reason], reason)
+	// A new reason or cause is either harmless or worth the alert.
+	harmless := []string{"restricted", "remote", "unavailable", "no_route", "brief", "unannounced", "refused", "ipsec", "yielded", "restored"}
+	for name, counts := range map[string]map[string]uint64{"rnet_fallbacks_total": unusedHost().Fallbacks, "rnet_moves_total": unusedHost().Moves} {
+		for value := range counts {
+			assert.Equal(t, !slices.Contains(harmless, value), alerted[name+" "+value], "%s %s", name, value)
+		}
 	}
 }

@@ -34,7 +34,9 @@ var (
 	poolDesc        = deviceDesc("pool_bytes", "Registered buffers.", "direction")
 	poolInUseDesc   = deviceDesc("pool_in_use_bytes", "Registered buffers that are posted or hold data.", "direction")
 
-	fallbacksDesc   = prometheus.NewDesc("rnet_fallbacks_total", "Connections that stayed on kernel TCP.", []string{"reason"}, nil)
+	fallbacksDesc   = prometheus.NewDesc("rnet_fallbacks_total", "Connections that began with only kernel TCP.", []string{"reason"}, nil)
+	pathsDesc       = prometheus.NewDesc("rnet_paths_total", "Connections of network tcp that have had a path.", []string{"transport"}, nil)
+	movesDesc       = prometheus.NewDesc("rnet_moves_total", "Times that a connection's writes left its path or came back to it.", []string{"cause"}, nil)
 	pinnedDesc      = prometheus.NewDesc("rnet_pinned_bytes", "Memory pinned on adapters, queues included.", nil, nil)
 	pinnedLimitDesc = prometheus.NewDesc("rnet_pinned_limit_bytes", "The most memory that may be pinned.", nil, nil)
 )
@@ -50,7 +52,8 @@ type collector struct {
 
 // Describe collects from made-up statistics, in which every series exists at zero too.
 func (collector) Describe(out chan<- *prometheus.Desc) {
-	prometheus.DescribeByCollect(collector{read: func() rnet.Stats { return rnet.Stats{Fallbacks: map[string]uint64{"": 0}} }}, out)
+	one := map[string]uint64{"": 0}
+	prometheus.DescribeByCollect(collector{read: func() rnet.Stats { return rnet.Stats{Fallbacks: one, Paths: one, Moves: one} }}, out)
 }
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
@@ -58,9 +61,9 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	for _, device := range c.withUnused(stats.Devices) {
 		collectDevice(out, device)
 	}
-	for reason, n := range stats.Fallbacks {
-		out <- metric(fallbacksDesc, prometheus.CounterValue, float64(n), reason)
-	}
+	collectCounts(out, fallbacksDesc, stats.Fallbacks)
+	collectCounts(out, pathsDesc, stats.Paths)
+	collectCounts(out, movesDesc, stats.Moves)
 	out <- metric(pinnedDesc, prometheus.GaugeValue, float64(stats.PinnedBytes))
 	out <- metric(pinnedLimitDesc, prometheus.GaugeValue, float64(stats.PinnedLimit))
 }
@@ -72,6 +75,12 @@ func metric(desc *prometheus.Desc, kind prometheus.ValueType, value float64, lab
 		return prometheus.NewInvalidMetric(desc, err)
 	}
 	return m
+}
+
+func collectCounts(out chan<- prometheus.Metric, desc *prometheus.Desc, byLabel map[string]uint64) {
+	for label, n := range byLabel {
+		out <- metric(desc, prometheus.CounterValue, float64(n), label)
+	}
 }
 
 func collectDevice(out chan<- prometheus.Metric, d rnet.DeviceStats) {
