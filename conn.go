@@ -13,7 +13,11 @@ import (
 
 // Conn is what every connection of the networks tcp, rdma and shm implements:
 // the methods of *net.TCPConn that need no descriptor. Assert this type where
-// a program asserted *net.TCPConn.
+// a program asserted *net.TCPConn. A connection of network "tcp" that may yet get
+// a path is no *net.TCPConn, even while [TransportOf] gives [TCP].
+//
+// On network "tcp" the options apply to the TCP connection and to each of its
+// paths, and after a positive SetLinger, Close waits as TCP's does.
 type Conn interface {
 	net.Conn
 	io.ReaderFrom

@@ -30,24 +30,27 @@ type Dialer struct {
 	// Resolver looks up names. Nil means net.DefaultResolver.
 	Resolver *net.Resolver
 	// Control and ControlContext see the kernel's socket before any transport
-	// contacts the address, and an error ends the dial. An option that steers or
-	// signs packets, such as SO_MARK, keeps the connection on kernel TCP. On the
-	// networks rdma and shm they are not called.
+	// contacts the address, and an error ends the dial. The connection keeps that
+	// socket. An option that steers or signs packets, such as SO_MARK, keeps it on
+	// kernel TCP. On the networks rdma and shm they are not called.
 	Control        func(network, address string, c syscall.RawConn) error
 	ControlContext func(ctx context.Context, network, address string, c syscall.RawConn) error
 
 	// Transports lists the transports allowed, in any order. Empty allows all.
 	// RNET_TRANSPORTS can only narrow it. Without TCP, a dial that would fall
-	// back fails with the reason.
+	// back fails with a [*FallbackError], and a connection is a bare path, which
+	// ends when its transport fails.
 	Transports []Transport
-	// Device names the adapter, such as "mlx5_0". Empty means any.
+	// Device names the adapter, such as "mlx5_0". Empty means any, and on network
+	// "tcp" connections then spread over the adapters and move between them.
 	Device string
 	// Port is the adapter's port, counted from 1. Zero means any.
 	Port int
 	// TrafficClass is the type-of-service byte of RDMA packets.
 	TrafficClass uint8
 	// AckTimeout is how long an adapter waits before it sends a packet again.
-	// The connection fails after seven tries. Zero means 1 s.
+	// The path fails after seven tries, though network "tcp" leaves it sooner.
+	// Zero means 1 s.
 	AckTimeout time.Duration
 	// ReadBuffer and WriteBuffer are the receive window and the send buffer in
 	// bytes, on shm and RDMA. Zero means a window that grows from 256 KiB to
@@ -95,7 +98,8 @@ func (d *Dialer) Dial(network, address string) (net.Conn, error) {
 // DialContext connects to address on the named network. The context covers the
 // dial and not the connection. Errors are *net.OpError.
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	return negotiate.Dial(ctx, network, address, d.config())
+	conn, err := negotiate.Dial(ctx, network, address, d.config())
+	return conn, exposeFallback(err)
 }
 
 func (d *Dialer) config() negotiate.DialConfig {

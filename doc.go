@@ -7,21 +7,24 @@
 //
 // # Networks
 //
-// The networks "tcp", "tcp4" and "tcp6" give the best transport that both ends
-// have: shared memory within a host, then RDMA, then kernel TCP. Either end may
-// be a plain TCP program. [TransportOf] tells which was chosen, and
-// [FallbackReason] why it was not a faster one.
+// The networks "tcp", "tcp4" and "tcp6" give a kernel TCP connection with the best
+// path that both ends have: shared memory within a host, or else RDMA. When the
+// path fails or falls silent the connection moves to TCP, with no error and no lost
+// byte, and it moves back when a path works. Either end may be a plain TCP program.
+// [TransportOf] names the path, and [FallbackReason] says why there is none.
 //
 // The networks "rdma", "rdma4" and "rdma6" need an adapter (InfiniBand, RoCE or
 // iWARP), and "shm" needs a peer on the same host. Both ends name the same one.
-// Their traffic does not pass the host's packet filter: restrict the peers with
+// They give a bare path, which has no TCP connection to go on over. Their traffic
+// does not pass the host's packet filter: restrict the peers with
 // [ListenConfig.Admit].
 //
 // Every other network goes to package net unchanged.
 //
 // Addresses are written as for TCP, and are returned as *net.TCPAddr. Errors,
 // deadlines and closing follow *net.TCPConn. Close a connection before the
-// program exits: unlike the kernel, shm and RDMA send nothing afterwards.
+// program exits. Otherwise, on RDMA and on a bare path, the peer may get
+// ECONNRESET in place of the last bytes and EOF.
 //
 // # Environment
 //

@@ -1,14 +1,16 @@
 package rnet
 
 import (
+	"errors"
 	"net"
 
 	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
-// FallbackReason says why a connection of network "tcp" has only kernel TCP, as a
-// [*FallbackError]. It looks through wrappers as [TransportOf] does. It returns
-// nil for a connection on SHM or RDMA, and for one that this package did not make.
+// FallbackReason says why a connection of network "tcp" has only kernel TCP at
+// this moment, as a [*FallbackError]: why it got no path, or what became of the last.
+// It looks through wrappers as [TransportOf] does. It returns nil for a connection
+// whose path works, and for one that this package did not make.
 func FallbackReason(conn net.Conn) error {
 	if why := negotiate.FallbackOf(conn); why != nil {
 		return (*FallbackError)(why)
@@ -34,6 +36,23 @@ func (e *FallbackError) Cause(t Transport) error {
 // differently, it is that of the one that got further.
 func (e *FallbackError) Reason() Reason { return Reason((*negotiate.Fallback)(e).Reason().String()) }
 
+// exposeFallback lets errors.As find a *FallbackError in the error of a dial that
+// was not allowed to fall back.
+func exposeFallback(err error) error {
+	op, isOp := errors.AsType[*net.OpError](err)
+	if why, ok := errors.AsType[*negotiate.Fallback](err); ok && isOp {
+		op.Err = &forbiddenFallbackError{op.Err, (*FallbackError)(why)}
+	}
+	return err
+}
+
+type forbiddenFallbackError struct {
+	error
+	why *FallbackError
+}
+
+func (e *forbiddenFallbackError) Unwrap() []error { return []error{e.error, e.why} }
+
 // A Reason is the class of a fallback, spelled as in [Stats.Fallbacks] and the
 // log. docs/transports.md says what to do about each. Later versions may add more.
 type Reason string
@@ -46,7 +65,7 @@ const (
 	ReasonNoRoute     Reason = "no_route"    // no adapter leads to the destination
 	ReasonBrief       Reason = "brief"       // connections to the address are too brief to repay a path
 	ReasonUnannounced Reason = "unannounced" // a listener's client made no offer
-	ReasonRefused     Reason = "refused"     // nobody took the offer
+	ReasonRefused     Reason = "refused"     // nobody took the offer, or the listener speaks another version
 	ReasonIPsec       Reason = "ipsec"       // IPsec protects TCP, and would not protect RDMA
 	ReasonDenied      Reason = "denied"      // one end does not allow the other's user on shm
 	ReasonUnanswered  Reason = "unanswered"  // the offer got no answer in time

@@ -27,6 +27,10 @@ func TestFallbackErrorGivesTheReasonAndEachCause(t *testing.T) {
 
 	require.ErrorAs(t, rnet.FallbackReason(server), &why)
 	assert.Equal(t, rnet.ReasonRestricted, why.Reason())
+
+	_, err := (&rnet.Dialer{Transports: []rnet.Transport{rnet.SHM}}).Dial("tcp", ln.Addr().String())
+	require.ErrorAs(t, err, &why, "a dial that may not fall back")
+	assert.Equal(t, rnet.ReasonRefused, why.Reason())
 }
 
 func TestEveryCountedReasonHasAConstant(t *testing.T) {
@@ -34,6 +38,7 @@ func TestEveryCountedReasonHasAConstant(t *testing.T) {
 	for _, reason := range []rnet.Reason{
 		rnet.ReasonRestricted, rnet.ReasonRemote, rnet.ReasonUnavailable, rnet.ReasonNoRoute, rnet.ReasonUnannounced, rnet.ReasonRefused,
 		rnet.ReasonIPsec, rnet.ReasonDenied, rnet.ReasonUnanswered, rnet.ReasonNoMemory, rnet.ReasonUnproven, rnet.ReasonFailed,
+		rnet.ReasonBrief, rnet.ReasonFaulty,
 	} {
 		names = append(names, string(reason))
 	}

@@ -25,8 +25,9 @@ type LendingConn struct {
 
 // Lending wraps conn. On RDMA both kinds of loan save a copy, and on shm those
 // of Peek do; short messages, and loans past a share of the device's buffers,
-// are copied all the same. On any other connection, kernel TCP or TLS say, the
-// calls work by copying. From then on read and close only through the result.
+// are copied all the same, as are bytes that kernel TCP carries while the path
+// cannot. On any other connection, plain TCP or TLS say, the calls work by
+// copying. From then on read and close only through the result.
 func Lending(conn net.Conn) *LendingConn {
 	if conn, ok := conn.(*LendingConn); ok {
 		return conn

@@ -31,7 +31,8 @@ type ListenConfig struct {
 
 	// Transports lists the transports allowed, in any order. Empty allows all.
 	// RNET_TRANSPORTS can only narrow it. Without TCP, network tcp still holds
-	// the TCP port, and resets the connections that would stay there.
+	// the TCP port, and resets the connections that would stay there. The others
+	// are bare paths, which end when their transport fails.
 	Transports []Transport
 	// Device and Port restrict RDMA to one adapter and one of its ports, as in
 	// [Dialer].
@@ -55,7 +56,9 @@ type ListenConfig struct {
 	// concurrent use.
 	//
 	// On the networks rdma and shm no packet filter sees the traffic, and Admit
-	// is the only one. On network tcp it is given the peer's TCP address.
+	// is the only one. On network tcp a client that offers a path is asked about
+	// twice: first by its address with port 0, before memory is spent, and then by
+	// the address and port of its TCP connection. Both answers must be true.
 	Admit func(peer netip.AddrPort) bool
 	// FabricAddr is the map of [Dialer.FabricAddr]. It tells the listener which
 	// fabric address may speak for a TCP client, and where to listen for RDMA
@@ -65,7 +68,8 @@ type ListenConfig struct {
 
 // Listen listens at address on the named network, as [net.Listen] does. On
 // network tcp it serves kernel TCP, shm and RDMA on one port, and fails only if
-// TCP does.
+// TCP does. Connections get their later paths through a second port on shm or RDMA,
+// which stays open after Close for as long as they need it.
 func Listen(network, address string) (net.Listener, error) {
 	return new(ListenConfig).Listen(context.Background(), network, address)
 }

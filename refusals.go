@@ -19,3 +19,8 @@ var (
 	// ErrListenerNotOnTCP means the reverse.
 	ErrListenerNotOnTCP error = wire.RefusedOffer
 )
+
+// A VersionError says that the listener speaks no version of the protocol that this
+// end does, and names those of both. It is the cause of a failed dial on "shm" or
+// "rdma", and of a [FallbackReason] on network "tcp".
+type VersionError = wire.VersionError

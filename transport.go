@@ -22,7 +22,10 @@ const (
 // String returns "tcp", "shm" or "rdma".
 func (t Transport) String() string { return negotiate.Transport(t).String() }
 
-// TransportOf returns the transport of conn. It looks through *tls.Conn and any
-// other wrapper with a method NetConn() net.Conn. For a connection that it does
-// not know, it returns TCP.
+// TransportOf returns the transport of conn's path, or TCP while it has none that
+// works. So on network "tcp" the answer can change, and kernel TCP may carry some
+// bytes whatever it is: [StatsOf] counts them. It does no I/O.
+//
+// It looks through *tls.Conn and any other wrapper with a method NetConn() net.Conn.
+// For a connection that it does not know, it returns TCP.
 func TransportOf(conn net.Conn) Transport { return Transport(negotiate.TransportOf(conn)) }
