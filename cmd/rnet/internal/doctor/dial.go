@@ -26,6 +26,7 @@ var fallbackFixes = map[rnet.Reason][]string{
 	rnet.ReasonRestricted:  {"unset RNET_TRANSPORTS  # and leave out -transports"},
 	rnet.ReasonUnavailable: {"# see the problems above"},
 	rnet.ReasonNoRoute:     {"rnet doctor FABRIC_ADDRESS:PORT  # the server's address on an RDMA interface"},
+	rnet.ReasonFaulty:      {mtuFix, driverFix, "rnet doctor  # on each host, to tell a faulty adapter from the links between them"},
 	rnet.ReasonUnanswered:  {"rnet selftest -listen :7471  # on the server; then here: rnet selftest SERVER:7471", "# RoCE needs UDP port 4791 open, and one MTU along the path"},
 	rnet.ReasonIPsec:       {"# none, if the bytes must stay encrypted; otherwise dial an address that IPsec does not cover"},
 	rnet.ReasonUnproven:    {"rnet doctor SERVER:PORT  # the server's own address, with no NAT or proxy between"},
@@ -40,26 +41,29 @@ func (r *Report) CheckDial(ctx context.Context, to endpoint.Address, opts endpoi
 	if err != nil {
 		d.Why = err.Error()
 		_, port, _ := net.SplitHostPort(to.HostPort)
-		fix := "ss -ltn sport = :" + port + "  # on the server: is it listening?"
+		fix := []string{"ss -ltn sport = :" + port + "  # on the server: is it listening?"}
 		if !to.Negotiates() {
-			fix = "rnet doctor  # on the server, which must listen on network " + to.Network
+			fix = []string{"rnet doctor  # on the server, which must listen on network " + to.Network}
+		} else if why, ok := errors.AsType[*rnet.FallbackError](err); ok && why.Reason() == rnet.ReasonFaulty {
+			fix = fallbackFixes[rnet.ReasonFaulty]
 		}
-		r.problem("dial", Fail, DialFailed, d.Why, fixOr(err, fix)...)
+		r.problem("dial", Fail, DialFailed, d.Why, fixOr(err, fix...)...)
 		return
 	}
 	defer endpoint.Reset(conn)
-	d.Transport = rnet.TransportOf(conn).String()
-	detail := fmt.Sprintf("%v gets %s", to, d.Transport)
+	transport := rnet.TransportOf(conn)
 	if why, ok := errors.AsType[*rnet.FallbackError](rnet.FallbackReason(conn)); ok {
-		d.Reason, d.Why = string(why.Reason()), why.Error()
+		d.Transport, d.Reason, d.Why = rnet.TCP.String(), string(why.Reason()), why.Error()
 		fix, known := fallbackFixes[why.Reason()]
 		if !known {
 			fix = []string{"rnet doctor  # on the server, which must listen with rnet"}
 		}
-		r.problem("dial", Warn, FellBack, detail+", because "+d.Why, fixOr(why, fix...)...)
+		r.problem("dial", Warn, FellBack, fmt.Sprintf("%v gets tcp, because %s", to, d.Why), fixOr(why, fix...)...)
 		return
 	}
-	if rnet.TransportOf(conn) == rnet.RDMA {
+	d.Transport = transport.String()
+	detail := fmt.Sprintf("%v gets %v", to, transport)
+	if transport == rnet.RDMA {
 		stats, _ := rnet.StatsOf(conn)
 		d.Device = stats.Device
 		detail += " through " + d.Device

@@ -32,6 +32,8 @@ type rig struct {
 	host
 	files  map[string]string
 	fabric ibvtest.Config
+	// packetLimit is the largest payload that the adapter passes, or zero.
+	packetLimit int
 }
 
 const (
@@ -50,7 +52,7 @@ func (r *rig) remove(prefix string) {
 func examineRig(t *testing.T, change func(*rig)) *Report {
 	ip := netip.MustParseAddr("192.0.2.1")
 	r := &rig{
-		host: host{root: t.TempDir(), interfaces: []Interface{{"ib0", true, 2044, []netip.Addr{netip.MustParseAddr("fe80::1"), ip}}}},
+		host: host{root: t.TempDir(), messageTimeout: time.Minute, interfaces: []Interface{{"ib0", true, 2044, []netip.Addr{netip.MustParseAddr("fe80::1"), ip}}}},
 		files: map[string]string{
 			"etc/os-release":   "ID=\"rocky\"\nID_LIKE=\"rhel centos\"",
 			"proc/self/limits": "Max locked memory         unlimited            unlimited            bytes",
@@ -64,6 +66,7 @@ func examineRig(t *testing.T, change func(*rig)) *Report {
 	r.fabric.RetryTimeout = time.Minute // on a busy machine the default beats a peer's disconnect
 	change(r)
 	adapter := ibvtest.NewFabric(t, r.fabric).Host(ip)
+	adapter.LimitPackets(ip, r.packetLimit)
 	names, err := adapter.DeviceNames()
 	require.NoError(t, err)
 	for name, content := range r.files {
@@ -76,6 +79,15 @@ func examineRig(t *testing.T, change func(*rig)) *Report {
 	}
 	defer testhost.Use(ibvtest.NewFabric(t, ibvtest.Config{RetryTimeout: time.Minute}).Host(ip), adapter, rsock.StackConfig{})()
 	return r.examine(t.Context())
+}
+
+// corrupt flips the last bit of the messages in a range of sizes, which an echo would undo.
+func corrupt(least, most int) func(ibvtest.Message) {
+	return func(m ibvtest.Message) {
+		if least <= len(m.Data) && len(m.Data) <= most {
+			m.Data[len(m.Data)-1] ^= 1
+		}
+	}
 }
 
 func TestHealthyAdapter(t *testing.T) {
@@ -118,6 +130,10 @@ func TestDiagnoses(t *testing.T) {
 			require.NoError(t, os.MkdirAll(r.path(deviceClass, "efa_0/device"), 0o755))
 			require.NoError(t, os.Symlink("../drivers/efa", r.path(deviceClass, "efa_0/device/driver")))
 		}},
+		{LosesLarge, "one MTU", func(r *rig) { r.packetLimit, r.fabric.RetryTimeout = 4096, 200*time.Millisecond }},
+		{LosesLarge, "one MTU", func(r *rig) { r.packetLimit, r.messageTimeout = 4096, 2*time.Second }}, // and the device never says so
+		{Corrupts, "firmware", func(r *rig) { r.fabric.Tap = corrupt(200, 300) }},
+		{Corrupts, "firmware", func(r *rig) { r.fabric.Tap = corrupt(8<<10, 1<<20) }},
 		{TransferFailed, "max_qp", func(r *rig) { r.fabric.MaxQP = 1 }},
 		{MemlockLow, "prlimit", func(r *rig) { r.fabric.Memlock = 64 << 10 }},
 	} {

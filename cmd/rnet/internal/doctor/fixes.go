@@ -8,6 +8,11 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
+const (
+	mtuFix    = "ip link show  # for a loss: give both hosts one MTU, and every switch between them at least that"
+	driverFix = "sudo dmesg | tail  # for changed bytes: update the adapter's driver, its firmware and rdma-core"
+)
+
 // lacksLockedMemory tells RLIMIT_MEMLOCK from the other limits, which match the
 // same errnos.
 func lacksLockedMemory(err error) bool {
@@ -26,6 +31,8 @@ func fixOr(err error, usual ...string) []string {
 		return []string{"# " + limit.Remedy}
 	case errors.Is(err, syscall.ECONNREFUSED) && errors.Is(err, syscall.EACCES):
 		return []string{"export RNET_SHM_USERS=USER  # at each end, the other's user; or run both as one"}
+	case errors.As(err, new(*rnet.VersionError)):
+		return []string{"# upgrade the end with the lower protocol version; until then the two connect only on network tcp, over kernel TCP"}
 	case errors.Is(err, ibv.ErrTCPPorts):
 		return []string{"rnet doctor rdma://SERVER:PORT  # iWARP needs network rdma at both ends"}
 	case errors.Is(err, rnet.ErrListenerOnTCP):

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/rdmacore"
@@ -24,6 +25,8 @@ type host struct {
 	// verbs is the loaded libraries, or nil with the reason in verbsErr.
 	verbs    ibv.DeviceOpener
 	verbsErr error
+	// messageTimeout is how long a transfer waits for each message.
+	messageTimeout time.Duration
 }
 
 // An Interface is a network interface of this namespace.
@@ -35,7 +38,7 @@ type Interface struct {
 }
 
 func thisHost() host {
-	h := host{root: "/"}
+	h := host{root: "/", messageTimeout: 10 * time.Second}
 	if provider, err := rdmacore.New(); err != nil {
 		h.verbsErr = err
 	} else {

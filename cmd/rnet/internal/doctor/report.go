@@ -44,6 +44,8 @@ const (
 	MemlockSmall    Code = "memlock_small"
 	Environment     Code = "environment"
 	UnknownVariable Code = "unknown_variable"
+	LosesLarge      Code = "loses_large"
+	Corrupts        Code = "corrupts"
 	TransferFailed  Code = "transfer_failed"
 	DialFailed      Code = "dial_failed"
 	FellBack        Code = "fallback"
