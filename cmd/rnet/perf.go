@@ -234,6 +234,9 @@ func (r perfRow) print(w io.Writer) {
 	if r.CPU > 0 {
 		notes += fmt.Sprintf("  client CPU %3.0f%%", r.CPU*100)
 	}
+	if r.TCPBytes > 0 && r.Transport != "tcp" {
+		notes += fmt.Sprintf("  %.3g%% on kernel TCP", min(100*float64(r.TCPBytes)/float64(r.Bytes), 100))
+	}
 	if r.Checked {
 		notes += "  data ok"
 	}

@@ -15,6 +15,9 @@ import (
 // it is reset unless Finish closes it, and Read gives EOF only if the peer did.
 type Stream struct {
 	conn rnet.Conn
+	// kernelOnly says that conn is plain TCP for good. TransportOf cannot: it also
+	// gives TCP for a connection that is between two paths.
+	kernelOnly bool
 
 	// writing is held during a write, and guards broken.
 	writing sync.Mutex
@@ -24,7 +27,8 @@ type Stream struct {
 // NewStream takes conn over. The kernel resets it too, if the process dies.
 func NewStream(conn rnet.Conn) *Stream {
 	_ = conn.SetLinger(0) // if conn is gone, its next call says so
-	return &Stream{conn: conn}
+	_, mayHavePath := rnet.StatsOf(conn)
+	return &Stream{conn: conn, kernelOnly: !mayHavePath}
 }
 
 func (s *Stream) Write(p []byte) (int, error) {
@@ -42,7 +46,7 @@ func (s *Stream) Write(p []byte) (int, error) {
 // write got it, the read gets EOF.
 func (s *Stream) Read(p []byte) (int, error) {
 	n, err := s.conn.Read(p)
-	if !errors.Is(err, io.EOF) || runtime.GOOS != "linux" || rnet.TransportOf(s.conn) != rnet.TCP || s.conn.CloseRead() == nil {
+	if !errors.Is(err, io.EOF) || runtime.GOOS != "linux" || !s.kernelOnly || s.conn.CloseRead() == nil {
 		return n, err
 	}
 	// Shutdown fails on a socket that is finished, where no write blocks.
@@ -66,10 +70,11 @@ func (s *Stream) Finish() error {
 	return s.conn.Close()
 }
 
-// FinishBeforeExit is Finish for a process that ends next. Only kernel TCP goes
-// on delivering after that, so the others wait up to a minute.
+// FinishBeforeExit is Finish for a process that ends next. Only the kernel goes
+// on delivering after that, and it may have yet to be given what a path has lost.
+// So any connection but a plain one lingers for a minute.
 func (s *Stream) FinishBeforeExit() error {
-	if rnet.TransportOf(s.conn) == rnet.TCP {
+	if s.kernelOnly {
 		return s.Finish()
 	}
 	_ = s.conn.SetLinger(60)

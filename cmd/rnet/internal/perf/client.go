@@ -55,6 +55,8 @@ type flow struct {
 	target string
 	conn   rnet.Conn
 	req    Request
+	// before is what conn had done when the clock started.
+	before rnet.ConnStats
 	bytes  atomic.Int64
 	trips  *histogram.Of[uint64]
 	ended  time.Time
@@ -85,6 +87,9 @@ func (t Trial) Run(ctx context.Context) (Result, error) {
 		}
 	}
 	patternBytes()
+	for _, f := range flows {
+		f.before, _ = rnet.StatsOf(f.conn)
+	}
 
 	var timeUp atomic.Bool
 	var running sync.WaitGroup

@@ -28,7 +28,8 @@ type Result struct {
 // Figures sum up some connections. Bytes and messages count one direction.
 type Figures struct {
 	Server string `json:"server,omitempty"`
-	// Transport and Device join with "+" where the connections differ.
+	// Transport and Device join with "+" where the connections differ, or where
+	// one has moved.
 	Transport         string      `json:"transport"`
 	Device            string      `json:"device,omitempty"`
 	Fallback          string      `json:"fallback,omitempty"`
@@ -38,7 +39,11 @@ type Figures struct {
 	BitsPerSecond     float64     `json:"bitsPerSecond"`
 	MessagesPerSecond float64     `json:"messagesPerSecond"`
 	RoundTrip         *RoundTrips `json:"roundTripNanos,omitempty"`
+	// TCPBytes are those that kernel TCP carried for connections that have a path, or
+	// may get one. Of round trips, it counts the direction that had more.
+	TCPBytes uint64 `json:"tcpBytes"`
 	// The client's counters, on shm and RDMA.
+	Moves        uint64 `json:"moves"`
 	CreditStalls uint64 `json:"creditStalls"`
 	WindowStalls uint64 `json:"windowStalls"`
 	BufferStalls uint64 `json:"bufferStalls"`
@@ -73,16 +78,21 @@ func (t Trial) sum(flows []*flow, start time.Time) Figures {
 	for _, f := range flows {
 		sum.Bytes += f.bytes.Load()
 		sum.Seconds = max(sum.Seconds, max(f.ended.Sub(start), 1).Seconds())
-		transports = append(transports, rnet.TransportOf(f.conn).String())
 		if why, ok := errors.AsType[*rnet.FallbackError](rnet.FallbackReason(f.conn)); ok && why.Reason() != rnet.ReasonRestricted {
 			sum.Fallback = why.Error()
 		}
 		if stats, ok := rnet.StatsOf(f.conn); ok {
-			devices = append(devices, stats.Device)
+			onTCP, moves := t.tcpBytes(f.before, stats), stats.Moves-f.before.Moves
+			sum.TCPBytes += onTCP
+			sum.Moves += moves
+			transports = append(transports, carriers(f.before.Network, stats.Network, uint64(f.bytes.Load()), onTCP, moves)...)
+			devices = append(devices, f.before.Device, stats.Device)
 			sum.CreditStalls += stats.CreditStalls
 			sum.WindowStalls += stats.WindowStalls
 			sum.BufferStalls += stats.BufferStalls
 			sum.Wakeups += stats.Wakeups
+		} else {
+			transports = append(transports, rnet.TCP.String())
 		}
 		if f.trips != nil {
 			trips.Merge(f.trips)
@@ -97,7 +107,30 @@ func (t Trial) sum(flows []*flow, start time.Time) Figures {
 	return sum
 }
 
+// tcpBytes counts what kernel TCP has carried of the measured bytes.
+func (t Trial) tcpBytes(before, after rnet.ConnStats) uint64 {
+	sent, received := after.TCPBytesSent-before.TCPBytesSent, after.TCPBytesReceived-before.TCPBytesReceived
+	switch {
+	case t.Mode == Latency:
+		return max(sent, received)
+	case t.Reverse:
+		return received
+	}
+	return sent
+}
+
+// carriers names what a flow's figures stand for, given its transport at the start
+// and at the end. A sound path may leave a connection's first bytes to TCP, so a
+// share of up to 1% with no move does not count.
+func carriers(first, last string, total, onTCP, moves uint64) []string {
+	if moves > 0 || onTCP*100 > total {
+		return []string{first, last, rnet.TCP.String()}
+	}
+	return []string{first, last}
+}
+
 func distinct(names []string) string {
+	names = slices.DeleteFunc(names, func(name string) bool { return name == "" })
 	slices.Sort(names)
 	return strings.Join(slices.Compact(names), "+")
 }
@@ -107,7 +140,7 @@ func (f Figures) Path() string {
 	if f.Device == "" || !strings.Contains(f.Transport, "rdma") {
 		return f.Transport
 	}
-	return f.Transport + ":" + f.Device
+	return strings.Replace(f.Transport, "rdma", "rdma:"+f.Device, 1)
 }
 
 // Summary gives the figures that matter for the mode.
