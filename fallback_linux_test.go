@@ -54,3 +54,13 @@ func TestRefusalsCanBeMatched(t *testing.T) {
 		assert.ErrorIs(t, err, syscall.ECONNREFUSED)
 	}
 }
+
+func TestAdmitIsAskedAboutTheHostAndThenTheConnection(t *testing.T) {
+	skipOnRealDevice(t)
+	asked := make(chan netip.AddrPort, 8)
+	ln := listen(t, rnet.ListenConfig{Admit: func(peer netip.AddrPort) bool { asked <- peer; return true }}, "tcp", "127.0.0.1:0")
+	client, _ := connect(t, rnet.Dialer{}, "tcp", ln.Addr().String(), ln)
+	require.Len(t, asked, 2)
+	assert.Equal(t, "127.0.0.1:0", (<-asked).String())
+	assert.Equal(t, client.LocalAddr().String(), (<-asked).String())
+}
