@@ -19,8 +19,8 @@ import (
 func catCommand(g *guest) {
 	const size = 8 << 20
 	hash := sha256.New()
-	if g.host == client {
-		address := "rdma://" + net.JoinHostPort(os.Getenv("RDMA_PEER"), g.hear("port"))
+	if g.Host == client {
+		address := "rdma://" + net.JoinHostPort(os.Getenv("RDMA_PEER"), g.Hear("port"))
 		cat := exec.CommandContext(g.Context(), "rnet", "cat", address)
 		cat.Stdin = io.TeeReader(io.LimitReader(testbed.Stream(client), size), hash)
 		output, err := cat.CombinedOutput()
@@ -34,11 +34,11 @@ func catCommand(g *guest) {
 		log := bufio.NewReader(stderr)
 		announcement, _ := log.ReadString('\n')
 		require.Contains(g, announcement, "msg=listening")
-		g.tell("port", strings.TrimSpace(announcement[strings.LastIndex(announcement, ":")+1:]))
+		g.Tell("port", strings.TrimSpace(announcement[strings.LastIndex(announcement, ":")+1:]))
 		rest, _ := io.ReadAll(log)
 		require.NoError(g, cat.Wait(), "%s", rest)
 	}
 	sum := fmt.Sprintf("%x", hash.Sum(nil))
-	g.tell("hash", sum)
-	require.Equal(g, sum, g.hear("hash"))
+	g.Tell("hash", sum)
+	require.Equal(g, sum, g.Hear("hash"))
 }

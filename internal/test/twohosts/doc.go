@@ -2,6 +2,6 @@
 // joins, and breaks the wire, the device and the processes under real RDMA
 // traffic. lab/test-two-hosts starts both; anywhere else the test is skipped.
 //
-// Both guests run the same script, and keep in step through files in a folder
-// that they share, which no fault on the wire can reach.
+// A fault ends a connection of network rdma. One of network tcp keeps its TCP
+// connection and goes on: integration/survive has the long test of that.
 package twohosts

@@ -99,9 +99,9 @@ func (g *guest) awaitTraffic(f *flow) {
 // busyFlow returns once traffic runs both ways.
 func (g *guest) busyFlow(conn net.Conn) *flow {
 	g.Helper()
-	f := startFlow(conn, g.host, endless)
+	f := startFlow(conn, g.Host, endless)
 	g.awaitTraffic(f)
-	g.meet("busy")
+	g.Meet("busy")
 	return f
 }
 
@@ -121,8 +121,8 @@ func (g *guest) awaitEnd(f *flow) {
 func (g *guest) settle(f *flow) (whole bool) {
 	g.Helper()
 	g.awaitEnd(f)
-	g.tell("written", strconv.FormatInt(f.written, 10))
-	written := g.hear("written")
+	g.Tell("written", strconv.FormatInt(f.written, 10))
+	written := g.Hear("written")
 	if !errors.Is(f.readErr, io.EOF) {
 		return false
 	}
@@ -144,9 +144,19 @@ func (g *guest) requireBroken(f *flow, since time.Time) {
 	g.logNoticed(f.ended.Sub(since), f.readErr)
 }
 
+// requireEnded is requireBroken for network tcp, where a peer that dies with no
+// byte at risk leaves an EOF, as on kernel TCP.
+func (g *guest) requireEnded(f *flow, since time.Time) {
+	g.Helper()
+	g.awaitEnd(f)
+	g.Logf("the end: %v", f)
+	require.Error(g, f.writeErr)
+	g.logNoticed(f.ended.Sub(since), f.writeErr)
+}
+
 func (g *guest) logNoticed(after time.Duration, err error) {
 	g.Helper()
-	g.Logf("NOTICED %s, guest %d, after %v: %v", g.Name(), g.host, after.Round(10*time.Millisecond), err)
+	g.Logf("NOTICED %s, guest %d, after %v: %v", g.Name(), g.Host, after.Round(10*time.Millisecond), err)
 	op, ok := errors.AsType[*net.OpError](err)
 	require.True(g, ok && !op.Timeout(), "not a permanent *net.OpError: %#v", err)
 }
@@ -154,6 +164,6 @@ func (g *guest) logNoticed(after time.Duration, err error) {
 // requireServes makes a new connection after a fault, and uses it.
 func (g *guest) requireServes(s service) {
 	g.Helper()
-	g.meet("repaired")
-	g.requireWhole(startFlow(g.connect(s, g.redial, "rdma"), g.host, 4*chunk))
+	g.Meet("repaired")
+	g.requireWhole(startFlow(g.connect(s, g.redial, "rdma"), g.Host, 4*chunk))
 }

@@ -41,16 +41,25 @@ func transportMatrix(g *guest) {
 			}
 			conn := g.connect(s, dialing.dial, "tcp")
 			assert.Equal(g, want.String(), rnet.TransportOf(conn).String(), "fallback reason: %v", rnet.FallbackReason(conn))
-			g.requireWhole(startFlow(conn, g.host, chunk))
+			g.requireKernelHolds(conn)
+			g.requireWhole(startFlow(conn, g.Host, chunk))
 		}
 		g.requireNothingAccepted(s)
 	}
 }
 
+// requireKernelHolds finds the TCP connection that has conn's addresses, whatever its transport.
+func (g *guest) requireKernelHolds(conn net.Conn) {
+	g.Helper()
+	sockets := g.Command("ss -Htn state established sport = :" + portOf(conn.LocalAddr().String()) + " dport = :" + portOf(conn.RemoteAddr().String()))
+	assert.NotEmpty(g, sockets, "ss does not list %v to %v", conn.LocalAddr(), conn.RemoteAddr())
+	g.Meet("listed")
+}
+
 func (g *guest) requireNothingAccepted(s service) {
 	g.Helper()
-	g.meet("dialed")
-	if g.host == server {
+	g.Meet("dialed")
+	if g.Host == server {
 		_, err := s.accept(200 * time.Millisecond)
 		require.ErrorIs(g, err, os.ErrDeadlineExceeded, "the listener accepted a connection too many")
 	}
@@ -59,7 +68,7 @@ func (g *guest) requireNothingAccepted(s service) {
 // requireUnreachable dials by both networks that could lead to the adapter.
 func (g *guest) requireUnreachable(s service) {
 	g.Helper()
-	if g.host == client {
+	if g.Host == client {
 		for _, network := range []string{"tcp", "rdma"} {
 			conn, err := rnet.DialTimeout(network, s.address, 2*time.Second)
 			if g.Logf("network %s: %v", network, err); !assert.Error(g, err, "reached over network %s", network) {
@@ -74,11 +83,11 @@ func blockedPort(g *guest) {
 	s := g.serve(listenConfig.Listen, "tcp", ":0")
 	conn := g.connect(s, dialer.Dial, "tcp")
 	require.Equal(g, "rdma", rnet.TransportOf(conn).String(), "before the block: %v", rnet.FallbackReason(conn))
-	if g.host == server {
-		g.change("nft add table ip block ; add chain ip block arriving { type filter hook input priority 0 ; } ; "+
+	if g.Host == server {
+		g.Change("nft add table ip block ; add chain ip block arriving { type filter hook input priority 0 ; } ; "+
 			"add rule ip block arriving tcp dport "+portOf(s.ln.Addr().String())+" drop", "nft delete table ip block")
 	}
-	g.meet("blocked")
+	g.Meet("blocked")
 	g.requireUnreachable(s)
 }
 
