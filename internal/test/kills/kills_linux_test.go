@@ -15,7 +15,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/internal/leaf/race"
@@ -189,14 +188,7 @@ func TestStoppedPeerIsNotDead(t *testing.T) {
 
 	// The reader stops the peer, so most of the stream is yet to come.
 	stopped := make(chan error, 1)
-	stop := sync.OnceFunc(func() {
-		var info unix.Siginfo
-		err := v.Cmd.Process.Signal(syscall.SIGSTOP)
-		for waiting := err == nil; waiting; waiting = errors.Is(err, unix.EINTR) {
-			err = unix.Waitid(unix.P_PID, v.Cmd.Process.Pid, &info, unix.WSTOPPED, nil)
-		}
-		stopped <- err
-	})
+	stop := sync.OnceFunc(func() { stopped <- suspend(v.Cmd.Process) })
 	busyDone := run(busy, 32<<20, func(int) { stop() })
 	require.NoError(t, testbed.Await(t, stopped))
 	lateDone := run(late, 1<<20, func(int) {})

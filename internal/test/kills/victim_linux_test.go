@@ -26,6 +26,13 @@ func TestMain(m *testing.M) {
 	if role := os.Getenv(roleVariable); role != "" {
 		playVictim(role)
 	}
+	if os.Getenv(peerVariable) != "" {
+		if err := playPeer(); err != nil {
+			fmt.Fprintln(os.Stderr, "peer:", err)
+			os.Exit(1)
+		}
+		os.Exit(0)
+	}
 	if testbed.AdapterPromised() {
 		return // nothing here uses an adapter
 	}
