@@ -84,8 +84,7 @@ func TestEveryInterleavingGivesAnExactPrefixAndATrueEnd(t *testing.T) {
 	}
 	if !testing.Short() {
 		worlds = append(worlds,
-			limits{size: 2, paths: 2},
-			limits{size: 3, paths: 1},
+			limits{size: 3, paths: 2},
 			limits{size: 2, paths: 1, silences: 1, anchorFails: true, readerLeaves: true})
 	}
 	if *deep {
