@@ -85,6 +85,7 @@ func TestOptionsThatSteerOrStallStayOnTCP(t *testing.T) {
 		"SO_BINDTODEVICE":  onSocket(func(fd int) error { return unix.BindToDevice(fd, "lo") }),
 		"IP_TRANSPARENT":   setOption(unix.IPPROTO_IP, unix.IP_TRANSPARENT, 1),
 		"TCP_DEFER_ACCEPT": setOption(unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, 600),
+		"IP_TTL":           setOption(unix.IPPROTO_IP, unix.IP_TTL, 33),
 		"TCP_CORK":         setOption(unix.IPPROTO_TCP, unix.TCP_CORK, 1),
 		"SO_RCVLOWAT":      setOption(unix.SOL_SOCKET, unix.SO_RCVLOWAT, 100),
 	}
@@ -121,14 +122,39 @@ func TestOptionsThatSteerOrStallStayOnTCP(t *testing.T) {
 	run("TCP_MD5SIG", onSocket(signWithMD5), onSocket(signWithMD5))
 }
 
+func TestHopLimitKeepsADialOnTCP(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	p, cfg := newProcess(t, HostConfig{SHM: newSHM(t)}), patient
+	ln, err := p.Listen("tcp", "[::1]:0", ListenConfig{})
+	requireTransport(t, SHM, p.dial(closing(t, ln, err), cfg))
+	cfg.Net.Control = setOption(unix.IPPROTO_IPV6, unix.IPV6_UNICAST_HOPS, 33)
+	client := p.dial(ln, cfg)
+	requireReason(t, client, ReasonRestricted)
+	assert.ErrorContains(t, FallbackOf(client), "IPV6_UNICAST_HOPS")
+}
+
+func hasOption(level, option int) bool {
+	fd, _ := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	defer unix.Close(fd)
+	_, err := unix.GetsockoptInt(fd, level, option)
+	return err == nil
+}
+
 func TestHarmlessOptionsStillSwitch(t *testing.T) {
 	p := newProcess(t, HostConfig{SHM: newSHM(t)})
 	for _, o := range [][3]int{
 		{unix.SOL_SOCKET, unix.SO_RCVBUF, 1 << 16}, {unix.SOL_SOCKET, unix.SO_REUSEADDR, 0}, {unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1},
 		{unix.IPPROTO_TCP, unix.TCP_NODELAY, 1}, {unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 60000}, {unix.IPPROTO_IP, unix.IP_TOS, 0x10},
+		{unix.IPPROTO_IP, unix.IP_LOCAL_PORT_RANGE, 32767<<16 | 1024},
 	} {
 		var lc ListenConfig
 		cfg := patient
+		if o[1] == unix.IP_LOCAL_PORT_RANGE && !hasOption(o[0], o[1]) {
+			continue // before Linux 6.3
+		}
+		lc.Net.SetMultipathTCP(false) // which takes fewer options
 		cfg.Net.Control, lc.Net.Control = setOption(o[0], o[1], o[2]), setOption(o[0], o[1], o[2])
 		requireTransport(t, SHM, p.dial(p.listen(lc), cfg))
 	}

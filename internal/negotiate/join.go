@@ -55,9 +55,14 @@ type joinRequest struct {
 }
 
 func readRequest(s *stream.Stream, transport Transport, serial uint32) (joinRequest, error) {
+	return decodeRequest(s, binding{transport: transport, dialer: addrPortOf(s.Names().Remote), listener: addrPortOf(s.Names().Local), serial: serial})
+}
+
+// decodeRequest completes b with the request's terms.
+func decodeRequest(r io.Reader, b binding) (joinRequest, error) {
 	raw := make([]byte, requestSize)
-	_, err := io.ReadFull(s, raw)
-	b := binding{transport, addrPortOf(s.Names().Remote), addrPortOf(s.Names().Local), serial, terms(raw[0])}
+	_, err := io.ReadFull(r, raw)
+	b.terms = terms(raw[0])
 	return joinRequest{b, [idSize]byte(raw[1:]), raw}, err
 }
 

@@ -57,17 +57,6 @@ func TestConcurrentDialsAreEachAcceptedOnce(t *testing.T) {
 	})
 }
 
-func TestSwitchedConnectionKeepsItsSourcePort(t *testing.T) {
-	p := newProcess(t, HostConfig{SHM: newSHM(t)})
-	client := p.dial(p.listen(ListenConfig{}), patient)
-	requireTransport(t, SHM, client)
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	require.NoError(t, err)
-	defer func() { _ = unix.Close(fd) }()
-	local := addrPortOf(client.LocalAddr())
-	assert.ErrorIs(t, unix.Bind(fd, &unix.SockaddrInet4{Port: int(local.Port()), Addr: local.Addr().As4()}), unix.EADDRINUSE)
-}
-
 func TestBacklogBoundsOffers(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		p, ln := spawn(), spawn().listen(ListenConfig{Backlog: 2})
@@ -99,7 +88,7 @@ func TestBacklogBoundsPlainClients(t *testing.T) {
 	require.Equal(t, backlog, limit)
 
 	// While an offer stands, the listener searches the kernel's queue for it.
-	requireOfferTaken(t, l, newSource(t, l))
+	requireOfferTaken(t, l)
 	var clients []net.Conn
 	for range 2 * backlog {
 		clients = append(clients, dialPlain(t, l))
@@ -121,31 +110,32 @@ func TestBacklogBoundsPlainClients(t *testing.T) {
 func TestWithdrawnAndExpiredOffersAreForgotten(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		p, l := spawn(), negotiator(spawn().untimed().listen(ListenConfig{Backlog: 1}))
-		from := newSource(t, l)
-		stream, err := p.makeOffer(transport, addrPortOf(l.Addr()), from.offer)
+		stream, err := p.makeOffer(transport, addrPortOf(l.Addr()), offerTo(l))
 		require.NoError(t, err)
-		_, err = p.makeOffer(transport, addrPortOf(l.Addr()), newSource(t, l).offer)
+		_, err = p.makeOffer(transport, addrPortOf(l.Addr()), offerTo(l))
 		require.ErrorIs(t, err, wire.RefusedBacklog)
-		reset(stream)
+		stream.Reset()
 		requireNoNegotiation(t, l)
 
 		server := spawn()
 		server.offerLifetime = brief
 		l = negotiator(server.listen(ListenConfig{}))
-		from = newSource(t, l)
-		_, _ = p.makeOffer(transport, addrPortOf(l.Addr()), from.offer) // it may expire before it returns
+		_, _ = p.makeOffer(transport, addrPortOf(l.Addr()), offerTo(l)) // it may expire before it returns
 		requireNoNegotiation(t, l)
-		requireExactStreams(t, from.dial(), accept(t, l))
+		requireExactStreams(t, dialPlain(t, l), accept(t, l))
 	})
 }
 
 func TestOfferWhoseStreamNeverOpensFreesItsTCPConnection(t *testing.T) {
 	p := newProcess(t, HostConfig{RDMA: newAdapter(t)}).untimed()
-	p.streamGrace = brief
+	p.joinGrace = brief
 	l := negotiator(p.listen(ListenConfig{}))
-	from := newSource(t, l)
-	requireOfferTaken(t, l, from)
-	requireExactStreams(t, from.dial(), accept(t, l))
+	requireOfferTaken(t, l)
+	tcp := dialMarked(t, l, mark{transport: RDMA})
+	readGreeting(t, tcp)
+	server := accept(t, l)
+	require.ErrorIs(t, FallbackOf(server), errNoRequest)
+	requireExactStreams(t, tcp, server)
 }
 
 func TestOfferWhoseDialerLeavesAmidTheHandshakeIsForgotten(t *testing.T) {
@@ -163,9 +153,9 @@ func TestOfferWhoseDialerLeavesAmidTheHandshakeIsForgotten(t *testing.T) {
 		require.ErrorIs(t, err, context.Canceled)
 		// The backlog's one place is free again once an offer is taken.
 		require.Eventually(t, func() bool {
-			stream, err := client.makeOffer(transport, addrPortOf(l.Addr()), newSource(t, l).offer)
+			stream, err := client.makeOffer(transport, addrPortOf(l.Addr()), offerTo(l))
 			if err == nil {
-				reset(stream)
+				stream.Reset()
 			}
 			return err == nil
 		}, patience, time.Millisecond)
@@ -210,16 +200,18 @@ func TestCloseResetsTheUnacceptedAndFreesEveryPort(t *testing.T) {
 	local, remote := newProcess(t, HostConfig{SHM: newSHM(t)}), newProcess(t, HostConfig{RDMA: adapter})
 	client, server := local.dial(ln, patient), accept(t, ln)
 	unaccepted := []net.Conn{dialPlain(t, ln), local.dial(ln, patient), remote.dial(ln, patient)}
-	require.EqualValues(t, 2, open.Load())
+	require.EqualValues(t, 4, open.Load(), "a port and a door on each transport")
 
 	require.NoError(t, ln.Close())
-	assert.Zero(t, open.Load())
+	assert.EqualValues(t, 2, open.Load(), "the doors stay for the accepted connection")
 	assert.ErrorIs(t, negotiator(ln).tcp.Close(), net.ErrClosed)
 	for _, conn := range unaccepted {
 		requireReset(t, conn)
 	}
 	requireExactStreams(t, client, server)
 	assert.ErrorIs(t, ln.Close(), net.ErrClosed)
+	require.NoError(t, server.Close())
+	require.Eventually(t, func() bool { return open.Load() == 0 }, patience, time.Millisecond)
 }
 
 func TestCloseRacesWithDialsAndAccepts(t *testing.T) {
@@ -338,17 +330,16 @@ func TestResetConnectionInTheKernelsQueueIsNotTakenForItsSuccessor(t *testing.T)
 		var cfg ListenConfig
 		cfg.Net.SetMultipathTCP(multipath)
 		ln := p.listen(cfg)
-		from := newSource(t, ln)
-		earlier := from.dial()
+		earlier := dialMarked(t, ln, mark{transport: SHM})
 		require.NoError(t, send(earlier, 'x'))
-		reset(earlier.(*net.TCPConn))
+		reset(earlier)
 
 		again := DialConfig{NegotiationTimeout: patience / 4}
 		again.Net.LocalAddr = earlier.LocalAddr()
 		again.Net.Control = setOption(syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
 		client := p.dial(ln, again)
 		requireTransport(t, SHM, client)
-		require.NoError(t, expect(accept(t, ln), 'x'))
+		requireNext(t, accept(t, ln), 'x')
 		requireExactStreams(t, client, accept(t, ln))
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"runtime"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -167,9 +168,9 @@ func TestServerThatGainsRnetIsUsedAtOnce(t *testing.T) {
 		require.NoError(t, accept(t, plain).Close())
 
 		// Taking over the socket stands for a restart, and cannot lose the port.
-		l := newListener(server.Host, network{name: "tcp"}, plain.(*net.TCPListener), ListenConfig{}, true)
-		l.bindStreams(exclusions{})
-		closing(t, l.start(), nil)
+		l := newListener(server.Host, network{name: "tcp"}, ListenConfig{}, true)
+		l.bindStreams(addrPortOf(plain.Addr()), false, exclusions{})
+		closing(t, l.start(plain.(*net.TCPListener)), nil)
 		if errors.Is(l.unannounced, syscall.EADDRINUSE) {
 			t.Skip("another process holds the shm name")
 		}
@@ -184,8 +185,7 @@ func TestRunningOutOfMemoryFallsBack(t *testing.T) {
 			configs := map[string]HostConfig{"client": {RDMA: adapter}, "server": {RDMA: adapter}}
 			configs[poor] = HostConfig{RDMA: memoryless{adapter}}
 			ln := newProcess(t, configs["server"]).listen(ListenConfig{})
-			client := newProcess(t, configs["client"]).dial(ln, patient)
-			server := accept(t, ln)
+			client, server := newProcess(t, configs["client"]).connect(ln, patient)
 			requireTransport(t, TCP, client, server)
 			if poor == "client" {
 				requireReason(t, client, ReasonNoMemory)
@@ -225,8 +225,25 @@ func (unbindable) Listen(netip.AddrPort, ibv.ListenOptions) (ibv.Listener, error
 	return nil, syscall.EADDRINUSE
 }
 
+type lockedLog struct {
+	mu   sync.Mutex
+	text bytes.Buffer
+}
+
+func (l *lockedLog) Write(p []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.Write(p)
+}
+
+func (l *lockedLog) String() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.String()
+}
+
 func TestFailedBindsAndFallbacksAreLogged(t *testing.T) {
-	var log bytes.Buffer
+	var log lockedLog
 	logging.Set(slog.New(slog.NewTextHandler(&log, nil)))
 	defer logging.Set(nil)
 
@@ -236,7 +253,9 @@ func TestFailedBindsAndFallbacksAreLogged(t *testing.T) {
 	assert.ErrorIs(t, FallbackOf(server), syscall.EADDRINUSE)
 	requireExactStreams(t, client, server)
 	assert.Equal(t, 2, strings.Count(log.String(), `level=WARN msg="listener does not serve a transport"`))
-	assert.Equal(t, 1, strings.Count(log.String(), `msg="connection stays on kernel TCP"`))
+	assert.Eventually(t, func() bool {
+		return strings.Count(log.String(), `msg="connection stays on kernel TCP" local=`+ln.Addr().String()) == 1
+	}, patience, time.Millisecond)
 
 	_, err := p.Listen("tcp", anyLoopbackPort, ListenConfig{Options: Options{Transports: []Transport{RDMA}}})
 	assert.ErrorIs(t, err, syscall.EADDRINUSE, "with no transport left")

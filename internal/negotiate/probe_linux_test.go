@@ -76,10 +76,7 @@ func TestSilentHostIsAskedOnceForAllItsPorts(t *testing.T) {
 			c.client.freezeMemory()
 
 			// A closed port says nothing new about the host.
-			closed, err := reservePort(true)
-			require.NoError(t, err)
-			defer closed.release()
-			_, err = c.client.Dial("tcp", netip.AddrPortFrom(netip.MustParseAddr(serverHost), closed.number).String(), c.dial)
+			_, err := c.client.Dial("tcp", closedPort(t), c.dial)
 			require.ErrorIs(t, err, syscall.ECONNREFUSED)
 
 			client = c.client.dial(second, c.dial)

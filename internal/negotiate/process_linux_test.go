@@ -35,7 +35,7 @@ func TestChild(t *testing.T) {
 	switch role {
 	case "server", "hasty-server": // prints its address, then what each client says
 		if role == "hasty-server" {
-			p.offerLifetime, p.streamGrace = 4*brief, brief
+			p.offerLifetime, p.joinGrace = 4*brief, brief
 		}
 		ln, err := p.Listen("tcp", address, ListenConfig{})
 		require.NoError(t, err)
@@ -127,58 +127,35 @@ func (c child) listener() net.Listener {
 	return remoteListener{addr: addr}
 }
 
-// proven plays a dialer up to its choice. It starts again if it was too slow for
-// a listener with short periods.
-func proven(t *testing.T, p process, ln net.Listener) (stream, tcp net.Conn, nonce []byte) {
-	for deadline := time.Now().Add(patience); ; require.True(t, time.Now().Before(deadline)) {
-		from := newSource(t, ln)
-		stream, err := p.makeOffer(SHM, addrPortOf(ln.Addr()), from.offer)
-		if err != nil {
-			continue
-		}
-		tcp, proof := from.dial(), make([]byte, proofSize)
-		if expect(stream, msgMatched) != nil || send(stream, msgProve) != nil {
-			continue
-		}
-		require.NoError(t, tcp.SetReadDeadline(time.Now().Add(time.Second)))
-		if _, err := io.ReadFull(tcp, proof); err == nil {
-			return stream, tcp, proof[proofSize-nonceSize:]
-		}
-	}
-}
-
-func TestChoiceMadeWhileTheServerIsStoppedStands(t *testing.T) {
-	p, server := newProcess(t, HostConfig{SHM: newSHM(t)}), startChild(t, "hasty-server", anyLoopbackPort)
+// A dial and a Close that need nothing more of a stopped server still deliver.
+func TestBytesSentWhileTheServerIsStoppedArrive(t *testing.T) {
+	p, server := newProcess(t, HostConfig{SHM: newSHM(t)}), startChild(t, "server", anyLoopbackPort)
 	ln := server.listener()
-	switched, replaced, nonce := proven(t, p, ln)
-	declined, kept, _ := proven(t, p, ln)
+	joined, declined := p.dial(ln, patient), p.dialByHand(SHM, ln)
+	requireTransport(t, SHM, joined)
 	server.pause(func() {
-		require.NoError(t, send(switched, append(nonce, "on shm"...)...))
-		reset(replaced.(resettableConn))
-		require.NoError(t, switched.Close())
+		require.NoError(t, send(joined, []byte("with a path")...))
+		require.NoError(t, joined.Close())
 
-		reset(declined.(resettableConn))
-		require.NoError(t, send(kept, []byte("on TCP")...))
-		require.NoError(t, kept.Close())
+		declined.stream.Reset()
+		require.NoError(t, send(declined.tcp, []byte("with none")...))
+		require.NoError(t, declined.tcp.Close())
 	})
-	assert.ElementsMatch(t, []string{"on shm", "on TCP"}, []string{server.line(), server.line()})
+	assert.ElementsMatch(t, []string{"with a path", "with none"}, []string{server.line(), server.line()})
 }
 
-func TestDialerThatPausesAfterTheProofStillChooses(t *testing.T) {
-	p := newProcess(t, HostConfig{SHM: newSHM(t)})
-	p.offerLifetime, p.streamGrace = 4*brief, brief
-	var cfg ListenConfig
-	cfg.Stream.KeepAlive = -1
-	ln := p.listen(cfg)
-	stream, _, nonce := proven(t, p, ln)
-	time.Sleep(6 * brief)
-	require.NoError(t, send(stream, nonce...))
-	for {
-		if server := accept(t, ln); TransportOf(server) == SHM {
-			requireExactStreams(t, stream, server)
-			return
-		}
-	}
+func TestDialerThatPausesAfterTheGreetingStillJoins(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
+		p := spawn().untimed()
+		p.joinGrace = brief
+		ln := p.listen(ListenConfig{})
+		h := spawn().dialByHand(transport, ln)
+		server := accept(t, ln)
+		require.ErrorIs(t, FallbackOf(server), errNoRequest)
+		require.NoError(t, h.join())
+		require.Eventually(t, func() bool { return TransportOf(server) == transport }, patience, time.Millisecond)
+		requireExactStreams(t, h.tcp, server)
+	})
 }
 
 func TestEveryMessageOutlastsAStoppedServer(t *testing.T) {
@@ -255,7 +232,7 @@ func TestNextDialAfterARestartAmidADialSwitches(t *testing.T) {
 	d := &dialer{DialConfig: patient, placement: placement{host: p.Host}, network: network{name: "tcp"}}
 	o := &attempt{dialer: d, addr: ln.Addr().(*net.TCPAddr), dst: addrPortOf(ln.Addr())}
 	kernel := net.Dialer{ControlContext: func(ctx context.Context, _, _ string, raw syscall.RawConn) error {
-		err := o.prepare(ctx, raw, nil, nil)
+		err := o.prepare(ctx, raw, nil)
 		old.kill()
 		startChild(t, "server", ln.Addr().String()).line()
 		return err

@@ -17,7 +17,6 @@ import (
 	"github.com/rsock-go/rnet/ibv/shm"
 	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
 	"github.com/rsock-go/rnet/internal/engine/stack"
-	"github.com/rsock-go/rnet/rsock"
 )
 
 const (
@@ -118,8 +117,9 @@ func (l *listener) Addr() net.Addr                { return l.tcp.Addr() }
 func (l *listener) SetDeadline(t time.Time) error { return l.queue.SetDeadline(t) }
 
 // requireOfferTaken has l take an offer with no stream behind it.
-func requireOfferTaken(t *testing.T, l *listener, from source) {
-	_, err := l.takeOffer(RDMA, stack.Request{Remote: from.flow.source, Tag: from.encode()})
+func requireOfferTaken(t *testing.T, l *listener) {
+	o := offerTo(l)
+	_, err := l.takeOffer(RDMA, stack.Request{Remote: o.source, Tag: o.encode()})
 	require.NoError(t, err)
 }
 
@@ -128,13 +128,13 @@ func requireNoNegotiation(t *testing.T, l *listener) {
 	require.Eventually(t, func() bool {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		return l.negotiating+len(l.awaitingTCP)+len(l.awaitingStream) == 0
+		return l.negotiating+l.awaitingTCP+len(l.surplus)+len(l.late)+len(l.parked) == 0
 	}, patience, time.Millisecond)
 }
 
 // untimed leaves no timer at p's listeners that could pass a test for them.
 func (p process) untimed() process {
-	p.offerLifetime, p.streamGrace = time.Hour, time.Hour
+	p.offerLifetime, p.joinGrace, p.lateGrace = time.Hour, time.Hour, time.Hour
 	return p
 }
 
@@ -173,32 +173,29 @@ func (p process) stack(transport Transport) *stack.Stack {
 	return s
 }
 
-// makeOffer plays a dialer's first step by hand.
-func (p process) makeOffer(transport Transport, dst netip.AddrPort, a offer) (*rsock.Conn, error) {
-	cfg := stack.DialConfig{Tag: a.encode()}
-	if transport == RDMA && dst.Addr().IsLoopback() {
-		cfg.Source = netip.AddrPortFrom(a.flow.source.Addr(), 0)
-	}
-	stream, err := asConn(p.stack(transport).Dial(p.ctx, dst, cfg))
-	if err == nil {
-		p.t.Cleanup(func() { reset(stream) })
-		err = stream.SetDeadline(time.Now().Add(patience))
-	}
-	return stream, err
-}
-
 // squat returns a plain TCP listener whose port p holds on a fast transport.
-func (p process) squat(transport Transport) (net.Listener, *rsock.Listener) {
+func (p process) squat(transport Transport) (net.Listener, *stack.Listener) {
 	var err error
 	for range 20 { // another test's process may hold the same shm name
 		plain := listenPlain(p.t)
-		var fast *rsock.Listener
-		if fast, err = (*rsock.Stack)(p.stack(transport)).Listen(addrPortOf(plain.Addr()), rsock.ListenConfig{}); err == nil {
+		var fast *stack.Listener
+		if fast, err = p.stack(transport).Listen(addrPortOf(plain.Addr()), stack.ListenConfig{Preamble: listenerPreamble}); err == nil {
 			return plain, closing(p.t, fast, nil)
 		}
 	}
 	require.NoError(p.t, err)
 	return nil, nil
+}
+
+// closedPort returns an address that refuses connections until a listener with
+// SO_REUSEADDR takes it. The kernel gives it to nobody else meanwhile.
+func closedPort(t *testing.T) string {
+	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = syscall.Close(fd) })
+	require.NoError(t, syscall.Bind(fd, &syscall.SockaddrInet4{Addr: netip.MustParseAddr(serverHost).As4()}))
+	require.NoError(t, syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1))
+	return boundAddr(fd).String()
 }
 
 func listenPlain(t *testing.T) net.Listener {
@@ -211,29 +208,26 @@ func dialPlain(t *testing.T, ln net.Listener) net.Conn {
 	return closing(t, conn, err)
 }
 
-// A source is a TCP address that a test offers first and dials from later.
-type source struct {
-	offer
-	t  *testing.T
-	to net.Listener
+// connect dials a listener whose program is in Accept.
+func (p process) connect(ln net.Listener, cfg DialConfig) (client, server net.Conn) {
+	p.t.Helper()
+	accepted := background(p.t, ln.Accept)
+	client = p.dial(ln, cfg)
+	server, err := accepted()
+	return client, closing(p.t, server, err)
 }
 
-func newSource(t *testing.T, to net.Listener) source {
-	port, err := reservePort(true)
+func send(w io.Writer, b ...byte) error {
+	_, err := w.Write(b)
+	return err
+}
+
+func requireNext(t *testing.T, r io.Reader, want ...byte) {
+	t.Helper()
+	got := make([]byte, len(want))
+	_, err := io.ReadFull(r, got)
 	require.NoError(t, err)
-	t.Cleanup(port.release)
-	from := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), port.number)
-	return source{offer{flowOf(from, addrPortOf(to.Addr())), sampleOffer.marker}, t, to}
-}
-
-func (s source) dial() net.Conn {
-	d := net.Dialer{LocalAddr: net.TCPAddrFromAddrPort(s.flow.source), Control: func(_, _ string, raw syscall.RawConn) error {
-		return sharePort(raw)
-	}}
-	conn, err := d.Dial("tcp", s.to.Addr().String())
-	closing(s.t, conn, err)
-	require.NoError(s.t, conn.SetDeadline(time.Now().Add(patience)))
-	return conn
+	require.Equal(t, want, got)
 }
 
 func setDeadline(t *testing.T, ln net.Listener, wait time.Duration) {
@@ -280,9 +274,13 @@ func requireExactStreams(t *testing.T, client, server net.Conn) {
 	requireStream(t, server, "from the client")
 }
 
-func requireReset(t *testing.T, conn net.Conn) {
+func requireReset(t *testing.T, conn interface {
+	io.Reader
+	deadliner
+},
+) {
 	t.Helper()
-	require.NoError(t, conn.SetReadDeadline(time.Now().Add(patience)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(patience)))
 	_, err := conn.Read(make([]byte, 1))
 	require.ErrorIs(t, err, syscall.ECONNRESET)
 }

@@ -1,26 +1,41 @@
 package negotiate
 
 import (
+	"bytes"
+	"encoding/hex"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
-var sampleOffer = offer{
-	flow:   flowOf(netip.MustParseAddrPort("192.0.2.2:40000"), netip.MustParseAddrPort("192.0.2.1:80")),
-	marker: [markerSize]byte{1, 2, 3, 4, 5, 6, 7, 8},
-}
+var (
+	sampleOffer  = offer(flowOf(netip.MustParseAddrPort("192.0.2.2:40000"), netip.MustParseAddrPort("192.0.2.1:80")))
+	sampleSecret = secret{[idSize]byte{1, 2, 3, 4, 5, 6, 7, 8}, [keySize]byte(bytes.Repeat([]byte{0xaa}, keySize))}
+	sampleTicket = ticket{termBusy, sampleSecret.id, 0x0102}
 
-func TestOfferLayout(t *testing.T) {
-	assert.Equal(t, []byte{
-		'A', 1,
-		0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 192, 0, 2, 2, 0x9c, 0x40,
-		0x2, 0x2e, 0x6e, 0x67,
-		1, 2, 3, 4, 5, 6, 7, 8,
-	}, sampleOffer.encode())
+	sampleGreeting = greeting{termBare, sampleSecret, 0x1234, []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}}
+	sampleBinding  = binding{RDMA, netip.MustParseAddrPort("192.0.2.2:40000"), netip.MustParseAddrPort("192.0.2.1:80"), 0x0102, termCheck}
+)
+
+func TestLayouts(t *testing.T) {
+	const id, dialer, listener = "0102030405060708", "00000000000000000000ffffc0000202", "00000000000000000000ffffc0000201"
+	for name, c := range map[string]struct {
+		got  []byte
+		want string
+	}{
+		"offer": {sampleOffer.encode(), "4f" + dialer + "9c40" + "022e6e67"},
+		"greeting": {sampleGreeting.encode(), "8d726e6574f1029b" + "01" + id + strings.Repeat("aa", 32) + "1234" + "02" +
+			listener + "20010db8000000000000000000000001" + strings.Repeat("00", 6*16)},
+		"ticket":  {sampleTicket.encode(&sampleSecret), "4a" + "08" + id + "00000102" + "4eb3626dd895fc53a2a9ea27dafd074c"},
+		"request": {sampleSecret.request(sampleBinding), "04" + id + "7e7fcd38c8fef388752dd14abc11bcee7344cf0755295ab782fac12602bf4a0e"},
+		"proof":   {sampleSecret.prove(listenerRole, sampleBinding), "6aa498c240bfcc514acfc1745880775fc60ab8f0dbfb3675f282dffe2ee5880e"},
+	} {
+		assert.Equal(t, c.want, hex.EncodeToString(c.got), name)
+	}
 }
 
 func TestFlowIgnoresSpelling(t *testing.T) {
@@ -44,23 +59,96 @@ func TestMalformedOffers(t *testing.T) {
 		return tag
 	}
 	for name, tag := range map[string][]byte{
-		"empty": nil, "short": good[:tagSize-1], "long": append(slices.Clone(good), 0),
-		"magic": with(0, 'B'), "version": with(1, 2),
-		"no port": with(18, 0, 0), "wildcard": with(14, 0, 0, 0, 0), "multicast": with(14, 224),
+		"empty": nil, "short": good[:offerSize-1], "long": append(slices.Clone(good), 0),
+		"kind": with(0, 'A'), "wildcard": with(13, 0, 0, 0, 0), "multicast": with(13, 224),
 	} {
 		_, err := decodeOffer(tag)
 		assert.Error(t, err, name)
 	}
 }
 
+func TestMarks(t *testing.T) {
+	for ttl := -1; ttl <= 256; ttl++ {
+		var want mark
+		switch {
+		case ttl >= 131 && ttl <= 149:
+			want = mark{RDMA, true}
+		case ttl >= 161 && ttl <= 179:
+			want = mark{RDMA, false}
+		case ttl == 183, ttl == 187:
+			want = mark{SHM, ttl == 187}
+		}
+		assert.Equal(t, want, markOf(ttl), ttl)
+	}
+}
+
 func FuzzDecodeOffer(f *testing.F) {
 	f.Add(sampleOffer.encode())
-	f.Add(offer{flow: flow{source: netip.MustParseAddrPort("[2001:db8::1]:1")}}.encode())
-	f.Add([]byte{tagMagic})
+	f.Add(offer{source: netip.MustParseAddrPort("[2001:db8::1]:0")}.encode())
+	f.Add([]byte{offerKind})
 	f.Fuzz(func(t *testing.T, tag []byte) {
-		if a, err := decodeOffer(tag); err == nil {
-			require.Equal(t, tag, a.encode())
-			require.Equal(t, canonical(a.flow.source), a.flow.source)
+		if o, err := decodeOffer(tag); err == nil {
+			require.Equal(t, tag, o.encode())
+			require.Equal(t, canonical(o.source), o.source)
+		}
+	})
+}
+
+func FuzzDecodeGreeting(f *testing.F) {
+	f.Add(sampleGreeting.encode())
+	f.Add([]byte(greetingMagic))
+	f.Add(append([]byte(greetingMagic), bytes.Repeat([]byte{0xff}, greetingSize-len(greetingMagic))...))
+	f.Add((&greeting{addrs: []netip.Addr{netip.IPv6Loopback(), netip.MustParseAddr("224.0.0.1")}}).encode())
+	f.Fuzz(func(t *testing.T, b []byte) {
+		g, err := decodeGreeting(b)
+		if err != nil {
+			return
+		}
+		require.LessOrEqual(t, len(g.addrs), maxAddrs)
+		for _, addr := range g.addrs {
+			require.True(t, addr.IsGlobalUnicast(), addr)
+		}
+		const fixed = greetingSize - 1 - 16*maxAddrs
+		require.Equal(t, b[:fixed], g.encode()[:fixed])
+		again, err := decodeGreeting(g.encode())
+		require.NoError(t, err)
+		require.Equal(t, g, again)
+	})
+}
+
+func FuzzDecodeTicket(f *testing.F) {
+	f.Add(sampleTicket.encode(&sampleSecret))
+	f.Add([]byte{ticketKind})
+	f.Fuzz(func(t *testing.T, tag []byte) {
+		if got, err := decodeTicket(tag); err == nil {
+			require.Len(t, tag, ticketSize)
+			require.Equal(t, tag[:ticketSize-ticketMACSize], got.encode(&sampleSecret)[:ticketSize-ticketMACSize])
+		}
+	})
+}
+
+func FuzzDecodeRequest(f *testing.F) {
+	genuine := sampleSecret.request(sampleBinding)
+	f.Add(genuine)
+	f.Add(append([]byte{byte(termBare)}, genuine[1:]...))
+	f.Add(genuine[:requestSize-1])
+	f.Fuzz(func(t *testing.T, b []byte) {
+		r, err := decodeRequest(bytes.NewReader(b), sampleBinding)
+		require.Equal(t, len(b) < requestSize, err != nil)
+		require.Equal(t, bytes.HasPrefix(b, genuine), err == nil && r.proves(&sampleSecret))
+	})
+}
+
+func FuzzMarkOf(f *testing.F) {
+	f.Add(179, uint8(3))
+	f.Add(183, uint8(4))
+	f.Fuzz(func(t *testing.T, ttl int, hops uint8) {
+		if m := markOf(ttl); m != (mark{}) {
+			require.GreaterOrEqual(t, markTTLs[m], ttl)
+			require.LessOrEqual(t, markTTLs[m]-maxMarkHops, ttl)
+		}
+		for _, plain := range []int{64, 128, 255} {
+			require.Zero(t, markOf(plain-int(hops%64)))
 		}
 	})
 }
