@@ -87,29 +87,6 @@ func (h *Host) OpenStacks(yield func(Transport, *stack.Stack) bool) {
 // Anchored returns the connections of network tcp that have a path, or may get one.
 func (h *Host) Anchored() *anchor.Group { return &h.anchored }
 
-// An addressCache holds the host's addresses on the fabric, by the device and port allowed.
-type addressCache struct {
-	mu    sync.Mutex
-	read  time.Time
-	table map[ibv.Path][]ibv.PortAddr
-}
-
-// fabricAddrs may be as old as reprobeInterval.
-func (h *Host) fabricAddrs(path ibv.Path) []ibv.PortAddr {
-	c := &h.addrs
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if time.Since(c.read) > reprobeInterval {
-		c.read, c.table = time.Now(), map[ibv.Path][]ibv.PortAddr{}
-	}
-	addrs, known := c.table[path]
-	if fast, err := h.stack(RDMA); !known && err == nil {
-		addrs = fast.LocalAddrs(path)
-		c.table[path] = addrs
-	}
-	return addrs
-}
-
 // Close aborts what runs on the host's stacks and waits for their release.
 func (h *Host) Close() error {
 	return errors.Join(h.stacks[SHM].close(), h.stacks[RDMA].close())

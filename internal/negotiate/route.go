@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/wire"
@@ -68,30 +67,6 @@ func (r *route) candidates() []pair {
 		}
 	}
 	return all
-}
-
-// onePerPort returns an address of each family for each port, and own for its
-// port. It returns at most maxAddrs.
-func onePerPort(all []ibv.PortAddr, own netip.Addr) (addrs []netip.Addr) {
-	type port struct {
-		device string
-		number int
-		ipv4   bool
-	}
-	places := map[port]int{}
-	for _, a := range all {
-		key := port{a.Device, a.Port, a.Addr.Is4()}
-		if place, seen := places[key]; !seen {
-			places[key], addrs = len(addrs), append(addrs, a.Addr)
-		} else if a.Addr == own {
-			addrs[place] = own
-		}
-	}
-	// The limit falls on the other family first.
-	slices.SortStableFunc(addrs, func(a, b netip.Addr) int {
-		return cmp.Compare(max(a.BitLen()-own.BitLen(), own.BitLen()-a.BitLen()), max(b.BitLen()-own.BitLen(), own.BitLen()-b.BitLen()))
-	})
-	return addrs[:min(len(addrs), maxAddrs)]
 }
 
 // tryPair makes one attempt at a path, or says how long to wait for a pair to
