@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 
 	"github.com/rsock-go/rnet/internal/engine/stream"
@@ -50,6 +51,8 @@ func (d *dialer) startAttempt(ctx context.Context, addr *net.TCPAddr) (*attempt,
 	a.abandon()
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		// The host is up. Its server is gone, and the next deserves a fresh try.
+		// A refusal is not recorded even for a moment, in which another dial could recall it.
+		a.tried = slices.DeleteFunc(a.tried, func(c cause) bool { return !c.slow() })
 		a.remember()
 		d.host.habits.forget(a.dst)
 		for _, transport := range fastTransports {
