@@ -1,5 +1,11 @@
 package negotiate
 
+import (
+	"net"
+	"sync"
+	"time"
+)
+
 // A mark is the TTL, or hop limit, of a dialer's TCP packets. It tells a listener
 // that this very socket expects a greeting, which no other process can fake, and
 // it costs a plain server nothing. Systems start at 64, 128 or 255.
@@ -27,3 +33,25 @@ func markOf(ttl int) mark {
 	}
 	return mark{}
 }
+
+// kernelShowsMarks asks with a connection of its own, since any client can arrive
+// with the TTL that a kernel without marks reports.
+var kernelShowsMarks = sync.OnceValue(func() bool {
+	ln, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		return false
+	}
+	defer ln.Close()
+	client, err := net.DialTimeout("tcp4", ln.Addr().String(), time.Second)
+	if err != nil {
+		return false
+	}
+	defer client.Close()
+	_ = ln.SetDeadline(time.Now().Add(time.Second))
+	server, err := ln.AcceptTCP()
+	if err != nil {
+		return false
+	}
+	defer reset(server)
+	return addrPortOf(server.RemoteAddr()) != addrPortOf(client.LocalAddr()) || arrivalTTL(server, true) > 1
+})

@@ -137,7 +137,7 @@ func (l *listener) onHostOf(transport Transport, peer, source netip.AddrPort) bo
 func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) {
 	m := markOf(ttl)
 	c := client{m.transport, canonical(source).Addr()}
-	if ttl <= 1 && l.surplus[client{SHM, c.addr}] > 0 {
+	if ttl <= 1 && l.surplus[client{SHM, c.addr}] > 0 && !kernelShowsMarks() {
 		l.stopTaking()
 	}
 	if m.transport == TCP {
