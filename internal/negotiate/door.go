@@ -97,7 +97,7 @@ func (l *listener) serveTicket(d *door, s *stream.Stream) {
 	l.mu.Lock()
 	m := l.members[t.id]
 	l.mu.Unlock()
-	proven := err == nil && m != nil && r.terms&^termCheck == 0 && r.proves(&m.secret) && r.check(s) == nil
+	proven := err == nil && r.check(s) == nil && m != nil && r.terms&^termCheck == 0 && r.proves(&m.secret)
 	stop()
 
 	l.mu.Lock()

@@ -68,7 +68,8 @@ func decodeRequest(r io.Reader, b binding) (joinRequest, error) {
 
 func (r joinRequest) proves(key *secret) bool { return hmac.Equal(r.raw, key.request(r.binding)) }
 
-// check runs the checked transfers, if the dialer has asked for them.
+// check runs the checked transfers, if the dialer has asked for them. It does so
+// for a request that proves nothing too: the fault may be what has spoiled it.
 func (r joinRequest) check(s *stream.Stream) error {
 	if r.terms&termCheck == 0 {
 		return nil

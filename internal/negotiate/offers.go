@@ -209,7 +209,7 @@ func (l *listener) serveOffer(transport Transport, s *stream.Stream) {
 	l.endOffer(transport, o)
 	l.mu.Unlock()
 
-	if m != nil {
+	if err == nil {
 		err = r.check(s)
 	}
 	stop()
