@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/internal/leaf/repeat"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
@@ -25,7 +26,11 @@ func (a *attempt) finish(ctx context.Context) (net.Conn, error) {
 		a.abandon()
 		return nil, a.opError(a.addr, err)
 	}
-	if _, bare := conn.(*holdingConn); !bare && a.considered {
+	// A listener that has no room may forbid TCP, and then it is the one that keeps connections brief.
+	_, bare := conn.(*holdingConn)
+	if bare || errors.Is(&a.why, wire.RefusedBacklog) {
+		a.host.habits.endRun(a.dst)
+	} else if a.considered {
 		a.host.habits.noteDial(a.dst, a.tcp, time.Now())
 	}
 	return conn, nil

@@ -12,6 +12,7 @@ import (
 // A path costs several wakeups, which a short connection never earns back. So a
 // destination gets no offer once it has had briefRun connections in a row within
 // a second, each closed within briefLife. One that lasts ends that, as does a pause.
+// One dial in each later run still offers, in case the listener now forbids TCP.
 const (
 	briefRun  = 200
 	briefLife = 100 * time.Millisecond
@@ -53,11 +54,12 @@ func (h *habits) recall(dst netip.AddrPort, now time.Time) (greeted, plain, hurr
 	if known == nil {
 		return false, false, false
 	}
-	known.review(now)
-	return known.greeted, known.plain, known.hurried
+	hurried = known.review(now)
+	return known.greeted, known.plain, hurried
 }
 
-func (k *habit) review(now time.Time) {
+// review reports whether the dial that begins now is to make no offer.
+func (k *habit) review(now time.Time) (hurried bool) {
 	for len(k.open) > 0 && now.Sub(k.open[0].at) <= briefLife && !isOpen(k.open[0].tcp) {
 		k.open = k.open[1:]
 		k.run++
@@ -66,10 +68,13 @@ func (k *habit) review(now time.Time) {
 	case now.Sub(k.last) > briefLife || len(k.open) > 0 && now.Sub(k.open[0].at) > briefLife:
 		k.open, k.run, k.start, k.hurried = nil, 0, now, false
 	case k.run >= briefRun:
+		sample := k.hurried
 		k.run, k.start, k.hurried = 0, now, true
+		return !sample
 	case now.Sub(k.start) > time.Second:
 		k.run, k.start, k.hurried = 0, now, false
 	}
+	return k.hurried
 }
 
 // update changes what is known of dst.
@@ -78,7 +83,7 @@ func (h *habits) update(dst netip.AddrPort, change func(*habit)) {
 	defer h.mu.Unlock()
 	if h.table[dst] == nil {
 		h.table = withRoom(h.table)
-		h.table[dst] = &habit{start: time.Now()}
+		h.table[dst] = new(habit)
 	}
 	change(h.table[dst])
 }
@@ -86,10 +91,18 @@ func (h *habits) update(dst netip.AddrPort, change func(*habit)) {
 // noteDial notes a connection that could have done without a path.
 func (h *habits) noteDial(dst netip.AddrPort, tcp *net.TCPConn, now time.Time) {
 	h.update(dst, func(k *habit) {
+		if k.start.IsZero() {
+			k.start = now
+		}
 		if k.last = now; len(k.open) < maxOpenDials {
 			k.open = append(k.open, openDial{weak.Make(tcp), now})
 		}
 	})
+}
+
+// endRun notes a connection that could not have done without an offer.
+func (h *habits) endRun(dst netip.AddrPort) {
+	h.update(dst, func(k *habit) { *k = habit{greeted: k.greeted, plain: k.plain} })
 }
 
 func (h *habits) forget(dst netip.AddrPort) {
