@@ -144,12 +144,16 @@ func (k *keeper) attempt() {
 	switch {
 	case wait > 0:
 		k.schedule(wait)
-	case err != nil && !errors.Is(err, errOtherNamespace):
-		if k.retries.Fail(time.Now()); k.traffic.After(began) || k.spreading && !lacksRoom(err) {
+	case errors.Is(err, errOtherNamespace):
+		k.door = 0
+	case err != nil:
+		// A pair has its own backoff. One here would end with it, and leave the other pairs no turn.
+		if k.transport != RDMA || !blamesPair(err) {
+			k.retries.Fail(time.Now())
+		}
+		if k.traffic.After(began) || k.spreading && !lacksRoom(err) {
 			k.schedule(0)
 		}
-	case err != nil:
-		k.door = 0
 	default:
 		if k.spreading = false; joined.remote.IsValid() {
 			k.moveTo(joined)

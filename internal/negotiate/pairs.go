@@ -1,6 +1,7 @@
 package negotiate
 
 import (
+	"cmp"
 	"net/netip"
 	"sync"
 	"time"
@@ -129,10 +130,21 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 		defer p.countLocked(current, 1)
 	}
 	load := func(key pair) int { return p.load[key.local] + p.load[key.remote] }
-	// A pair that has failed and never worked probably leads nowhere.
-	hopeless := func(key pair) bool {
-		s := p.state(key)
-		return !s.worked && !s.failedAt.IsZero() && key != candidates[0]
+	// Pairs in doubt take turns, after the others. One that has failed and never
+	// worked probably leads nowhere, and is tried only while the rest are shunned.
+	rank := func(key pair) (class int, failedAt time.Time) {
+		switch s := p.state(key); {
+		case !s.worked && !s.failedAt.IsZero() && key != candidates[0]:
+			return 2, s.failedAt
+		case now.Sub(s.failedAt) < doubtTime:
+			return 1, s.failedAt
+		}
+		return 0, time.Time{}
+	}
+	better := func(a, b pair) bool {
+		classA, failedA := rank(a)
+		classB, failedB := rank(b)
+		return cmp.Or(classA-classB, failedA.Compare(failedB), load(a)-load(b)) < 0
 	}
 	for _, key := range candidates {
 		s := p.state(key)
@@ -143,7 +155,7 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 			if wait = max(wait, trialWait); c.wait == 0 || wait < c.wait {
 				c.wait = wait
 			}
-		case !c.try, hopeless(c.pair) && !hopeless(key), hopeless(c.pair) == hopeless(key) && load(key) < load(c.pair):
+		case !c.try || better(key, c.pair):
 			c.pair, c.try = key, true
 		}
 	}

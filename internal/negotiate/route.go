@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"syscall"
@@ -15,6 +16,8 @@ import (
 )
 
 const errOtherNamespace = restriction("the connection was dialed in another network namespace than the process's")
+
+var errNotAttached = errors.New("the connection cannot take a new path")
 
 // A route is what a dialer keeps to make later paths. One attempt uses it at a time.
 type route struct {
@@ -92,7 +95,7 @@ func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, bu
 	defer r.host.pairs.release(c)
 	joined, err = r.dial(ctx, conn, c.pair, busy)
 	switch _, faulty := errors.AsType[*faultError](err); {
-	case ctx.Err() != nil || lacksRoom(err) || errors.Is(err, wire.RefusedJoin):
+	case ctx.Err() != nil || err != nil && !blamesPair(err):
 	case err == nil || faulty:
 		r.host.pairs.noteCheck(c.pair, err, time.Now())
 		r.host.pairs.noteCheck(cmp.Or(joined, c.pair), err, time.Now())
@@ -100,6 +103,11 @@ func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, bu
 		r.host.pairs.noteFailure(c.pair, time.Now())
 	}
 	return joined, 0, err
+}
+
+// blamesPair reports whether an attempt on RDMA that failed so is held against its pair of ports.
+func blamesPair(err error) bool {
+	return !lacksRoom(err) && !errors.Is(err, wire.RefusedJoin) && !errors.Is(err, errNotAttached)
 }
 
 // lacksRoom reports whether either end is out of queue pairs or memory.
@@ -136,7 +144,9 @@ func (r *route) dial(ctx context.Context, conn *anchor.Conn, over pair, busy boo
 	conn.Expect(true)
 	defer conn.Expect(false)
 	if err = join(joining, s, r.transport, &r.secret, r.serial, asked); err == nil {
-		err = conn.Attach(s)
+		if err = conn.Attach(s); err != nil {
+			err = fmt.Errorf("%w: %w", errNotAttached, err)
+		}
 	}
 	if err != nil {
 		s.Reset()
