@@ -12,6 +12,11 @@ import (
 // transportRetries is the most that every device takes as finite.
 const transportRetries = 6
 
+// A SpentError is a failure of Create that has used up the endpoint's one QP.
+type SpentError struct{ error }
+
+func (e SpentError) Unwrap() error { return e.error }
+
 // Create makes the QP of endpoint, with its receives posted. mu is the owner's
 // lock, which the caller does not hold. It goes on to Connect or Accept, and in
 // any case to EndSetup. After an error the endpoint is still the caller's.
@@ -30,7 +35,9 @@ func (q *QueuePair) Create(ctx context.Context, devices *Devices, endpoint ibv.E
 	}
 	if err := q.createQP(); err != nil {
 		mu.Lock()
-		q.state = Ended
+		if q.state = Ended; q.qp != nil {
+			err = SpentError{err}
+		}
 		mu.Unlock()
 		q.closeQP()
 		q.leaveDevice()

@@ -105,5 +105,8 @@ func (s *Stack) newStream(ctx context.Context, endpoint ibv.Endpoint, cfg *Confi
 		if makeRoom == nil || tries == maxRoomTries || !errors.Is(err, syscall.ENOBUFS) || !makeRoom() {
 			return path, err
 		}
+		if errors.As(err, new(queuepair.SpentError)) { // the room is for the next attempt
+			return nil, err
+		}
 	}
 }
