@@ -80,7 +80,7 @@ func TestOptionsThatSteerOrStallStayOnTCP(t *testing.T) {
 		return
 	}
 	type control = func(string, string, syscall.RawConn) error
-	eitherEnd := map[string]control{
+	common := map[string]control{
 		"SO_MARK":          setOption(unix.SOL_SOCKET, unix.SO_MARK, 7),
 		"SO_BINDTODEVICE":  onSocket(func(fd int) error { return unix.BindToDevice(fd, "lo") }),
 		"IP_TRANSPARENT":   setOption(unix.IPPROTO_IP, unix.IP_TRANSPARENT, 1),
@@ -112,7 +112,7 @@ func TestOptionsThatSteerOrStallStayOnTCP(t *testing.T) {
 			}
 		})
 	}
-	for name, set := range eitherEnd {
+	for name, set := range common {
 		run(name, set, nil)
 		run(name, nil, set)
 	}

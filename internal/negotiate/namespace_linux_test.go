@@ -1,6 +1,8 @@
 package negotiate
 
 import (
+	"errors"
+	"fmt"
 	"net"
 	"os"
 	"os/exec"
@@ -178,4 +180,54 @@ func TestWildcardLeadsWhereTheKernelTakesIt(t *testing.T) {
 			assert.Equal(t, SHM, TransportOf(conn), "to %s from %s: %v", address, local, FallbackOf(conn))
 		}
 	}
+}
+
+func TestPortsAndAddressesAreThoseOfTCP(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	const ports = 20
+	require.NoError(t, os.WriteFile("/proc/sys/net/ipv4/ip_local_port_range", []byte(fmt.Sprint(40000, 40000+ports-1)), 0))
+	// exhaust dials each listener until the ports run out, and then resets the connections.
+	exhaust := func(t *testing.T, listen func(address string) (net.Listener, error), dial func(address string) (net.Conn, error)) int {
+		live := map[string]bool{}
+		for _, address := range []string{"127.0.0.1:7000", "127.0.0.1:7001", "127.0.0.2:7000"} {
+			ln, err := listen(address)
+			defer closing(t, ln, err).Close()
+			for {
+				client, err := dial(address)
+				if errors.Is(err, syscall.EADDRNOTAVAIL) {
+					break
+				}
+				require.NoError(t, err)
+				server := accept(t, ln)
+				defer reset(client.(resettableConn))
+				defer reset(server.(resettableConn))
+				addrs := fmt.Sprint(client.LocalAddr(), client.RemoteAddr())
+				require.Equal(t, addrs, fmt.Sprint(server.RemoteAddr(), server.LocalAddr()))
+				require.NotContains(t, live, addrs)
+				live[addrs] = true
+			}
+		}
+		return len(live)
+	}
+	want := exhaust(t,
+		func(address string) (net.Listener, error) { return net.Listen("tcp", address) },
+		func(address string) (net.Conn, error) { return net.Dial("tcp", address) })
+	require.Equal(t, 3*ports, want)
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
+		for _, transports := range [][]Transport{nil, {transport}} {
+			client, server, cfg := spawn(), spawn(), patient
+			cfg.Transports = transports
+			assert.Equal(t, want, exhaust(t,
+				func(address string) (net.Listener, error) { return server.Listen("tcp", address, ListenConfig{}) },
+				func(address string) (net.Conn, error) {
+					conn, err := client.Dial("tcp", address, cfg)
+					if err == nil {
+						requireTransport(t, transport, conn)
+					}
+					return conn, err
+				}), "Transports %v", transports)
+		}
+	})
 }

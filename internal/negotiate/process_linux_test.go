@@ -2,7 +2,6 @@ package negotiate
 
 import (
 	"bufio"
-	"context"
 	"fmt"
 	"io"
 	"net"
@@ -229,19 +228,11 @@ func TestNextDialAfterARestartAmidADialSwitches(t *testing.T) {
 	p, old := newProcess(t, HostConfig{SHM: newSHM(t)}), startChild(t, "server", anyLoopbackPort)
 	ln := old.listener()
 	// The old server takes the offer, and the new one the TCP connection.
-	d := &dialer{DialConfig: patient, placement: placement{host: p.Host}, network: network{name: "tcp"}}
-	o := &attempt{dialer: d, addr: ln.Addr().(*net.TCPAddr), dst: addrPortOf(ln.Addr())}
-	kernel := net.Dialer{ControlContext: func(ctx context.Context, _, _ string, raw syscall.RawConn) error {
-		err := o.prepare(ctx, raw, nil)
+	conn := p.dialAcross(ln.Addr().String(), func() {
 		old.kill()
 		startChild(t, "server", ln.Addr().String()).line()
-		return err
-	}}
-	tcp, err := kernel.DialContext(p.ctx, "tcp", o.addr.String())
-	require.NoError(t, err)
-	o.tcp = tcp.(*net.TCPConn)
-	conn, err := o.finish(p.ctx)
-	requireReason(t, closing(t, conn, err), ReasonUnproven)
+	})
+	requireReason(t, conn, ReasonUnproven)
 	p.freezeMemory()
 	requireTransport(t, SHM, p.dial(ln, patient))
 }
