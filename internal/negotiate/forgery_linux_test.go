@@ -1,9 +1,11 @@
 package negotiate
 
 import (
+	"maps"
 	"math"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -111,27 +113,30 @@ func TestFalseTicketGetsNothing(t *testing.T) {
 		client, ln, stranger := spawn(), spawn().untimed().listen(ListenConfig{}), spawn()
 		e := client.dialEcho(ln, patient)
 		e.awaitCarrier(transport)
-		k, path := keeperOf(t, e.client), client.stack(transport).Streams()
-		door, next := netip.AddrPortFrom(k.first.remote, k.door), ticket{id: k.secret.id, serial: 1}
+		l, path := negotiator(ln), client.stack(transport).Streams()
+		l.mu.Lock()
+		key, door := &slices.Collect(maps.Values(l.members))[0].secret, addrPortOf(l.doors[transport].Addr())
+		l.mu.Unlock()
+		next := ticket{id: key.id, serial: 1}
 		refused := func(name string, tag []byte) {
 			_, err := stranger.dialTagged(transport, door, tag)
 			require.ErrorIs(t, err, wire.RefusedJoin, name)
 		}
-		changed := next.encode(&k.secret)
+		changed := next.encode(key)
 		changed[1] = byte(termBusy)
 		refused("none", nil)
 		refused("an offer", offerTo(ln).encode())
 		refused("forged", ticket{id: next.id, serial: math.MaxUint32}.encode(new(secret)))
 		refused("changed", changed)
-		refused("of another connection", ticket{serial: 1}.encode(&k.secret))
+		refused("of another connection", ticket{serial: 1}.encode(key))
 
 		// A ticket that was overheard opens the door once, and no more than the door.
-		s, err := stranger.dialTagged(transport, door, next.encode(&k.secret))
+		s, err := stranger.dialTagged(transport, door, next.encode(key))
 		require.NoError(t, err)
-		refused("replayed", next.encode(&k.secret))
+		refused("replayed", next.encode(key))
 		relayed := bindingOf(s, transport, next.serial)
 		relayed.dialer = netip.AddrPortFrom(relayed.dialer.Addr(), relayed.dialer.Port()^1)
-		requireRefused(t, s, k.secret.request(relayed))
+		requireRefused(t, s, key.request(relayed))
 
 		e.awaitCarrier(transport)
 		require.Equal(t, path, client.stack(transport).Streams())

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 	"net/netip"
 	"os"
@@ -68,6 +67,31 @@ func TestPathReturnsAfterAnOutage(t *testing.T) {
 					e.finish()
 				})
 			}
+		}
+	}
+}
+
+func TestDialAmidAnOutageGetsItsPathLater(t *testing.T) {
+	run, wait := sideBySide(t)
+	defer wait()
+	for name, o := range outages {
+		for _, end := range eitherEnd {
+			run(name+" at the "+end, func(t *testing.T) {
+				c := newCluster(t, ibvtest.Config{RetryTimeout: time.Second})
+				l := newLink(c.node(1), c.node(1))
+				l.dial().finish()
+				o.strike(l.ends()[end])
+				e := l.dial()
+				requireTransport(t, TCP, e.client)
+				e.exchange()
+				o.repair(l.ends()[end])
+				e.awaitCarrier(RDMA)
+				e.finish()
+
+				next := l.dial()
+				next.awaitCarrier(RDMA)
+				next.finish()
+			})
 		}
 	}
 }
@@ -202,40 +226,39 @@ func (r separateRails) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv
 	return r.Host.Resolve(ctx, dst, opts)
 }
 
-// spread makes connections, waits until none wants another path, and counts those on each end's ports.
-func (l link) spread(n int) (clients, servers map[string]int) {
-	echoes := make([]echo, n)
+// requireSpread requires that connections come to rest evenly on these ports of each end, and on no others.
+func (l link) requireSpread(t *testing.T, clientPorts, serverPorts []string) {
+	echoes := make([]echo, 12)
 	for i := range echoes {
 		echoes[i] = l.dial()
 	}
-	for _, e := range echoes {
-		k := keeperOf(l.client.t, e.client)
-		e.until(func() bool {
-			k.mu.Lock()
-			defer k.mu.Unlock()
-			return !k.pending
-		})
+	even := func(counts map[string]int, ports []string) bool {
+		return len(counts) == len(ports) && !slices.ContainsFunc(ports, func(port string) bool { return counts[port] < len(echoes)/len(ports)-2 })
 	}
-	clients, servers = map[string]int{}, map[string]int{}
-	for _, e := range echoes {
-		e.awaitCarrier(RDMA)
-		clients[portOf(e.client)]++
-		servers[portOf(e.server)]++
+	for deadline := time.Now().Add(patience / 2); ; {
+		atRest := l.client.waitingKeepers.Load() == 0 && len(l.client.joins) == 0
+		clients, servers := map[string]int{}, map[string]int{}
+		for _, e := range echoes {
+			e.awaitCarrier(RDMA)
+			clients[portOf(e.client)]++
+			servers[portOf(e.server)]++
+		}
+		if atRest && even(clients, clientPorts) && even(servers, serverPorts) {
+			break
+		}
+		require.True(t, time.Now().Before(deadline), "clients on %v, servers on %v", clients, servers)
 	}
 	for _, e := range echoes {
 		e.finish()
 	}
-	assert.Empty(l.client.t, l.client.pairs.load)
-	return clients, servers
-}
-
-func keeperOf(t *testing.T, conn net.Conn) *keeper {
-	require.IsType(t, (*anchor.Handle)(nil), conn)
-	return anchor.ConnOf(conn.(*anchor.Handle)).Keeper().(*keeper)
+	require.Eventually(t, func() bool {
+		l.client.pairs.mu.Lock()
+		defer l.client.pairs.mu.Unlock()
+		return len(l.client.pairs.load) == 0
+	}, patience, time.Millisecond)
 }
 
 func TestConnectionsSpreadOverThePairsThatWork(t *testing.T) {
-	const n = 12
 	run, wait := sideBySide(t)
 	defer wait()
 	devices, ports, first := []string{"sim0/1", "sim1/1"}, []string{"sim0/1", "sim0/2"}, []string{"sim0/1"}
@@ -265,16 +288,7 @@ func TestConnectionsSpreadOverThePairsThatWork(t *testing.T) {
 			dial, listen := patient, ListenConfig{Options: between(client, server)}
 			dial.Options = listen.Options
 			dial.Stream.Path, dial.Net.LocalAddr, listen.Stream.Path = c.dial, c.local, c.listen
-			clients, servers := link{client, server, server.listen(listen), dial}.spread(n)
-			for _, end := range []struct {
-				want []string
-				got  map[string]int
-			}{{c.clients, clients}, {c.servers, servers}} {
-				require.ElementsMatch(t, end.want, slices.Collect(maps.Keys(end.got)))
-				for _, count := range end.got {
-					assert.InDelta(t, n/len(end.want), count, 2, "%v", end.got)
-				}
-			}
+			link{client, server, server.listen(listen), dial}.requireSpread(t, c.clients, c.servers)
 		})
 	}
 }

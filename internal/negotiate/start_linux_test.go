@@ -3,6 +3,7 @@ package negotiate
 import (
 	"context"
 	"errors"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"sync"
@@ -16,10 +17,48 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
+// A dawdler pauses where a busy machine might: before a bind, and after a refusal.
+type (
+	dawdler          struct{ ibv.Provider }
+	dawdlingEndpoint struct{ ibv.Endpoint }
+)
+
+func dawdle(now bool) {
+	if now {
+		time.Sleep(rand.N(2 * time.Millisecond))
+	}
+}
+
+func (d dawdler) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.Listener, error) {
+	dawdle(true)
+	return d.Provider.Listen(addr, opts)
+}
+
+func (d dawdler) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOptions) (ibv.Endpoint, error) {
+	e, err := d.Provider.Resolve(ctx, dst, opts)
+	dawdle(err != nil)
+	return dawdlingEndpoint{e}, err
+}
+
+func (e dawdlingEndpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, error) {
+	reply, err := e.Endpoint.Connect(ctx, params)
+	dawdle(err != nil)
+	return reply, err
+}
+
+func (p process) dawdling(transport Transport) process {
+	open := p.stacks[transport].open
+	p.stacks[transport].open = func() (ibv.Provider, error) {
+		provider, err := open()
+		return dawdler{provider}, err
+	}
+	return p
+}
+
 func TestWorkersThatRedialAllGetThePath(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
-		client, server := spawn(), spawn().untimed()
-		for range 100 {
+		client, server := spawn().dawdling(transport), spawn().untimed().dawdling(transport)
+		for range 50 {
 			address := closedPort(t)
 			var workers []func() (net.Conn, error)
 			var refused sync.WaitGroup
