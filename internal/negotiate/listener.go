@@ -54,7 +54,7 @@ func newListener(h *Host, nw network, cfg ListenConfig, keepsTCP bool) *listener
 		streams: map[Transport]*stack.Listener{}, started: make(chan struct{}), members: map[[idSize]byte]*member{},
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
-	l.offers.init(l.ctx)
+	l.offers = newOffers(l.ctx)
 	return l
 }
 

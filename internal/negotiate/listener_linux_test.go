@@ -330,13 +330,17 @@ func TestResetConnectionInTheKernelsQueueIsNotTakenForItsSuccessor(t *testing.T)
 		var cfg ListenConfig
 		cfg.Net.SetMultipathTCP(multipath)
 		ln := p.listen(cfg)
-		earlier := dialMarked(t, ln, mark{transport: SHM})
-		require.NoError(t, send(earlier, 'x'))
-		reset(earlier)
-
 		again := DialConfig{NegotiationTimeout: patience / 4}
-		again.Net.LocalAddr = earlier.LocalAddr()
+		again.Net.LocalAddr = net.TCPAddrFromAddrPort(netip.MustParseAddrPort(closedPort(t)))
 		again.Net.Control = setOption(syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1)
+		marking := again.Net
+		marking.Control = func(network, address string, raw syscall.RawConn) error {
+			return errors.Join(again.Net.Control(network, address, raw), setMark(raw, true, mark{transport: SHM}))
+		}
+		earlier, err := marking.Dial("tcp", ln.Addr().String())
+		require.NoError(t, send(closing(t, earlier, err), 'x'))
+		reset(earlier.(*net.TCPConn))
+
 		client := p.dial(ln, again)
 		requireTransport(t, SHM, client)
 		requireNext(t, accept(t, ln), 'x')

@@ -55,9 +55,10 @@ type parkedConn struct {
 	transport Transport
 }
 
-func (o *offers) init(ctx context.Context) {
+func newOffers(ctx context.Context) (o offers) {
 	o.surplus, o.late, o.parked = map[client]int{}, map[flow]Transport{}, map[flow]*parkedConn{}
 	o.taking, o.stopTaking = context.WithCancel(ctx)
+	return o
 }
 
 func (l *listener) addSurplus(c client, n int) {

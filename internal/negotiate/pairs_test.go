@@ -1,7 +1,10 @@
 package negotiate
 
 import (
+	"context"
+	"fmt"
 	"net/netip"
+	"syscall"
 	"testing"
 	"time"
 
@@ -9,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
 var (
@@ -88,6 +92,15 @@ func TestPairsThatHaveFailedTakeTurns(t *testing.T) {
 		p.noteFailure(c.pair, now)
 		p.release(c)
 		now = now.Add(5 * time.Second)
+	}
+}
+
+func TestOnlyTheFabricsFailuresCountAgainstAPair(t *testing.T) {
+	for _, err := range []error{syscall.EHOSTUNREACH, context.DeadlineExceeded, &faultError{size: 1}} {
+		assert.True(t, blamesPair(err), err)
+	}
+	for _, err := range []error{syscall.ENOBUFS, wire.RefusedResources, wire.RefusedJoin, errNotAttached} {
+		assert.False(t, blamesPair(fmt.Errorf("join: %w", err)), err)
 	}
 }
 
