@@ -55,15 +55,21 @@ type joinRequest struct {
 }
 
 func readRequest(s *stream.Stream, transport Transport, serial uint32) (joinRequest, error) {
+	return decodeRequest(s, binding{transport: transport, dialer: addrPortOf(s.Names().Remote), listener: addrPortOf(s.Names().Local), serial: serial})
+}
+
+// decodeRequest completes b with the request's terms.
+func decodeRequest(r io.Reader, b binding) (joinRequest, error) {
 	raw := make([]byte, requestSize)
-	_, err := io.ReadFull(s, raw)
-	b := binding{transport, addrPortOf(s.Names().Remote), addrPortOf(s.Names().Local), serial, terms(raw[0])}
+	_, err := io.ReadFull(r, raw)
+	b.terms = terms(raw[0])
 	return joinRequest{b, [idSize]byte(raw[1:]), raw}, err
 }
 
 func (r joinRequest) proves(key *secret) bool { return hmac.Equal(r.raw, key.request(r.binding)) }
 
-// check runs the checked transfers, if the dialer has asked for them.
+// check runs the checked transfers, if the dialer has asked for them. It does so
+// for a request that proves nothing too: the fault may be what has spoiled it.
 func (r joinRequest) check(s *stream.Stream) error {
 	if r.terms&termCheck == 0 {
 		return nil

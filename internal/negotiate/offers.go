@@ -55,9 +55,10 @@ type parkedConn struct {
 	transport Transport
 }
 
-func (o *offers) init(ctx context.Context) {
+func newOffers(ctx context.Context) (o offers) {
 	o.surplus, o.late, o.parked = map[client]int{}, map[flow]Transport{}, map[flow]*parkedConn{}
 	o.taking, o.stopTaking = context.WithCancel(ctx)
+	return o
 }
 
 func (l *listener) addSurplus(c client, n int) {
@@ -137,7 +138,7 @@ func (l *listener) onHostOf(transport Transport, peer, source netip.AddrPort) bo
 func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) {
 	m := markOf(ttl)
 	c := client{m.transport, canonical(source).Addr()}
-	if ttl <= 1 && l.surplus[client{SHM, c.addr}] > 0 {
+	if ttl <= 1 && l.surplus[client{SHM, c.addr}] > 0 && !kernelShowsMarks() {
 		l.stopTaking()
 	}
 	if m.transport == TCP {
@@ -209,7 +210,7 @@ func (l *listener) serveOffer(transport Transport, s *stream.Stream) {
 	l.endOffer(transport, o)
 	l.mu.Unlock()
 
-	if m != nil {
+	if err == nil {
 		err = r.check(s)
 	}
 	stop()

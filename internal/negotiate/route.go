@@ -4,18 +4,20 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"syscall"
 	"time"
 
-	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
 const errOtherNamespace = restriction("the connection was dialed in another network namespace than the process's")
+
+var errNotAttached = errors.New("the connection cannot take a new path")
 
 // A route is what a dialer keeps to make later paths. One attempt uses it at a time.
 type route struct {
@@ -70,30 +72,6 @@ func (r *route) candidates() []pair {
 	return all
 }
 
-// onePerPort returns an address of each family for each port, and own for its
-// port. It returns at most maxAddrs.
-func onePerPort(all []ibv.PortAddr, own netip.Addr) (addrs []netip.Addr) {
-	type port struct {
-		device string
-		number int
-		ipv4   bool
-	}
-	places := map[port]int{}
-	for _, a := range all {
-		key := port{a.Device, a.Port, a.Addr.Is4()}
-		if place, seen := places[key]; !seen {
-			places[key], addrs = len(addrs), append(addrs, a.Addr)
-		} else if a.Addr == own {
-			addrs[place] = own
-		}
-	}
-	// The limit falls on the other family first.
-	slices.SortStableFunc(addrs, func(a, b netip.Addr) int {
-		return cmp.Compare(max(a.BitLen()-own.BitLen(), own.BitLen()-a.BitLen()), max(b.BitLen()-own.BitLen(), own.BitLen()-b.BitLen()))
-	})
-	return addrs[:min(len(addrs), maxAddrs)]
-}
-
 // tryPair makes one attempt at a path, or says how long to wait for a pair to
 // try. With neither a pair nor a wait nor an error, current is as good as any.
 func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, busy bool) (joined pair, wait time.Duration, err error) {
@@ -117,7 +95,7 @@ func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, bu
 	defer r.host.pairs.release(c)
 	joined, err = r.dial(ctx, conn, c.pair, busy)
 	switch _, faulty := errors.AsType[*faultError](err); {
-	case ctx.Err() != nil || lacksRoom(err) || errors.Is(err, wire.RefusedJoin):
+	case ctx.Err() != nil || err != nil && !blamesPair(err):
 	case err == nil || faulty:
 		r.host.pairs.noteCheck(c.pair, err, time.Now())
 		r.host.pairs.noteCheck(cmp.Or(joined, c.pair), err, time.Now())
@@ -125,6 +103,11 @@ func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, bu
 		r.host.pairs.noteFailure(c.pair, time.Now())
 	}
 	return joined, 0, err
+}
+
+// blamesPair reports whether an attempt on RDMA that failed so is held against its pair of ports.
+func blamesPair(err error) bool {
+	return !lacksRoom(err) && !errors.Is(err, wire.RefusedJoin) && !errors.Is(err, errNotAttached)
 }
 
 // lacksRoom reports whether either end is out of queue pairs or memory.
@@ -161,7 +144,9 @@ func (r *route) dial(ctx context.Context, conn *anchor.Conn, over pair, busy boo
 	conn.Expect(true)
 	defer conn.Expect(false)
 	if err = join(joining, s, r.transport, &r.secret, r.serial, asked); err == nil {
-		err = conn.Attach(s)
+		if err = conn.Attach(s); err != nil {
+			err = fmt.Errorf("%w: %w", errNotAttached, err)
+		}
 	}
 	if err != nil {
 		s.Reset()
