@@ -9,6 +9,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/internal/leaf/repeat"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
@@ -84,7 +85,7 @@ func (a *attempt) stayOnTCP(reader *greetingReader) (net.Conn, error) {
 		return nil, a.why.forbidden(a.excluded[TCP])
 	}
 	// A copy, since a.why would keep the attempt, and so the connection, for ever.
-	a.host.recordFallback(a.tcp, &Fallback{a.why.causes})
+	a.host.recordFallback(a.tcp, &Fallback{a.why.causes}, logging.Now)
 	if reader != nil && !reader.settled {
 		return &lateGreetingConn{tcpMethods: a.tcp, greeting: reader}, nil
 	}
@@ -178,7 +179,7 @@ func (a *attempt) anchor(g *greeting) (net.Conn, error) {
 		return a.stayOnTCP(nil)
 	}
 	if k.start(conn, a.stream); a.stream == nil {
-		a.host.countFallback(a.tcp, why)
+		a.host.countFallback(a.tcp, why, logging.Now)
 	}
 	return conn.HandOver(), nil
 }

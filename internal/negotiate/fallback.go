@@ -175,21 +175,20 @@ func (h *Host) Fallbacks() map[string]uint64 {
 // get the bare connection and an entry lasts only as long as it does.
 var fallbackByConn sync.Map
 
-func (h *Host) recordFallback(conn *net.TCPConn, why *Fallback) {
+func (h *Host) recordFallback(conn *net.TCPConn, why *Fallback, log logging.Func) {
 	key := weak.Make(conn)
 	fallbackByConn.Store(key, why)
 	runtime.AddCleanup(conn, func(key weak.Pointer[net.TCPConn]) { fallbackByConn.Delete(key) }, key)
-	h.countFallback(conn, why)
+	h.countFallback(conn, why, log)
 }
 
 // countFallback is for a connection that begins with no path.
-func (h *Host) countFallback(conn *net.TCPConn, why *Fallback) {
+func (h *Host) countFallback(conn *net.TCPConn, why *Fallback, log logging.Func) {
 	h.fallbacks[why.Reason()].Add(1)
-	if log := logging.Logger(); log.Enabled(context.Background(), slog.LevelInfo) {
-		// A listener calls with its lock held, and the handler is the program's.
-		go log.Info("connection stays on kernel TCP",
-			"local", conn.LocalAddr().String(), "remote", conn.RemoteAddr().String(),
-			"reason", why.Reason().String(), "error", why.Error())
+	if !logging.Silent() {
+		log(slog.LevelInfo, "connection stays on kernel TCP",
+			slog.String("local", conn.LocalAddr().String()), slog.String("remote", conn.RemoteAddr().String()),
+			slog.String("reason", why.Reason().String()), slog.String("error", why.Error()))
 	}
 }
 

@@ -1,6 +1,10 @@
 package negotiate
 
-import "net"
+import (
+	"net"
+
+	"github.com/rsock-go/rnet/internal/leaf/logging"
+)
 
 // A kernelListener serves network tcp where there is nothing to switch to. It
 // needs no goroutine.
@@ -20,7 +24,7 @@ func (l *kernelListener) Accept() (net.Conn, error) {
 		}
 		tcp, _ := conn.(*net.TCPConn)
 		if l.cfg.admits(addrPortOf(tcp.RemoteAddr())) {
-			l.host.recordFallback(tcp, l.why)
+			l.host.recordFallback(tcp, l.why, logging.Now)
 			return tcp, nil
 		}
 		reset(tcp)

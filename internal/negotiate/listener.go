@@ -9,6 +9,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
 	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -114,7 +115,7 @@ func (l *listener) stayOnTCP(tcp *net.TCPConn, why *Fallback) {
 		reset(tcp)
 		return
 	}
-	l.host.recordFallback(tcp, why)
+	l.host.recordFallback(tcp, why, logging.Later)
 	l.enqueue(tcp)
 }
 

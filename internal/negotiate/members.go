@@ -8,6 +8,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -161,7 +162,7 @@ func (m *member) release(why error) {
 		return
 	}
 	m.conn.SetWhy(fallback)
-	l.host.countFallback(m.take(), fallback)
+	l.host.countFallback(m.take(), fallback, logging.Later)
 	l.enqueue(m.conn.HandOver())
 }
 

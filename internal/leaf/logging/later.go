@@ -24,8 +24,7 @@ var queue struct {
 
 // Later logs for a caller that holds a lock. Such records keep their order and their time.
 func Later(level slog.Level, message string, attrs ...slog.Attr) {
-	handler := Logger().Handler()
-	if handler == slog.DiscardHandler {
+	if Silent() {
 		return
 	}
 	record := slog.NewRecord(time.Now(), level, message, 0)
@@ -36,7 +35,7 @@ func Later(level slog.Level, message string, attrs ...slog.Attr) {
 		queue.dropped++
 		return
 	}
-	if queue.waiting = append(queue.waiting, entry{handler, record}); !queue.draining {
+	if queue.waiting = append(queue.waiting, entry{Logger().Handler(), record}); !queue.draining {
 		queue.draining = true
 		go drain()
 	}

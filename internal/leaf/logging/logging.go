@@ -3,6 +3,7 @@ package logging
 
 import (
 	"cmp"
+	"context"
 	"log/slog"
 	"sync/atomic"
 )
@@ -17,3 +18,14 @@ func Set(logger *slog.Logger) { current.Store(logger) }
 
 // Logger is never nil. Call it with no lock held: the handler is the program's.
 func Logger() *slog.Logger { return cmp.Or(current.Load(), silent) }
+
+// Silent reports that there is no logger. Unlike Logger().Enabled, it is safe under a lock.
+func Silent() bool { return current.Load() == nil }
+
+// A Func is [Now] or [Later].
+type Func func(level slog.Level, message string, attrs ...slog.Attr)
+
+// Now logs for a caller that holds no lock.
+func Now(level slog.Level, message string, attrs ...slog.Attr) {
+	Logger().LogAttrs(context.Background(), level, message, attrs...)
+}
