@@ -97,7 +97,7 @@ func FallbackOf(conn net.Conn) *Fallback {
 	case *anchor.Handle:
 		return fallbackOfAnchored(anchor.ConnOf(conn))
 	}
-	value, _ := fallbackByConn.Load(weak.Make(tcp))
+	value, _ := fallbackByConn.Load(weak.Make(localAddrOf(tcp)))
 	why, _ := value.(*Fallback)
 	return why
 }

@@ -4,15 +4,15 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
-	"weak"
 )
 
 // A path costs several wakeups, which a short connection never earns back. So a
 // destination gets no offer once it has had briefRun connections in a row within
 // a second, each closed within briefLife. One that lasts ends that, as does a pause.
-// One dial in each later run still offers, in case the listener now forbids TCP.
+// One dial in each briefLife still offers, in case the listener now forbids TCP.
 const (
 	briefRun  = 200
 	briefLife = 100 * time.Millisecond
@@ -29,14 +29,16 @@ type habit struct {
 
 	// open are the connections not yet seen closed, oldest first.
 	open []openDial
+	// letGo empties open after the last dial, so that a dropped connection is collected.
+	letGo *time.Timer
 	// run counts the brief ones since start, and hurried says that it has been long enough.
-	run         int
-	start, last time.Time
-	hurried     bool
+	run                  int
+	start, last, sampled time.Time
+	hurried              bool
 }
 
 type openDial struct {
-	tcp weak.Pointer[net.TCPConn]
+	tcp *net.TCPConn
 	at  time.Time
 }
 
@@ -61,14 +63,17 @@ func (h *habits) recall(dst netip.AddrPort, now time.Time) (greeted, plain, hurr
 // review reports whether the dial that begins now is to make no offer.
 func (k *habit) review(now time.Time) (hurried bool) {
 	for len(k.open) > 0 && now.Sub(k.open[0].at) <= briefLife && !isOpen(k.open[0].tcp) {
-		k.open = k.open[1:]
+		k.open = slices.Delete(k.open, 0, 1)
 		k.run++
 	}
 	switch {
 	case now.Sub(k.last) > briefLife || len(k.open) > 0 && now.Sub(k.open[0].at) > briefLife:
 		k.open, k.run, k.start, k.hurried = nil, 0, now, false
 	case k.run >= briefRun:
-		sample := k.hurried
+		sample := k.hurried && now.Sub(k.sampled) >= briefLife
+		if sample || !k.hurried {
+			k.sampled = now
+		}
 		k.run, k.start, k.hurried = 0, now, true
 		return !sample
 	case now.Sub(k.start) > time.Second:
@@ -95,14 +100,27 @@ func (h *habits) noteDial(dst netip.AddrPort, tcp *net.TCPConn, now time.Time) {
 			k.start = now
 		}
 		if k.last = now; len(k.open) < maxOpenDials {
-			k.open = append(k.open, openDial{weak.Make(tcp), now})
+			k.open = append(k.open, openDial{tcp, now})
+		}
+		if k.letGo == nil {
+			k.letGo = time.AfterFunc(2*briefLife, func() { h.letGo(k) })
 		}
 	})
 }
 
+func (h *habits) letGo(k *habit) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if left := briefLife - time.Since(k.last); left >= 0 {
+		k.letGo.Reset(left + briefLife)
+	} else {
+		k.open, k.letGo = nil, nil
+	}
+}
+
 // endRun notes a connection that could not have done without an offer.
 func (h *habits) endRun(dst netip.AddrPort) {
-	h.update(dst, func(k *habit) { *k = habit{greeted: k.greeted, plain: k.plain} })
+	h.update(dst, func(k *habit) { *k = habit{greeted: k.greeted, plain: k.plain, letGo: k.letGo} })
 }
 
 func (h *habits) forget(dst netip.AddrPort) {
@@ -111,8 +129,8 @@ func (h *habits) forget(dst netip.AddrPort) {
 	delete(h.table, dst)
 }
 
-func isOpen(conn weak.Pointer[net.TCPConn]) (open bool) {
-	if tcp := conn.Value(); tcp != nil {
+func isOpen(tcp *net.TCPConn) (open bool) {
+	if tcp != nil {
 		control(tcp, func(int) { open = true })
 	}
 	return open

@@ -11,7 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A habitClock dials one address at times that the test chooses.
+// A habitClock dials one address at times that the test chooses. They lie ahead, so
+// that no pause of the test ends a run.
 type habitClock struct {
 	*habits
 	dst    netip.AddrPort
@@ -19,10 +20,10 @@ type habitClock struct {
 	closed *net.TCPConn
 }
 
-func newHabitClock(t *testing.T, h *habits, dst netip.AddrPort, start time.Time) *habitClock {
+func newHabitClock(t *testing.T, h *habits, dst netip.AddrPort) *habitClock {
 	closed := dialPlain(t, listenPlain(t)).(*net.TCPConn)
 	require.NoError(t, closed.Close())
-	return &habitClock{h, dst, start, closed}
+	return &habitClock{h, dst, time.Now().Add(time.Hour), closed}
 }
 
 func (c *habitClock) dial(after time.Duration, tcp *net.TCPConn) (hurried bool) {
@@ -44,13 +45,18 @@ func (c *habitClock) dialBriefly(n int, gap time.Duration) (hurried int) {
 
 func TestBriefConnectionsStopOffers(t *testing.T) {
 	hurried := func(t *testing.T) *habitClock {
-		c := newHabitClock(t, new(habits), netip.MustParseAddrPort("192.0.2.1:80"), time.Now())
+		c := newHabitClock(t, new(habits), netip.MustParseAddrPort("192.0.2.1:80"))
 		require.Zero(t, c.dialBriefly(briefRun, time.Millisecond))
 		require.Equal(t, 10, c.dialBriefly(10, time.Millisecond))
 		return c
 	}
 	t.Run("but for a sample", func(t *testing.T) {
 		assert.Equal(t, 5*(briefRun-1), hurried(t).dialBriefly(5*briefRun, time.Millisecond))
+	})
+	t.Run("at most every briefLife", func(t *testing.T) {
+		c := hurried(t)
+		c.dialBriefly(briefRun-10+1, time.Millisecond)
+		assert.Equal(t, 4*briefRun-1, c.dialBriefly(4*briefRun, briefLife/(3*briefRun)))
 	})
 	t.Run("until one lasts", func(t *testing.T) {
 		c, lasting := hurried(t), dialPlain(t, listenPlain(t)).(*net.TCPConn)
@@ -75,9 +81,9 @@ func TestBriefConnectionsStopOffers(t *testing.T) {
 	})
 }
 
-// hurry gives p a run of brief connections that lies ahead, so that no pause of the test ends it.
+// hurry gives p a run of brief connections.
 func (p process) hurry(address string) *habitClock {
-	c := newHabitClock(p.t, &p.habits, netip.MustParseAddrPort(address), time.Now().Add(time.Hour))
+	c := newHabitClock(p.t, &p.habits, netip.MustParseAddrPort(address))
 	require.Positive(p.t, c.dialBriefly(briefRun+2, time.Millisecond))
 	return c
 }
@@ -127,7 +133,7 @@ func TestListenerThatForbidsTCPIsNeverHurried(t *testing.T) {
 		t.Run("for long by the listener before it", func(t *testing.T) {
 			p, ln := spawn(), spawn().listen(only)
 			c := p.hurry(ln.Addr().String())
-			p.habits.update(c.dst, func(k *habit) { k.run = briefRun })
+			p.habits.update(c.dst, func(k *habit) { k.run, k.sampled = briefRun, time.Time{} })
 			requireTransport(t, transport, p.dial(ln, patient))
 			assert.False(t, c.dial(0, c.closed))
 		})

@@ -267,7 +267,7 @@ func TestFallbackReasonGoesWithItsConnection(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, conn.Close())
 	requireReason(t, conn, ReasonUnavailable)
-	key := weak.Make(conn.(*net.TCPConn))
+	key := weak.Make(localAddrOf(conn.(*net.TCPConn)))
 	assert.Eventually(t, func() bool {
 		runtime.GC()
 		_, held := fallbackByConn.Load(key)

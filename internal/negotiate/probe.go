@@ -112,7 +112,7 @@ func (r *rdmaHosts) stillUsed(p *probe) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	used := p.dialing > 0 || len(p.conns) > 0
-	p.conns = slices.DeleteFunc(p.conns, func(conn weak.Pointer[net.TCPConn]) bool { return !isOpen(conn) })
+	p.conns = slices.DeleteFunc(p.conns, func(conn weak.Pointer[net.TCPConn]) bool { return !isOpen(conn.Value()) })
 	return used
 }
 
