@@ -70,6 +70,9 @@ func (c *Conn) close() error {
 			c.awaitSafety()
 			c.closeCarriers()
 		}()
+		if c.anchor.failed && c.closeError() == nil {
+			return nil // the peer has left, and its path has not said so
+		}
 		return failure.ErrUndelivered
 	}
 	err = c.closeError()

@@ -1,6 +1,7 @@
 package anchor
 
 import (
+	"cmp"
 	"errors"
 	"net"
 	"os"
@@ -148,7 +149,7 @@ func (c *Conn) failAnchor(err error) {
 
 // fail ends the connection on both carriers. What is whole can still be read.
 func (c *Conn) fail(err error) {
-	if c.anchor.fatal = err; c.path != nil {
+	if c.anchor.fatal = cmp.Or(c.anchor.fatal, err); c.path != nil {
 		c.path.Drop()
 	}
 	c.failAnchor(nil)

@@ -70,7 +70,7 @@ func (c *Conn) findSource() (source, error) {
 		case rules.EOF:
 			return source{}, io.EOF
 		case rules.Broken:
-			if err != nil && c.anchor.fatal == nil {
+			if err != nil {
 				c.fail(&failure.ProtocolError{Err: err})
 			}
 			return source{}, c.brokenError("read")
@@ -92,7 +92,7 @@ func (c *Conn) look() (*stream.Stream, rules.Front) {
 		}
 	}
 	if front.Lost && c.anchor.fatal == nil {
-		c.fail(errPathLost)
+		c.fail(lossOf(path.Status()))
 	}
 	switch {
 	case front.Seek:
@@ -196,7 +196,9 @@ func (c *Conn) dropPath(i int) {
 		c.fail(lossOf(status))
 	}
 	path.Leave()
-	c.counts.past.Add(path.Stats().Counters)
+	counters := path.Stats().Counters
+	counters.BytesReceived, _ = path.Intake() // Close may have dropped the rest
+	c.counts.past.Add(counters)
 	c.paths = slices.Delete(c.paths, i, i+1)
 }
 

@@ -19,6 +19,17 @@ type counts struct {
 	hadPath                                bool
 }
 
+// intake counts the bytes that the program has read, and those that have arrived.
+// Both carriers may bring a byte, and two paths may.
+func (c *Conn) intake() (read, received uint64) {
+	read = c.counts.anchorReceived + c.counts.past.BytesReceived - c.counts.duplicates
+	for _, path := range c.paths {
+		taken, reached := path.Intake()
+		read, received = read+taken, max(received, reached)
+	}
+	return read, max(read, received)
+}
+
 // Stats describes the connection and its newest path. It works after Close too.
 func (c *Conn) Stats() rsock.ConnStats {
 	c.mu.Lock()
@@ -27,17 +38,16 @@ func (c *Conn) Stats() rsock.ConnStats {
 	if onPath {
 		sent = max(sent, c.path.Offset())
 	}
+	read, received := c.intake()
 	c.mu.Unlock()
 
 	var s rsock.ConnStats
-	unread := 0
 	for _, path := range paths { // an adapter may take a system call for each
 		s = (*rsock.Conn)(path.View()).Stats()
 		counts.past.Add(stats.Counters(s.Counters))
-		unread += s.Unread
 	}
-	s.Counters, s.Unread = rsock.Counters(counts.past), unread
-	s.BytesSent, s.BytesReceived = sent, s.BytesReceived-counts.duplicates+counts.anchorReceived
+	s.Counters, s.Unread = rsock.Counters(counts.past), int(received-read)
+	s.BytesSent, s.BytesReceived = sent, received
 	s.TCPBytesSent, s.TCPBytesReceived, s.Moves, s.LastMove = counts.anchorSent, counts.anchorReceived, counts.moves, counts.lastMove
 	s.Local, s.Remote, s.Started = c.names.Local.String(), c.names.Remote.String(), c.started
 	if s.Network, s.Carrier = "tcp", "tcp"; c.OnPath() {

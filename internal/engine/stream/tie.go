@@ -26,6 +26,10 @@ type tie struct {
 	// seeks and cuts wait for the reader.
 	seeks []seek
 	cuts  []Cut
+	// latest is the last seek to have arrived, if sought, and reached the highest offset before it.
+	latest  seek
+	reached uint64
+	sought  bool
 	// interrupted ends the reader's next wait, and shut every later call.
 	interrupted, shut bool
 	// lost is set at the end, if bytes that the peer counts as delivered may be missing.

@@ -31,11 +31,30 @@ func (s *Stream) takeMark(isSeek bool, payload []byte) error {
 	}
 	if isSeek {
 		arrived, _ := s.in.window.Offsets()
-		t.seeks = append(t.seeks, seek{arrived, number})
+		t.reached, t.latest, t.sought = s.reached(), seek{arrived, number}, true
+		t.seeks = append(t.seeks, t.latest)
 	} else {
 		t.cuts = append(t.cuts, Cut{number, payload[seekSize]})
 	}
 	return nil
+}
+
+// reached is the highest offset of the connection that bytes have arrived up to.
+func (s *Stream) reached() uint64 {
+	t := s.tie
+	arrived, _ := s.in.window.Offsets()
+	if !t.sought || arrived == t.latest.place {
+		return t.reached
+	}
+	return max(t.reached, t.latest.offset+arrived-t.latest.place)
+}
+
+// Intake returns how many bytes have been read or skipped, and the highest offset
+// of the connection that bytes have arrived up to.
+func (s *Stream) Intake() (taken, reached uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.qp.Counts.BytesReceived - uint64(s.in.window.Unread()), s.reached()
 }
 
 // beforeSeek returns how many of n unread bytes come before the next seek.
