@@ -25,7 +25,7 @@ type closing struct {
 	closed, readClosed bool
 	// reset says that the peer is to get no EOF.
 	reset bool
-	// avoidsPath says that the path has had its chance.
+	// avoidsPath gives the anchor its turn.
 	avoidsPath bool
 	// patience is how much longer to wait. Progress renews it to renewTo, unless that is zero.
 	patience, renewTo time.Duration
@@ -62,21 +62,25 @@ func (c *Conn) close() error {
 	if c.closing.patience, c.closing.renewTo = closeTimeout, closeTimeout; linger > 0 {
 		c.closing.patience, c.closing.renewTo = time.Duration(min(linger, 1<<30))*time.Second, 0
 	}
-	if linger != 0 && !c.awaitSafety() {
-		c.closing.patience, c.closing.renewTo = orphanTimeout, orphanTimeout
-		go func() {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			c.awaitSafety()
-			c.closeCarriers()
-		}()
-		if c.anchor.failed && c.closeError() == nil {
-			return nil // the peer has left, and its path has not said so
-		}
-		return failure.ErrUndelivered
+	safe := linger == 0 || c.awaitSafety()
+	if err = c.closeError(); !safe && (err != nil || !c.anchor.failed) {
+		err = failure.ErrUndelivered // unless the peer has left, and its path has not said so
 	}
-	err = c.closeError()
-	c.closeCarriers()
+	if linger > 0 {
+		c.awaitResending()
+	}
+	if safe && !c.resending() {
+		c.closeCarriers()
+		return err
+	}
+	c.closing.patience, c.closing.renewTo = orphanTimeout, orphanTimeout
+	go func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.awaitSafety()
+		c.awaitResending()
+		c.closeCarriers()
+	}()
 	return err
 }
 
@@ -135,15 +139,37 @@ func (c *Conn) awaitSafety() bool {
 	}
 }
 
+// resending reports whether the path has yet to be given the end of the stream,
+// which the anchor has taken and may never deliver.
+func (c *Conn) resending() bool {
+	if c.local || c.path == nil || c.closing.reset || c.health.peerClosed || c.out.OnPath() && c.out.Logged() == 0 {
+		return false
+	}
+	return c.anchor.failed || !c.health.silent && c.socket.Unacknowledged() > 0
+}
+
+func (c *Conn) awaitResending() {
+	for c.resending() && c.closing.patience > 0 {
+		c.wait(c.settled, time.Time{})
+		c.mu.Unlock()
+		c.readers.Lock()
+		c.mu.Lock()
+		c.closing.reset = c.hasUnread() // as bytes for a closed socket do
+		c.readers.Unlock()
+	}
+}
+
 // watchClose follows each tick, and is told the length of the next.
 func (c *Conn) watchClose(progressed bool, next time.Duration) {
 	cl := &c.closing
-	progressed, cl.flushed = progressed && !c.out.stuck || cl.flushed != c.counts.anchorSent, c.counts.anchorSent
+	flushed := cl.flushed != c.counts.anchorSent
+	progressed, cl.flushed = progressed && !c.out.stuck || flushed, c.counts.anchorSent
 	if cl.patience -= cl.lastTick; progressed && cl.renewTo > 0 {
 		cl.patience = cl.renewTo
 	}
-	// A reader that leaves the window shut gets the rest as it would on TCP.
-	cl.avoidsPath = cl.avoidsPath || c.out.stuck && cl.lastTick > 0
+	// A reader that leaves the window shut gets the rest as it would on TCP. Once
+	// the anchor takes no more, the reader's next invitation brings the path back.
+	cl.avoidsPath = cl.avoidsPath && flushed || c.out.stuck && cl.lastTick > 0 && c.out.AtRisk()
 	if cl.lastTick = next; cl.patience <= 0 && c.path != nil {
 		c.path.Divert()
 	}

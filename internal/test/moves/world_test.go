@@ -20,8 +20,9 @@ import (
 const (
 	// callsLimit is the fake time by which every call has returned.
 	callsLimit = time.Minute
-	// releaseLimit covers a closed path that goes on trying alone.
-	releaseLimit = 70 * time.Second
+	// releaseLimit covers a closed path that goes on trying alone, and orphanLimit
+	// a closed connection that waits for a path whose peer has gone without a word.
+	releaseLimit, orphanLimit = 70 * time.Second, 16 * time.Minute
 )
 
 // A world is a scenario as it is played, inside one synctest bubble.
@@ -152,12 +153,15 @@ func (w *world) awaitRelease() {
 }
 
 func (w *world) await(complaint string, reached func() bool) {
-	start := time.Now()
+	start, limit := time.Now(), releaseLimit
+	if w.fabric.IWARP && w.harmsPaths() { // whose sends complete all the same
+		limit = orphanLimit
+	}
 	for step := w.tick(); ; step = min(4*step, 5*time.Second) {
 		if synctest.Wait(); reached() {
 			return
 		}
-		if time.Since(start) > releaseLimit {
+		if time.Since(start) > limit {
 			w.fatal(complaint)
 		}
 		time.Sleep(step)
