@@ -68,7 +68,10 @@ func (c *Conn) Attach(s *stream.Stream) error {
 		return errors.New("too many of the connection's paths hold unread bytes")
 	}
 	if c.path != nil {
-		c.path.Drop()
+		// A local peer counts what it has published as delivered, so it must be the one to end the path.
+		if !c.local {
+			c.path.Drop()
+		}
 		c.losePath(noCause, errReplaced)
 	}
 	s.Rename(c.names)

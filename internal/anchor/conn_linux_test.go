@@ -1,0 +1,127 @@
+package anchor_test
+
+import (
+	"io"
+	"math/rand/v2"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/test/testbed"
+)
+
+// Stats count the bytes that a path has posted, and not those that wait to be.
+func TestReplyIsPostedWhenWriteReturns(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		p := r.connect()
+		sent := r.moveToPath(p)
+		for round := range 400 {
+			require.NoError(t, p.ends[1].SetNoDelay(round < 200))
+			reply := testbed.Bytes(uint64(round), 1+rand.N(3000))
+			r.send(p, 0, []byte("request"))
+			r.write(p.ends[1], reply)
+			sent += len(reply)
+			require.EqualValues(t, sent, p.conn(1).Stats().BytesSent, "round %d", round)
+			r.expect(p.ends[0], reply)
+		}
+	})
+}
+
+func TestStatsOutlivePaths(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		p := r.connect()
+		var sent int
+		var segments uint64
+		for range 5 {
+			sent += r.moveToPath(p) + 5000
+			r.write(p.ends[0], testbed.Bytes(1, 5000))
+			r.replacePath(p)
+			r.expect(p.ends[1], testbed.Bytes(1, 5000))
+			now := p.conn(1).Stats()
+			require.EqualValues(t, sent, now.BytesReceived)
+			require.Greater(t, now.SegmentsReceived, segments)
+			segments = now.SegmentsReceived
+		}
+		require.NoError(t, p.ends[0].Close())
+		require.NoError(t, p.ends[1].Close())
+		assert.EqualValues(t, sent, p.conn(0).Stats().BytesSent)
+		assert.EqualValues(t, sent, p.conn(1).Stats().BytesReceived)
+		assert.EqualValues(t, 2, r.group.GotPath(r.transport))
+	})
+}
+
+func TestStatsCountOnceWhatBothCarriersBring(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		peer, h := r.connectRaw()
+		data := testbed.Bytes(1, 150)
+		r.write(peer.socket, data[:100])
+		r.expect(h, data[:100])
+		require.True(t, peer.path.Seek(0))
+		require.Equal(t, 150, peer.path.TryWrite(data))
+		conn := r.listening[r.count].Load()
+		r.await("the path's bytes", func() bool { return conn.Stats().SegmentsReceived > 0 })
+		for _, unread := range []int{50, 0} {
+			stats := conn.Stats()
+			assert.EqualValues(t, 150, stats.BytesReceived)
+			assert.EqualValues(t, 100, stats.TCPBytesReceived)
+			assert.Equal(t, unread, stats.Unread)
+			r.expect(h, data[150-unread:])
+		}
+	})
+}
+
+func TestIdleConnectionHasNoGoroutineAndNoTimer(t *testing.T) {
+	onBoth(t, func(t *testing.T, r *rig) {
+		p := r.connect()
+		for _, use := range []func(){
+			func() {},
+			func() { r.moveToPath(p) },
+			func() { r.send(p, 0, make([]byte, 20000)) },
+			func() { r.replacePath(p) },
+			func() { r.send(p, 1, make([]byte, 20000)) },
+			func() { require.NoError(t, p.ends[0].CloseWrite()) },
+		} {
+			use()
+			r.await("idleness", func() bool {
+				stacks := make([]byte, 1<<20)
+				stacks = stacks[:runtime.Stack(stacks, true)]
+				return !p.conn(0).Ticking() && !p.conn(1).Ticking() && !strings.Contains(string(stacks), "anchor.(*Conn)")
+			})
+		}
+	})
+}
+
+func TestPathFinishesWhatAClosedConnectionLeftOnALostAnchor(t *testing.T) {
+	for _, stall := range []time.Duration{0, 5 * time.Second} {
+		simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+			p := r.connect()
+			p.link.Hold()
+			data := testbed.Bytes(1, 400<<10) // more than the path's window
+			r.write(p.ends[0], data)
+			require.NoError(t, p.ends[0].Close())
+			time.Sleep(stall)
+			got, err := io.ReadAll(p.ends[1])
+			require.NoError(t, err)
+			require.Equal(t, data, got)
+		})
+	}
+}
+
+func TestCloseIsContentWithAPeerThatHasReadAllAndLeft(t *testing.T) {
+	simulated(t, ibvtest.Config{RetryTimeout: 7 * time.Second}, func(t *testing.T, r *rig) {
+		p := r.connect()
+		r.moveToPath(p)
+		r.send(p, 0, []byte("last words"))
+		r.hosts[1].Silence(simulatedAddrs[1], true)
+		r.hosts[1].Inject(simulatedAddrs[1], ibv.EventQPError)
+		require.NoError(t, p.ends[1].SetLinger(0))
+		require.NoError(t, p.ends[1].Close())
+		assert.NoError(t, p.ends[0].Close())
+	})
+}
