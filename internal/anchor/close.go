@@ -211,12 +211,16 @@ func (c *Conn) closeCarriers() {
 	}
 	c.mu.Lock()
 	c.group.remove(c)
-	if !delivered && !c.local && c.counts.hadPath && !c.anchor.closed && c.undelivered() {
+	if !delivered && c.mayGetDuplicates() && !c.anchor.closed && c.undelivered() {
 		go c.outlastDuplicates()
 	} else {
 		c.closeSocket(false)
 	}
 }
+
+// mayGetDuplicates reports whether the peer may doubt what its path has delivered.
+// Within a host it does so only when a path ends.
+func (c *Conn) mayGetDuplicates() bool { return c.counts.lostPath || c.counts.hadPath && !c.local }
 
 // undelivered reports whether the anchor still holds the peer's last bytes, or the FIN.
 func (c *Conn) undelivered() bool {

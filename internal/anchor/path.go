@@ -175,7 +175,7 @@ func (c *Conn) losePath(cause Cause, why error) {
 	if c.leavePath(cause, why); c.out.OnPath() {
 		c.recall()
 	}
-	c.path = nil
+	c.path, c.counts.lostPath = nil, true
 }
 
 // leavePath notes why the sender's next bytes will go on the anchor.

@@ -119,6 +119,32 @@ func TestSecondPathOnSHMLosesNothing(t *testing.T) {
 	r.send(p, 1, []byte("reply"))
 }
 
+// A Write that a break has cut short is sent again, though the reader may have had it.
+func TestDuplicatesAfterABreakDoNotResetAClosedConnection(t *testing.T) {
+	r := newSHMRig(t)
+	peer, h := r.connectRaw()
+	require.True(t, peer.path.Seek(0))
+	require.Equal(t, 7, peer.path.TryWrite([]byte("request")))
+	r.expect(h, []byte("request"))
+	require.True(t, r.breakLink())
+	r.await("the path's end", func() bool { return !anchor.ConnOf(h).OnPath() })
+
+	require.NoError(t, h.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
+	written, err := h.Write(make([]byte, 32<<20)) // more than the kernel takes
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+	require.NoError(t, h.Close())
+	r.write(peer.socket, []byte("request"))
+	read, buffer := 0, make([]byte, 32<<20)
+	r.await("the end of the reply", func() bool {
+		var n int
+		n, err = peer.socket.Read(buffer)
+		read += n
+		return err != nil && !errors.Is(err, anchor.ErrWouldBlock)
+	})
+	require.ErrorIs(t, err, io.EOF)
+	require.Equal(t, written, read)
+}
+
 // The slots of a region, as docs/shm.md lays them out.
 const (
 	slotsOffset, slotSize, slotCount = 45056, 128, 1024

@@ -16,7 +16,7 @@ type counts struct {
 	anchorSent, anchorReceived, duplicates uint64
 	moves                                  uint64
 	lastMove                               string
-	hadPath                                bool
+	hadPath, lostPath                      bool
 }
 
 // intake counts the bytes that the program has read, and those that have arrived.
