@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -124,4 +125,29 @@ func TestCloseIsContentWithAPeerThatHasReadAllAndLeft(t *testing.T) {
 		require.NoError(t, p.ends[1].Close())
 		assert.NoError(t, p.ends[0].Close())
 	})
+}
+
+// The clock is the bubble's.
+func TestMoveDoesNotWaitForASlowTeardown(t *testing.T) {
+	for _, writesFirst := range []bool{true, false} {
+		simulated(t, ibvtest.Config{RetryTimeout: 7 * time.Second}, func(t *testing.T, r *rig) {
+			p := r.connect()
+			r.moveToPath(p)
+			time.Sleep(time.Second)
+			r.teardown.Store(int64(10 * time.Second))
+			r.hosts[0].Silence(simulatedAddrs[0], true)
+			if writesFirst {
+				r.write(p.ends[0], []byte("data"))
+				time.Sleep(30 * time.Millisecond)
+			}
+			failed := time.Now()
+			r.hosts[0].Inject(simulatedAddrs[0], ibv.EventQPError)
+			if synctest.Wait(); !writesFirst {
+				r.write(p.ends[0], []byte("data"))
+			}
+			r.expect(p.ends[1], []byte("data"))
+			assert.Less(t, time.Since(failed), 100*time.Millisecond)
+			assert.EqualValues(t, 1, r.group.Moves()["failed"])
+		})
+	}
 }

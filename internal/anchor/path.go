@@ -24,6 +24,7 @@ var (
 
 	errSilent    = errors.New("the path does not answer")
 	errPortDown  = errors.New("the path's port is down")
+	errStopped   = errors.New("the path's queue pair has stopped")
 	errPeerMoved = errors.New("the peer has left the path")
 	errReplaced  = errors.New("another path has taken its place")
 )
@@ -35,6 +36,8 @@ type health struct {
 	cause Cause
 	// silent says that the path has not answered, and stalled that its device has not either.
 	silent, stalled bool
+	// stopped is when the path was first seen draining.
+	stopped time.Time
 	// notBefore keeps the sender off a path that keeps stalling.
 	notBefore time.Time
 	stalls    Backoff
@@ -80,7 +83,7 @@ func (c *Conn) Attach(s *stream.Stream) error {
 	c.path, c.paths = s, append(c.paths, s)
 	h := &c.health
 	h.silent, h.stalled, h.unanswered, h.peerLeft, h.notBefore = false, false, 0, false, time.Time{}
-	h.doubted = time.Now()
+	h.doubted, h.stopped = time.Now(), time.Time{}
 	if !c.counts.hadPath {
 		c.counts.hadPath = true
 		c.group.countPath(c.transport)
@@ -139,6 +142,8 @@ func (c *Conn) checkPath() (status stream.Status) {
 	case status.PortDown && !c.anchor.failed:
 		c.suspect(CauseFailed, errPortDown)
 		h.stalled = true
+	case status.Draining:
+		c.watchDrain()
 	case h.silent && !status.Asking:
 		h.silent, h.stalled, h.unanswered = false, false, 0
 	}
@@ -149,6 +154,20 @@ func (c *Conn) checkPath() (status stream.Status) {
 		c.out.SetPath(rules.PathSilent)
 	}
 	return status
+}
+
+// watchDrain gives a path that has stopped one short tick to say why, which may be
+// only that the peer has closed. A device that is failing can take far longer.
+func (c *Conn) watchDrain() {
+	switch h := &c.health; {
+	case h.silent || c.anchor.failed || c.closing.done:
+	case h.stopped.IsZero():
+		h.stopped = time.Now()
+		c.startTick(shortTick)
+	case time.Since(h.stopped) >= shortTick:
+		c.suspect(CauseFailed, errStopped)
+		h.stalled = !c.local
+	}
 }
 
 func (c *Conn) endPath(status stream.Status) {

@@ -1,6 +1,7 @@
 package anchor_test
 
 import (
+	"context"
 	"io"
 	"net"
 	"net/netip"
@@ -37,6 +38,8 @@ type rig struct {
 	config    stack.Config
 	// hosts are nil on shm.
 	hosts [2]*ibvtest.Host
+	// teardown is how long the first host takes to disconnect, in nanoseconds.
+	teardown atomic.Int64
 	// listening has the second process's ends, by number.
 	listening [256]atomic.Pointer[anchor.Conn]
 	count     byte
@@ -64,9 +67,29 @@ func simulated(t *testing.T, cfg ibvtest.Config, body func(*testing.T, *rig)) {
 		t.Cleanup(func() { time.Sleep(time.Minute) }) // for what closes in the background
 		r := &rig{t: t, transport: "rdma", config: stack.Config{SpinTime: -1, KeepAlive: -1}}
 		r.hosts = [2]*ibvtest.Host{fabric.Host(simulatedAddrs[0]), fabric.Host(simulatedAddrs[1])}
-		r.open(simulatedAddrs[1], r.hosts[0], r.hosts[1])
+		r.open(simulatedAddrs[1], slowProvider{r.hosts[0], &r.teardown}, r.hosts[1])
 		body(t, r)
 	})
+}
+
+type slowProvider struct {
+	ibv.Provider
+	delay *atomic.Int64
+}
+
+func (p slowProvider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOptions) (ibv.Endpoint, error) {
+	endpoint, err := p.Provider.Resolve(ctx, dst, opts)
+	return slowEndpoint{endpoint, p.delay}, err
+}
+
+type slowEndpoint struct {
+	ibv.Endpoint
+	delay *atomic.Int64
+}
+
+func (e slowEndpoint) Disconnect() error {
+	time.Sleep(time.Duration(e.delay.Load()))
+	return e.Endpoint.Disconnect()
 }
 
 func newSHMRig(t *testing.T) *rig {

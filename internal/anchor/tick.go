@@ -25,7 +25,7 @@ func (c *Conn) keepTicking() {
 func (c *Conn) hasWork() bool {
 	o, h := &c.out, &c.health
 	return !c.closing.done && (c.closing.closed || !o.Broken() &&
-		(o.Unsettled() || o.Logged() > 0 || o.stuck || c.path != nil && !c.anchor.failed && (h.silent && h.unanswered < answerTicks || !h.silent && h.asking)))
+		(o.Unsettled() || o.Logged() > 0 || o.stuck || c.path != nil && !c.anchor.failed && (h.silent && h.unanswered < answerTicks || !h.silent && (h.asking || !h.stopped.IsZero()))))
 }
 
 func (c *Conn) startTick(after time.Duration) {
@@ -81,7 +81,7 @@ func (c *Conn) watchPath() (progressed bool, next time.Duration) {
 			h.notBefore = h.stalls.Fail(time.Now())
 		}
 	}
-	if (status.Starved || c.closing.closed && status.Waiting) && (c.local || !status.DeviceBusy) && !h.silent {
+	if !h.silent && (status.Draining || (status.Starved || c.closing.closed && status.Waiting) && (c.local || !status.DeviceBusy)) {
 		return progressed, shortTick
 	}
 	return progressed, longTick

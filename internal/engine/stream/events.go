@@ -27,7 +27,7 @@ func (s *Stream) OnDraining() {
 	s.keepAlive.timer.stop()
 	s.in.window.stop(inflowDraining)
 	if s.tied() {
-		s.divert()
+		s.drainTie()
 	}
 	s.wake(&s.closer)
 }

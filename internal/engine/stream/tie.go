@@ -84,6 +84,8 @@ type Status struct {
 	// dropped bytes, or that the peer broke the protocol.
 	Cause error
 	Lost  bool
+	// Draining says that the stream has stopped, and its cause is yet to come.
+	Draining bool
 	// PeerClosed and PeerYielded say why the peer has left, or is about to.
 	PeerClosed, PeerYielded bool
 	// Invited and PortDown are each reported once.
@@ -104,7 +106,8 @@ func (s *Stream) Status() Status {
 	defer s.mu.Unlock()
 	t, blocked := s.tie, s.tie.wantsRoom || s.writer.Waiting()
 	status := Status{
-		Lost: t.lost, PeerClosed: s.closing.peerClosed, PeerYielded: t.peerYielded, Invited: t.invited, PortDown: t.portDown,
+		Lost: t.lost, Draining: s.qp.State() == queuepair.Draining,
+		PeerClosed: s.closing.peerClosed, PeerYielded: t.peerYielded, Invited: t.invited, PortDown: t.portDown,
 		Progress: s.out.answered() + t.deliveries, Waiting: blocked || !s.out.settled(),
 		Starved: blocked && s.out.credits.Spare() == 0, Asking: t.asked != 0, DeviceBusy: s.qp.InFlight().Signaled > 0,
 	}
@@ -161,6 +164,13 @@ func (s *Stream) tiedCompletions(delivered bool) {
 	}
 	if len(t.seeks) > 0 {
 		s.wake(&s.reader)
+	}
+}
+
+// drainTie lets the connection take its bytes back, however long the teardown is.
+func (s *Stream) drainTie() {
+	if s.divert(); s.tie.wantsRoom || !s.out.settled() {
+		s.tie.notify()
 	}
 }
 
