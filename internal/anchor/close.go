@@ -3,11 +3,13 @@ package anchor
 import (
 	"bytes"
 	"errors"
+	"io"
 	"net"
 	"slices"
 	"syscall"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/anchor/rules"
 	"github.com/rsock-go/rnet/internal/engine/failure"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 )
@@ -18,6 +20,8 @@ const (
 	closeTimeout, orphanTimeout = time.Second, 15 * time.Minute
 	// outlastPoll is how often a socket that waits for its last acknowledgement is looked at.
 	outlastPoll = 20 * time.Millisecond
+	// maxDrainReads keeps a peer that never stops from holding the lock.
+	maxDrainReads = 64
 )
 
 // closing is how far the program has closed the connection.
@@ -25,6 +29,9 @@ type closing struct {
 	closed, readClosed bool
 	// reset says that the peer is to get no EOF.
 	reset bool
+	// unread says that bytes have come which the program will never read. They end
+	// the wait of an orphan, as they reset a socket that is closed.
+	unread, orphaned bool
 	// avoidsPath gives the anchor its turn.
 	avoidsPath bool
 	// patience is how much longer to wait. Progress renews it to renewTo, unless that is zero.
@@ -53,7 +60,8 @@ func (c *Conn) close() error {
 	c.readers.Lock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.closing.reset = linger == 0 || c.hasUnread()
+	c.closing.unread = linger != 0 && c.hasUnread()
+	c.closing.reset = linger == 0 || c.closing.unread
 	c.readers.Unlock()
 
 	if !c.closing.reset {
@@ -73,7 +81,7 @@ func (c *Conn) close() error {
 		c.closeCarriers()
 		return err
 	}
-	c.closing.patience, c.closing.renewTo = orphanTimeout, orphanTimeout
+	c.closing.orphaned, c.closing.patience, c.closing.renewTo = true, orphanTimeout, orphanTimeout
 	go func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -114,7 +122,12 @@ func (c *Conn) hasUnread() bool {
 		return true
 	}
 	c.anchor.readable = true
-	from, _ := c.findSource()
+	from, err := c.findSource()
+	// After the end of the stream, the anchor can hold only duplicates.
+	for reads := 0; errors.Is(err, io.EOF) && c.anchorFront() == rules.AnchorReadable && reads < maxDrainReads; reads++ {
+		c.dropStashed(len(c.in.stash))
+		c.fillStash()
+	}
 	return from.ready
 }
 
@@ -125,7 +138,7 @@ func (c *Conn) awaitSafety() bool {
 		switch c.steps(false); {
 		case !c.out.AtRisk() || c.out.Broken():
 			return true
-		case c.closing.patience <= 0:
+		case c.closing.patience <= 0 || c.closing.orphaned && c.closing.unread:
 			return false
 		case c.out.Unsettled() && c.out.Logged() == 0:
 			path := c.path
@@ -135,8 +148,18 @@ func (c *Conn) awaitSafety() bool {
 				continue
 			}
 		}
-		c.wait(c.settled, time.Time{})
+		c.awaitNews()
 	}
+}
+
+// awaitNews goes on dropping duplicates, for which the peer's own Close may be waiting.
+func (c *Conn) awaitNews() {
+	c.wait(c.settled, time.Time{})
+	c.mu.Unlock()
+	c.readers.Lock()
+	defer c.readers.Unlock()
+	c.mu.Lock()
+	c.closing.unread = c.closing.unread || c.hasUnread()
 }
 
 // resending reports whether the path has yet to be given the end of the stream,
@@ -150,12 +173,8 @@ func (c *Conn) resending() bool {
 
 func (c *Conn) awaitResending() {
 	for c.resending() && c.closing.patience > 0 {
-		c.wait(c.settled, time.Time{})
-		c.mu.Unlock()
-		c.readers.Lock()
-		c.mu.Lock()
-		c.closing.reset = c.hasUnread() // as bytes for a closed socket do
-		c.readers.Unlock()
+		c.awaitNews()
+		c.closing.reset = c.closing.unread
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -102,7 +103,7 @@ func TestPathFinishesWhatAClosedConnectionLeftOnALostAnchor(t *testing.T) {
 	for _, stall := range []time.Duration{0, 5 * time.Second} {
 		simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
 			p := r.connect()
-			p.link.Hold()
+			defer p.link.Hold()()
 			data := testbed.Bytes(1, 400<<10) // more than the path's window
 			r.write(p.ends[0], data)
 			require.NoError(t, p.ends[0].Close())
@@ -150,4 +151,43 @@ func TestMoveDoesNotWaitForASlowTeardown(t *testing.T) {
 			assert.EqualValues(t, 1, r.group.Moves()["failed"])
 		})
 	}
+}
+
+// The path has delivered everything both ways, and falls silent before the acknowledgements.
+func TestClosingEndsDrainEachOthersDuplicates(t *testing.T) {
+	for _, halfClose := range []bool{false, true} {
+		simulated(t, ibvtest.Config{RetryTimeout: time.Hour}, func(t *testing.T, r *rig) {
+			r.tcpBuffer = 100
+			p := r.connect()
+			r.moveToPath(p)
+			time.Sleep(time.Second)
+			data := testbed.Bytes(1, 1000)
+			r.hosts[0].Pause() // so that neither Write carries one
+			r.hosts[1].Pause()
+			r.write(p.ends[0], data)
+			r.write(p.ends[1], data)
+			if halfClose { // each reader then finds the end on the path
+				testbed.All(t, 2, func(i int) error { return p.ends[i].CloseWrite() })
+			}
+			r.hosts[0].Silence(simulatedAddrs[0], true)
+			r.hosts[0].Resume()
+			r.hosts[1].Resume()
+			r.expect(p.ends[0], data)
+			r.expect(p.ends[1], data)
+			testbed.All(t, 2, func(i int) error { return p.ends[i].Close() })
+		})
+	}
+}
+
+func TestPeerThatOnlyWritesGetsAResetFromAClosedEnd(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		r.tcpBuffer = 100
+		p := r.connect()
+		r.moveToPath(p)
+		r.hosts[0].Silence(simulatedAddrs[0], true)
+		r.write(p.ends[0], make([]byte, 1000))
+		require.ErrorIs(t, p.ends[0].Close(), syscall.ETIMEDOUT)
+		_, err := p.ends[1].Write(make([]byte, 1<<20))
+		require.ErrorIs(t, err, syscall.ECONNRESET)
+	})
 }

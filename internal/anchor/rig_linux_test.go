@@ -36,6 +36,8 @@ type rig struct {
 	group     anchor.Group
 	door      anchortest.Door
 	config    stack.Config
+	// tcpBuffer is the least size of a simulated socket's buffers.
+	tcpBuffer int
 	// hosts are nil on shm.
 	hosts [2]*ibvtest.Host
 	// teardown is how long the first host takes to disconnect, in nanoseconds.
@@ -65,7 +67,7 @@ func simulated(t *testing.T, cfg ibvtest.Config, body func(*testing.T, *rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		fabric := ibvtest.NewFabric(t, cfg)
 		t.Cleanup(func() { time.Sleep(time.Minute) }) // for what closes in the background
-		r := &rig{t: t, transport: "rdma", config: stack.Config{SpinTime: -1, KeepAlive: -1}}
+		r := &rig{t: t, transport: "rdma", tcpBuffer: 1 << 20, config: stack.Config{SpinTime: -1, KeepAlive: -1}}
 		r.hosts = [2]*ibvtest.Host{fabric.Host(simulatedAddrs[0]), fabric.Host(simulatedAddrs[1])}
 		r.open(simulatedAddrs[1], slowProvider{r.hosts[0], &r.teardown}, r.hosts[1])
 		body(t, r)
@@ -115,7 +117,7 @@ func (r *rig) open(addr netip.Addr, providers ...ibv.Provider) {
 
 func (r *rig) sockets() (sockets [2]anchor.Socket, link *anchortest.Link) {
 	if r.transport != "shm" {
-		link = anchortest.NewLink(anchortest.LinkConfig{MinBuffer: 1 << 20, MaxDelay: 50 * time.Microsecond})
+		link = anchortest.NewLink(anchortest.LinkConfig{MinBuffer: r.tcpBuffer, MaxDelay: 50 * time.Microsecond})
 		return [2]anchor.Socket{link.Ends[0], link.Ends[1]}, link
 	}
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
