@@ -1,6 +1,7 @@
 package anchor
 
 import (
+	"errors"
 	"io"
 	"math"
 	"net"
@@ -39,11 +40,11 @@ func (s *kernelSocket) Watch(report func(Events)) (err error) {
 // transfer runs a call that returns a count, and names its failure.
 func transfer(name string, call func() (int, error)) (int, error) {
 	for {
-		switch n, err := call(); err { //nolint:errorlint // a bare errno
-		case nil:
+		switch n, err := call(); {
+		case err == nil:
 			return n, nil
-		case unix.EINTR:
-		case unix.EAGAIN:
+		case errors.Is(err, unix.EINTR):
+		case errors.Is(err, unix.EAGAIN):
 			return 0, ErrWouldBlock
 		default:
 			return 0, os.NewSyscallError(name, err)
