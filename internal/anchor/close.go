@@ -3,11 +3,13 @@ package anchor
 import (
 	"bytes"
 	"errors"
+	"io"
 	"net"
 	"slices"
 	"syscall"
 	"time"
 
+	"github.com/rsock-go/rnet/internal/anchor/rules"
 	"github.com/rsock-go/rnet/internal/engine/failure"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 )
@@ -18,6 +20,8 @@ const (
 	closeTimeout, orphanTimeout = time.Second, 15 * time.Minute
 	// outlastPoll is how often a socket that waits for its last acknowledgement is looked at.
 	outlastPoll = 20 * time.Millisecond
+	// maxDrainReads keeps a peer that never stops from holding the lock.
+	maxDrainReads = 64
 )
 
 // closing is how far the program has closed the connection.
@@ -25,7 +29,10 @@ type closing struct {
 	closed, readClosed bool
 	// reset says that the peer is to get no EOF.
 	reset bool
-	// avoidsPath says that the path has had its chance.
+	// unread says that bytes have come which the program will never read. They end
+	// the wait of an orphan, as they reset a socket that is closed.
+	unread, orphaned bool
+	// avoidsPath gives the anchor its turn.
 	avoidsPath bool
 	// patience is how much longer to wait. Progress renews it to renewTo, unless that is zero.
 	patience, renewTo time.Duration
@@ -53,7 +60,8 @@ func (c *Conn) close() error {
 	c.readers.Lock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.closing.reset = linger == 0 || c.hasUnread()
+	c.closing.unread = linger != 0 && c.hasUnread()
+	c.closing.reset = linger == 0 || c.closing.unread
 	c.readers.Unlock()
 
 	if !c.closing.reset {
@@ -62,18 +70,25 @@ func (c *Conn) close() error {
 	if c.closing.patience, c.closing.renewTo = closeTimeout, closeTimeout; linger > 0 {
 		c.closing.patience, c.closing.renewTo = time.Duration(min(linger, 1<<30))*time.Second, 0
 	}
-	if linger != 0 && !c.awaitSafety() {
-		c.closing.patience, c.closing.renewTo = orphanTimeout, orphanTimeout
-		go func() {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			c.awaitSafety()
-			c.closeCarriers()
-		}()
-		return failure.ErrUndelivered
+	safe := linger == 0 || c.awaitSafety()
+	if err = c.closeError(); !safe && (err != nil || !c.anchor.failed) {
+		err = failure.ErrUndelivered // unless the peer has left, and its path has not said so
 	}
-	err = c.closeError()
-	c.closeCarriers()
+	if linger > 0 {
+		c.awaitResending()
+	}
+	if safe && !c.resending() {
+		c.closeCarriers()
+		return err
+	}
+	c.closing.orphaned, c.closing.patience, c.closing.renewTo = true, orphanTimeout, orphanTimeout
+	go func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.awaitSafety()
+		c.awaitResending()
+		c.closeCarriers()
+	}()
 	return err
 }
 
@@ -107,7 +122,12 @@ func (c *Conn) hasUnread() bool {
 		return true
 	}
 	c.anchor.readable = true
-	from, _ := c.findSource()
+	from, err := c.findSource()
+	// After the end of the stream, the anchor can hold only duplicates.
+	for reads := 0; errors.Is(err, io.EOF) && c.anchorFront() == rules.AnchorReadable && reads < maxDrainReads; reads++ {
+		c.dropStashed(len(c.in.stash))
+		c.fillStash()
+	}
 	return from.ready
 }
 
@@ -118,7 +138,7 @@ func (c *Conn) awaitSafety() bool {
 		switch c.steps(false); {
 		case !c.out.AtRisk() || c.out.Broken():
 			return true
-		case c.closing.patience <= 0:
+		case c.closing.patience <= 0 || c.closing.orphaned && c.closing.unread:
 			return false
 		case c.out.Unsettled() && c.out.Logged() == 0:
 			path := c.path
@@ -128,19 +148,47 @@ func (c *Conn) awaitSafety() bool {
 				continue
 			}
 		}
-		c.wait(c.settled, time.Time{})
+		c.awaitNews()
+	}
+}
+
+// awaitNews goes on dropping duplicates, for which the peer's own Close may be waiting.
+func (c *Conn) awaitNews() {
+	c.wait(c.settled, time.Time{})
+	c.mu.Unlock()
+	c.readers.Lock()
+	defer c.readers.Unlock()
+	c.mu.Lock()
+	c.closing.unread = c.closing.unread || c.hasUnread()
+}
+
+// resending reports whether the path has yet to be given the end of the stream,
+// which the anchor has taken and may never deliver.
+func (c *Conn) resending() bool {
+	if c.local || c.path == nil || c.closing.reset || c.health.peerClosed || c.out.OnPath() && c.out.Logged() == 0 {
+		return false
+	}
+	return c.anchor.failed || !c.health.silent && c.socket.Unacknowledged() > 0
+}
+
+func (c *Conn) awaitResending() {
+	for c.resending() && c.closing.patience > 0 {
+		c.awaitNews()
+		c.closing.reset = c.closing.unread
 	}
 }
 
 // watchClose follows each tick, and is told the length of the next.
 func (c *Conn) watchClose(progressed bool, next time.Duration) {
 	cl := &c.closing
-	progressed, cl.flushed = progressed && !c.out.stuck || cl.flushed != c.counts.anchorSent, c.counts.anchorSent
+	flushed := cl.flushed != c.counts.anchorSent
+	progressed, cl.flushed = progressed && !c.out.stuck || flushed, c.counts.anchorSent
 	if cl.patience -= cl.lastTick; progressed && cl.renewTo > 0 {
 		cl.patience = cl.renewTo
 	}
-	// A reader that leaves the window shut gets the rest as it would on TCP.
-	cl.avoidsPath = cl.avoidsPath || c.out.stuck && cl.lastTick > 0
+	// A reader that leaves the window shut gets the rest as it would on TCP. Once
+	// the anchor takes no more, the reader's next invitation brings the path back.
+	cl.avoidsPath = cl.avoidsPath && flushed || c.out.stuck && cl.lastTick > 0 && c.out.AtRisk()
 	if cl.lastTick = next; cl.patience <= 0 && c.path != nil {
 		c.path.Divert()
 	}
@@ -182,12 +230,16 @@ func (c *Conn) closeCarriers() {
 	}
 	c.mu.Lock()
 	c.group.remove(c)
-	if !delivered && !c.local && c.counts.hadPath && !c.anchor.closed && c.undelivered() {
+	if !delivered && c.mayGetDuplicates() && !c.anchor.closed && c.undelivered() {
 		go c.outlastDuplicates()
 	} else {
 		c.closeSocket(false)
 	}
 }
+
+// mayGetDuplicates reports whether the peer may doubt what its path has delivered.
+// Within a host it does so only when a path ends.
+func (c *Conn) mayGetDuplicates() bool { return c.counts.lostPath || c.counts.hadPath && !c.local }
 
 // undelivered reports whether the anchor still holds the peer's last bytes, or the FIN.
 func (c *Conn) undelivered() bool {
