@@ -1,7 +1,6 @@
 package anchor
 
 import (
-	"context"
 	"log/slog"
 
 	"github.com/rsock-go/rnet/internal/leaf/logging"
@@ -60,6 +59,5 @@ func (c *Conn) countMove(cause Cause, why error) {
 	if cause == CauseFailed || cause == CauseSilent {
 		level = slog.LevelWarn
 	}
-	// The handler is the program's, and may write to this very connection.
-	go logging.Logger().LogAttrs(context.Background(), level, what, attrs...)
+	logging.Later(level, what, attrs...)
 }
