@@ -28,6 +28,7 @@ var errWrongBytes = errors.New("wrong bytes")
 
 // A flow writes its host's seeded stream, and checks every byte of the other's.
 type flow struct {
+	conn net.Conn
 	// stop makes the writer close its half early.
 	stop atomic.Bool
 	read atomic.Int64
@@ -39,7 +40,7 @@ type flow struct {
 }
 
 func startFlow(conn net.Conn, host int, size int64) *flow {
-	f := &flow{done: make(chan struct{})}
+	f := &flow{conn: conn, done: make(chan struct{})}
 	var directions sync.WaitGroup
 	directions.Go(func() { f.writeErr = f.send(conn, testbed.Stream(uint64(host)), size) })
 	directions.Go(func() { f.readErr = f.verify(conn, testbed.Stream(uint64(client+server-host))) })
@@ -110,6 +111,8 @@ func (g *guest) awaitEnd(f *flow) {
 	select {
 	case <-f.done:
 	case <-time.After(testbed.Patience):
+		stats, _ := rnet.StatsOf(f.conn)
+		g.Logf("%+v\n%s%s%s", stats, g.Command("rdma resource show qp"), g.Command("rdma statistic show"), g.Command("tc -s qdisc"))
 		g.Fatalf("Read or Write is still blocked after %v, with %d bytes read", testbed.Patience, f.read.Load())
 	}
 	require.NotErrorIs(g, f.readErr, errWrongBytes, "%v", f)
