@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net"
+	"slices"
 	"time"
 )
 
@@ -83,10 +84,11 @@ func (d *dialer) opError(addr *net.TCPAddr, err error) error {
 // race tries the first address's family, and after a head start the other one
 // beside it (RFC 6555). The first family's error is the one reported.
 func (d *dialer) race(ctx context.Context, addrs []*net.TCPAddr) (*attempt, error) {
-	first, second := partition(addrs, func(addr *net.TCPAddr) bool { return isIPv4(addr) == isIPv4(addrs[0]) })
-	if len(second) == 0 || d.Net.FallbackDelay < 0 {
+	otherFamily := func(addr *net.TCPAddr) bool { return isIPv4(addr) != isIPv4(addrs[0]) }
+	if !slices.ContainsFunc(addrs, otherFamily) || d.Net.FallbackDelay < 0 {
 		return inTurn(ctx, d, addrs, d.startAttempt)
 	}
+	second, first := partition(addrs, otherFamily)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 

@@ -11,6 +11,10 @@ import (
 // resolve returns the addresses that package net would find, at least one. Net
 // itself shows more than one only by making an IP socket for each, which shm must do without.
 func resolve(ctx context.Context, r *net.Resolver, nw network, address string) ([]*net.TCPAddr, error) {
+	if addr, err := netip.ParseAddrPort(address); err == nil && nw.family == "" && !addr.Addr().IsUnspecified() {
+		ip := addr.Addr().As16() // the lookups below would add a twentieth to a short connection
+		return []*net.TCPAddr{{IP: ip[:], Port: int(addr.Port()), Zone: addr.Addr().Zone()}}, nil
+	}
 	host, service, err := net.SplitHostPort(address)
 	if err != nil {
 		return nil, err
@@ -79,6 +83,9 @@ func (d *dialer) plan(ctx context.Context, address string) (addrs []*net.TCPAddr
 		if err != nil {
 			return nil, err
 		}
+	}
+	if len(addrs) == 1 {
+		return addrs, nil
 	}
 	preferred, others := partition(addrs, func(addr *net.TCPAddr) bool {
 		return d.PreferSubnet.Contains(canonical(addrPortOf(addr)).Addr())
