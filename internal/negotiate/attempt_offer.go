@@ -30,7 +30,10 @@ func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded 
 			a.why.add(cause{transport: transport, reason: ReasonBrief, err: errBrief})
 			continue
 		}
-		if a.makeOffer(ctx, raw, transport); a.stream != nil {
+		if a.makeOffer(ctx, raw, transport); transport == RDMA && !greeted && !plain {
+			a.insistOnOffer(ctx, raw)
+		}
+		if a.stream != nil {
 			a.mark = mark{transport: transport}
 			return
 		}

@@ -32,6 +32,8 @@ type Host struct {
 	joins          chan struct{}
 	waitingKeepers atomic.Int64
 	addrs          addressCache
+	// lackedRoom is when a dial last waited for a queue pair in vain.
+	lackedRoom atomic.Pointer[time.Time]
 
 	// Tests may change these before the host is used.
 	offerLifetime, joinGrace, lateGrace, firstAnswerWait time.Duration

@@ -296,10 +296,7 @@ func TestConnectionsSpreadOverThePairsThatWork(t *testing.T) {
 func TestIdleConnectionsGiveWayToBusyOnes(t *testing.T) {
 	run, wait := sideBySide(t)
 	defer wait()
-	for name, cfg := range map[string]ibvtest.Config{
-		"queue pairs":   {MaxQP: 3},
-		"locked memory": {NoSRQ: true, Memlock: 2 << 20},
-	} {
+	for name, cfg := range shortages {
 		for _, end := range eitherEnd {
 			run(name+" at the "+end, func(t *testing.T) {
 				c := newCluster(t, cfg)

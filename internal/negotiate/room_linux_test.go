@@ -1,0 +1,76 @@
+package negotiate
+
+import (
+	"context"
+	"net/netip"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/ibvtest"
+)
+
+var shortages = map[string]ibvtest.Config{
+	"queue pairs":   {MaxQP: 3},
+	"locked memory": {NoSRQ: true, Memlock: 2 << 20},
+}
+
+// The hub runs out while its paths are too new to count as idle.
+func TestFirstDialsToManyServersAllGetAPath(t *testing.T) {
+	run, wait := sideBySide(t)
+	defer wait()
+	for name, cfg := range shortages {
+		run(name, func(t *testing.T) {
+			c := newCluster(t, cfg)
+			hub := c.node(1)
+			var echoes []echo
+			for len(echoes) == len(hub.stack(RDMA).Streams()) {
+				require.Less(t, len(echoes), 100, "nothing is scarce")
+				echoes = append(echoes, newLink(hub, c.node(1)).dial())
+				requireTransport(t, RDMA, echoes[len(echoes)-1].client)
+			}
+			for _, e := range echoes {
+				e.finish()
+			}
+		})
+	}
+}
+
+// A fullAdapter fails every dial while it is full, and counts them. No yield helps.
+type fullAdapter struct {
+	*ibvtest.Host
+	full  atomic.Bool
+	tries atomic.Int32
+}
+
+func (a *fullAdapter) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOptions) (ibv.Endpoint, error) {
+	if a.full.Load() {
+		a.tries.Add(1)
+		return nil, syscall.ENOBUFS
+	}
+	return a.Host.Resolve(ctx, dst, opts)
+}
+
+func TestOnlyOneDialWaitsForRoomInVain(t *testing.T) {
+	c := newCluster(t, ibvtest.Config{})
+	hub := c.node(1)
+	adapter := &fullAdapter{Host: hub.adapter}
+	hub.process = newProcess(t, HostConfig{RDMA: adapter})
+	triesOfADial := func() int32 {
+		l := newLink(hub, c.node(1))
+		adapter.full.Store(true)
+		defer adapter.full.Store(false)
+		requireReason(t, hub.dial(l.ln, l.cfg), ReasonNoMemory)
+		return adapter.tries.Swap(0)
+	}
+	assert.EqualValues(t, 1, triesOfADial(), "no connection has a path to give")
+	newLink(hub, c.node(1)).dial().awaitCarrier(RDMA)
+	assert.Greater(t, triesOfADial(), int32(1))
+	require.NotNil(t, hub.lackedRoom.Swap(new(time.Now().Add(time.Hour))))
+	assert.EqualValues(t, 1, triesOfADial())
+}
