@@ -86,3 +86,30 @@ func TestSoundPairIsCheckedOnce(t *testing.T) {
 	}
 	require.EqualValues(t, 2*checkSize+1+5*(requestSize+macSize), l.payload.Load())
 }
+
+// A path that falls silent brings neither the rest of the check nor a disconnect.
+func TestUnfinishedCheckDoesNotKeepAConnectionFromAccept(t *testing.T) {
+	for _, clientWrites := range []bool{true, false} {
+		t.Run(fmt.Sprint("the client writes ", clientWrites), func(t *testing.T) {
+			adapter := newAdapter(t)
+			server := newProcess(t, HostConfig{RDMA: adapter}).untimed()
+			if !clientWrites {
+				server.joinGrace = 10 * brief
+			}
+			ln := server.listen(ListenConfig{})
+			h := newProcess(t, HostConfig{RDMA: adapter}).dialByHand(RDMA, ln)
+			b := bindingOf(h.stream, RDMA, 0)
+			b.terms = termCheck
+			require.NoError(t, send(h.stream, append(h.request(b), checkPattern(1)...)...))
+			requireNext(t, h.stream, checkPattern(1)...)
+			if clientWrites {
+				require.NoError(t, send(h.tcp, 7))
+			}
+			conn := accept(t, ln)
+			if requireReason(t, conn, ReasonUnproven); clientWrites {
+				requireNext(t, conn, 7)
+			}
+			requireExactStreams(t, h.tcp, conn)
+		})
+	}
+}

@@ -13,7 +13,8 @@ import (
 )
 
 // joinGrace bounds how long a connection that has been greeted is kept from
-// Accept for its dialer's request. The path can join later all the same.
+// Accept for its dialer's request, and again for the check. The path can join
+// later all the same.
 const joinGrace = 2 * time.Second
 
 var (
@@ -21,6 +22,7 @@ var (
 	errWentOn    = errors.New("the client went on over TCP")
 	errReleased  = errors.New("the connection has gone on over TCP")
 	errNoRequest = errors.New("the client did not claim it in time")
+	errUnchecked = errors.New("its test transfers did not end in time")
 )
 
 // A member is an accepted connection that has a secret. The listener's lock guards it.
@@ -101,8 +103,24 @@ func (l *listener) claim(r joinRequest, readErr error) *member {
 		return nil
 	}
 	m.claimed = true
-	m.endHold()
+	if m.endHold(); r.terms&(termCheck|termBare) == termCheck {
+		m.holdForCheck()
+	}
 	return m
+}
+
+// holdForCheck bounds the wait for a check, whose end a silent path never reports.
+func (m *member) holdForCheck() {
+	m.listener.poll(m.listener.host.joinGrace, func(expired bool) (done bool) {
+		switch {
+		case m.tcp == nil:
+		case expired:
+			m.release(errUnchecked)
+		case !isIdle(m.tcp):
+			m.release(errWentOn)
+		}
+		return m.tcp == nil
+	})
 }
 
 // admit ends a join, whose check has given err. It takes over s.
