@@ -34,9 +34,10 @@ type keeper struct {
 	pending, closed bool
 	timer           *time.Timer
 	cancel          context.CancelFunc
-	// current is the pair of the connection's path on RDMA, or zero.
-	current   pair
-	spreading bool
+	// current is the pair of the connection's path on RDMA, or zero. blamed says
+	// that its stall has been held against it. The path may yet recover.
+	current           pair
+	blamed, spreading bool
 	// traffic is when bytes last took the anchor for want of a path.
 	traffic time.Time
 	retries anchor.Backoff
@@ -70,7 +71,7 @@ func (k *keeper) moveTo(next pair) {
 	if k.current != (pair{}) {
 		k.host.pairs.count(k.current, -1)
 	}
-	if k.current = next; next != (pair{}) {
+	if k.current, k.blamed = next, false; next != (pair{}) {
 		k.host.pairs.count(next, 1)
 	}
 }
@@ -78,7 +79,7 @@ func (k *keeper) moveTo(next pair) {
 func (k *keeper) PathEnded(failed bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if failed && k.current != (pair{}) {
+	if failed && k.current != (pair{}) && !k.blamed {
 		k.host.pairs.noteFailure(k.current, time.Now())
 	}
 	if k.moveTo(pair{}); failed {
@@ -120,12 +121,15 @@ func (k *keeper) attempt() {
 	defer cancel()
 	began, needs := time.Now(), k.conn.NeedsPath()
 	k.mu.Lock()
-	if needs && k.current != (pair{}) { // its path has stalled
-		k.host.pairs.noteFailure(k.current, began)
-		k.moveTo(pair{})
+	current, stalled := k.current, needs && k.current != (pair{})
+	if stalled && !k.blamed {
+		k.host.pairs.noteFailure(current, began)
 	}
-	k.cancel, k.spreading = cancel, k.spreading && k.current != (pair{})
-	current, wanted, busy := k.current, !k.closed && (needs || k.spreading), began.Sub(k.traffic) < busyWindow
+	if k.blamed = stalled; stalled {
+		current = pair{}
+	}
+	k.cancel, k.spreading = cancel, k.spreading && current != (pair{})
+	wanted, busy := !k.closed && (needs || k.spreading), began.Sub(k.traffic) < busyWindow
 	k.mu.Unlock()
 
 	var joined pair
