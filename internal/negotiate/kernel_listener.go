@@ -6,7 +6,7 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/logging"
 )
 
-// A kernelListener serves network tcp where there is nothing to switch to. It
+// A kernelListener serves network tcp where no other transport is bound. It
 // needs no goroutine.
 type kernelListener struct {
 	timedListener // a *net.TCPListener, without the methods that would bypass Admit

@@ -10,7 +10,7 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
-// Only Linux has a transport to switch to, so nothing is ever offered here.
+// Only Linux has a transport for paths, so nothing is ever offered here.
 
 func checkMarkable(syscall.RawConn, bool) error { return errors.ErrUnsupported }
 

@@ -24,7 +24,8 @@ func unhex(s string) []byte {
 	return b
 }
 
-// The golden bytes are version 1, as docs/protocol.md gives it. They never change.
+// The golden bytes are laid out as docs/protocol.md gives them. They name version 1,
+// which only the caller tells from the present one.
 const goldenHello = "524e4554 01 01 4000 00800000 00000400"
 
 var (
