@@ -26,6 +26,7 @@ type Host struct {
 	rdmaHosts rdmaHosts
 	habits    habits
 	pairs     pairs
+	marks     markSupport
 	fallbacks [reasonCount]atomic.Uint64
 	anchored  anchor.Group
 	// joins has an entry for each later path under way, and waitingKeepers counts those to come.
@@ -38,6 +39,7 @@ type Host struct {
 	// Tests may change these before the host is used.
 	offerLifetime, joinGrace, lateGrace, firstAnswerWait time.Duration
 	underIPsec                                           func(*routes.Table, *net.TCPConn) bool
+	arrivalTTL                                           func(tcp *net.TCPConn, ipv4 bool) int
 }
 
 // HostConfig gives [NewHost] its providers. A nil one is unavailable.
@@ -63,7 +65,7 @@ func NewHost(cfg HostConfig) *Host {
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
 		offerLifetime: offerLifetime, joinGrace: joinGrace, lateGrace: lateGrace, firstAnswerWait: firstAnswerWait,
-		underIPsec: underIPsec, joins: make(chan struct{}, maxJoins),
+		underIPsec: underIPsec, arrivalTTL: arrivalTTL, joins: make(chan struct{}, maxJoins),
 		rdmaHosts: rdmaHosts{probes: map[destination]*probe{}},
 	}
 	h.stacks[SHM].open, h.stacks[RDMA].open = openSHM, openRDMA

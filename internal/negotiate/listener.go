@@ -96,7 +96,7 @@ func (l *listener) acceptTCP() {
 			reset(tcp)
 			continue
 		}
-		ttl := arrivalTTL(tcp, source.Addr().Is4())
+		ttl := l.host.arrivalTTL(tcp, source.Addr().Is4())
 		l.mu.Lock()
 		l.takeTCP(tcp, source, ttl)
 		l.mu.Unlock()

@@ -1,6 +1,7 @@
 package negotiate
 
 import (
+	"errors"
 	"net"
 	"sync"
 	"time"
@@ -34,24 +35,45 @@ func markOf(ttl int) mark {
 	return mark{}
 }
 
-// kernelShowsMarks asks with a connection of its own, since any client can arrive
-// with the TTL that a kernel without marks reports.
-var kernelShowsMarks = sync.OnceValue(func() bool {
+// markSupport remembers whether the kernel shows marks, once that is known.
+type markSupport struct {
+	mu            sync.Mutex
+	known, hidden bool
+}
+
+// hidesMarks asks with a connection of its own, since any client can arrive with the
+// TTL that a kernel without marks reports. A failure to ask proves nothing.
+func (h *Host) hidesMarks() bool {
+	s := &h.marks
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.known {
+		ttl, err := h.loopbackTTL()
+		s.known, s.hidden = err == nil, err == nil && ttl <= 1
+	}
+	return s.hidden
+}
+
+// loopbackTTL returns the TTL that the kernel reports for an ordinary connection.
+func (h *Host) loopbackTTL() (int, error) {
 	ln, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
-		return false
+		return 0, err
 	}
 	defer ln.Close()
 	client, err := net.DialTimeout("tcp4", ln.Addr().String(), time.Second)
 	if err != nil {
-		return false
+		return 0, err
 	}
 	defer client.Close()
 	_ = ln.SetDeadline(time.Now().Add(time.Second))
 	server, err := ln.AcceptTCP()
 	if err != nil {
-		return false
+		return 0, err
 	}
 	defer reset(server)
-	return addrPortOf(server.RemoteAddr()) != addrPortOf(client.LocalAddr()) || arrivalTTL(server, true) > 1
-})
+	if addrPortOf(server.RemoteAddr()) != addrPortOf(client.LocalAddr()) {
+		return 0, errors.New("a stranger has connected first")
+	}
+	return h.arrivalTTL(server, true), nil
+}

@@ -138,7 +138,7 @@ func (l *listener) onHostOf(transport Transport, peer, source netip.AddrPort) bo
 func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) {
 	m := markOf(ttl)
 	c := client{m.transport, canonical(source).Addr()}
-	if ttl <= 1 && l.surplus[client{SHM, c.addr}] > 0 && !kernelShowsMarks() {
+	if ttl <= 1 && l.surplus[client{SHM, c.addr}] > 0 && l.host.hidesMarks() {
 		l.stopTaking()
 	}
 	if m.transport == TCP {
