@@ -46,6 +46,17 @@ func TestMalformedPeerEndsItsConnectionOnly(t *testing.T) {
 			r.expect(h, []byte("a"))
 			r.write(peer.socket, append(header('M', 2), 'c'))
 		}, rules.ErrGap.Error()},
+		"header past the end, and FIN": {func(r *rig, peer rawPeer, h *anchor.Handle) {
+			peer.path.Seek(0)
+			cut(r, peer, stream.Cut{Marker: 'M'})
+			r.expect(h, []byte("a"))
+			r.write(peer.socket, header('M', 2))
+			_ = peer.socket.CloseWrite()
+		}, rules.ErrGap.Error()},
+		"a second fault, which does not replace the first": {func(r *rig, peer rawPeer, h *anchor.Handle) {
+			peer.path.TryWrite([]byte("a")) // only a Read finds that no seek came before it
+			r.await("the path's end", func() bool { return !peer.path.Seek(0) && !anchor.ConnOf(h).OnPath() })
+		}, "too many seeks or cuts"},
 		"flood of seeks": {func(r *rig, peer rawPeer, h *anchor.Handle) {
 			r.await("the path's end", func() bool { return !peer.path.Seek(0) && !anchor.ConnOf(h).OnPath() })
 		}, "too many seeks or cuts"},

@@ -99,7 +99,7 @@ func (r *Receiver) Next(front Front, anchor AnchorState) (ReceiveStep, error) {
 		return EOF, nil
 	case anchor == AnchorReadable:
 		return ReadAnchor, nil
-	case anchor == AnchorFinished && behind:
+	case anchor == AnchorFinished && (behind || r.headerLeft == 0 && r.anchorNext > r.next):
 		return Broken, ErrGap
 	case anchor == AnchorFinished:
 		return EOF, nil
