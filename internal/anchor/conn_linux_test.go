@@ -191,3 +191,23 @@ func TestPeerThatOnlyWritesGetsAResetFromAClosedEnd(t *testing.T) {
 		require.ErrorIs(t, err, syscall.ECONNRESET)
 	})
 }
+
+// The end of a direction is sent again on each new path.
+func TestHalfClosedConnectionKeepsGettingPaths(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		p := r.connect()
+		r.write(p.ends[0], []byte("request"))
+		require.NoError(t, p.ends[0].CloseWrite())
+		r.expect(p.ends[1], []byte("request"))
+		for range 10 {
+			r.replacePath(p)
+			r.await("the reply to be on the path", func() bool {
+				r.send(p, 1, []byte("reply"))
+				time.Sleep(100 * time.Millisecond)
+				return p.conn(1).Stats().Carrier == r.transport
+			})
+		}
+		_, err := p.ends[1].Read(make([]byte, 1))
+		require.ErrorIs(t, err, io.EOF)
+	})
+}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"syscall"
 	"time"
 
@@ -61,7 +62,7 @@ func (c *Conn) Attach(s *stream.Stream) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.checkPath()
-	c.dropEmptyPaths()
+	c.dropSpentPaths()
 	switch {
 	case c.closing.closed || c.health.peerClosed:
 		return net.ErrClosed
@@ -101,10 +102,12 @@ func (c *Conn) Expect(joining bool) {
 	c.health.expecting = joining
 }
 
-// dropEmptyPaths forgets the ended paths that were never used. The oldest is the reader's to drop.
-func (c *Conn) dropEmptyPaths() {
+// dropSpentPaths forgets the ended paths that were never used, and those after one
+// with a FIN, where the reader stops. The oldest is the reader's to drop.
+func (c *Conn) dropSpentPaths() {
+	fin := slices.IndexFunc(c.paths, (*stream.Stream).HasFIN)
 	for i := len(c.paths) - 1; i > 0; i-- {
-		if c.paths[i] != c.path && c.paths[i].Unused() {
+		if path := c.paths[i]; path != c.path && path.Ended() && (fin >= 0 && i > fin || !path.HasMarks()) {
 			c.dropPath(i)
 		}
 	}

@@ -100,11 +100,25 @@ func (s *Stream) Look() (front Front) {
 	return front
 }
 
-// Unused reports whether the stream has ended with nothing for its reader.
-func (s *Stream) Unused() bool {
+// Ended reports whether the stream has had its last message.
+func (s *Stream) Ended() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.qp.State() == queuepair.Ended && len(s.tie.seeks)+len(s.tie.cuts) == 0
+	return s.qp.State() == queuepair.Ended
+}
+
+// HasMarks reports whether a seek or a cut waits for the reader.
+func (s *Stream) HasMarks() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.tie.seeks)+len(s.tie.cuts) > 0
+}
+
+// HasFIN reports whether the peer's FIN has arrived.
+func (s *Stream) HasFIN() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.in.finReceived
 }
 
 // TakeSeek removes the seek at the front, and returns its offset.
