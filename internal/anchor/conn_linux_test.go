@@ -211,3 +211,25 @@ func TestHalfClosedConnectionKeepsGettingPaths(t *testing.T) {
 		require.ErrorIs(t, err, io.EOF)
 	})
 }
+
+// The bytes that the anchor has too fill the path's window, so the cut finds no room.
+func TestWriteThatWaitsToCutLeavesASilentPath(t *testing.T) {
+	simulated(t, ibvtest.Config{RetryTimeout: time.Hour}, func(t *testing.T, r *rig) {
+		r.config.ReadBuffer = 4 << 10
+		require.NoError(t, r.door.Close())
+		r.openDoor(simulatedAddrs[1])
+		p := r.connect()
+		data := testbed.Bytes(1, p.conn(0).Stats().SendWindow)
+		release := p.link.Hold()
+		r.write(p.ends[0], data)
+		r.expect(p.ends[1], data[:1])
+		release()
+		r.await("idleness", func() bool { return !p.conn(0).Ticking() })
+		require.Zero(t, p.conn(0).Stats().SendWindow)
+
+		r.hosts[0].Silence(simulatedAddrs[0], true)
+		require.NoError(t, p.ends[0].SetWriteDeadline(time.Now().Add(2*time.Second)))
+		r.write(p.ends[0], []byte("more"))
+		r.expect(p.ends[1], append(data[1:], "more"...))
+	})
+}

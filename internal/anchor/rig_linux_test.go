@@ -109,6 +109,11 @@ func (r *rig) open(addr netip.Addr, providers ...ibv.Provider) {
 		require.NoError(r.t, err)
 		r.t.Cleanup(func() { _ = r.stacks[i].Close() })
 	}
+	r.openDoor(addr)
+}
+
+func (r *rig) openDoor(addr netip.Addr) {
+	var err error
 	r.door, err = anchortest.OpenDoor(r.stacks[1], netip.AddrPortFrom(addr, 0), stack.ListenConfig{Config: r.config},
 		func(number byte) *anchor.Conn { return r.listening[number].Load() })
 	require.NoError(r.t, err)

@@ -47,7 +47,9 @@ func (c *Conn) writeByRules(p []byte, n int, err error) (int, error) {
 			if unconfirmed = err != nil && (unconfirmed || taken > 0); err == nil {
 				return len(p), nil
 			}
-		case n == len(p) && step != rules.WritePath && (c.out.Unsent() == 0 || n == 0):
+		case step == rules.WritePath:
+			c.awaitPath()
+		case n == len(p) && (c.out.Unsent() == 0 || n == 0):
 			c.steps(false)
 			return n, nil
 		case step == rules.WriteAnchor:
@@ -115,7 +117,15 @@ func (c *Conn) writeFirstOnPath(p []byte) (int, error) {
 		return 0, syscallError("write", errFault)
 	}
 	if n = c.proposeCut(scratch.Bytes[:n]); n == 0 {
-		c.wait(c.writable, c.options.writeDeadline)
+		c.awaitPath()
 	}
 	return n, nil
+}
+
+// awaitPath waits for a path that has taken nothing of a Write. It may never say
+// why, so only a tick is sure to end the wait.
+func (c *Conn) awaitPath() {
+	c.out.stuck = true
+	c.keepTicking()
+	c.wait(c.writable, c.options.writeDeadline)
 }
