@@ -3,6 +3,7 @@ package anchor
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"sync"
@@ -170,7 +171,9 @@ func (c *Conn) brokenError(call string) error {
 		a.err = c.socket.TakeError()
 	}
 	errno := syscall.ECONNRESET
-	errors.As(a.err, &errno)
+	if errors.As(a.err, &errno) && errno.Timeout() {
+		return fmt.Errorf("%w", syscallError(call, errno)) // hides Timeout, after which callers try again
+	}
 	return syscallError(call, errno)
 }
 

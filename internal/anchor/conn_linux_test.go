@@ -3,6 +3,7 @@ package anchor_test
 import (
 	"io"
 	"math/rand/v2"
+	"os"
 	"runtime"
 	"strings"
 	"syscall"
@@ -231,5 +232,19 @@ func TestWriteThatWaitsToCutLeavesASilentPath(t *testing.T) {
 		require.NoError(t, p.ends[0].SetWriteDeadline(time.Now().Add(2*time.Second)))
 		r.write(p.ends[0], []byte("more"))
 		r.expect(p.ends[1], append(data[1:], "more"...))
+	})
+}
+
+// The error is for good, so a caller that tries again after a timeout would spin.
+func TestDeadPeerIsNoTimeout(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		sockets, link := r.sockets()
+		h := r.newEnd(sockets[0], nil)
+		link.Kill(0, syscall.ETIMEDOUT)
+		for _, call := range []func([]byte) (int, error){h.Read, h.Read, h.Write} {
+			_, err := call(make([]byte, 1))
+			require.ErrorIs(t, err, syscall.ETIMEDOUT)
+			assert.False(t, os.IsTimeout(err))
+		}
 	})
 }
