@@ -75,7 +75,7 @@ func (c *Conn) close() error {
 		err = failure.ErrUndelivered // unless the peer has left, and its path has not said so
 	}
 	if linger > 0 {
-		c.awaitResending()
+		c.awaitWhile(c.lingering)
 	}
 	if safe && !c.resending() {
 		c.closeCarriers()
@@ -86,13 +86,13 @@ func (c *Conn) close() error {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.awaitSafety()
-		c.awaitResending()
+		c.awaitWhile(c.resending)
 		c.closeCarriers()
 	}()
 	return err
 }
 
-// stopCalls ends every Read and Write, and returns the linger.
+// stopCalls ends every Read and Write, and takes over the linger.
 func (c *Conn) stopCalls() (linger int, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -112,7 +112,10 @@ func (c *Conn) stopCalls() (linger int, err error) {
 	if c.anchor.closed {
 		return 0, nil
 	}
-	return c.socket.Linger(), nil
+	if linger = c.socket.Linger(); linger > 0 {
+		_ = c.socket.SetLinger(-1) // or the kernel would wait as long again
+	}
+	return linger, nil
 }
 
 // hasUnread drops duplicates, and reports whether anything else has arrived.
@@ -171,8 +174,14 @@ func (c *Conn) resending() bool {
 	return c.anchor.failed || !c.health.silent && c.socket.Unacknowledged() > 0
 }
 
-func (c *Conn) awaitResending() {
-	for c.resending() && c.closing.patience > 0 {
+// lingering reports whether the peer may lack some byte that a carrier can still bring.
+func (c *Conn) lingering() bool {
+	pathHasDelivered := !c.local && c.out.OnPath() && c.out.Logged() == 0 && !c.out.Unsettled()
+	return c.resending() || !c.closing.reset && !c.anchor.failed && !pathHasDelivered && c.socket.Unacknowledged() > 0
+}
+
+func (c *Conn) awaitWhile(pending func() bool) {
+	for pending() && c.closing.patience > 0 {
 		c.awaitNews()
 		c.closing.reset = c.closing.unread
 	}
@@ -205,7 +214,7 @@ func (c *Conn) closeError() error {
 	return nil
 }
 
-// closeCarriers releases c.mu while it waits for the paths, and for a linger.
+// closeCarriers releases c.mu while it waits for the paths.
 func (c *Conn) closeCarriers() {
 	reset := c.closing.reset || c.out.AtRisk()
 	endsOnPath, paths, newest := c.out.OnPath() && c.out.Logged() == 0, slices.Clone(c.paths), c.path

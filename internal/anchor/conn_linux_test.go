@@ -6,6 +6,7 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -247,4 +248,37 @@ func TestDeadPeerIsNoTimeout(t *testing.T) {
 			assert.False(t, os.IsTimeout(err))
 		}
 	})
+}
+
+// The anchor acknowledges nothing. The clock is the bubble's.
+func TestLingerCoversBothCarriers(t *testing.T) {
+	const linger, event = 10 * time.Second, 8 * time.Second
+	for name, c := range map[string]struct {
+		happen func(r *rig, p *pair, release func())
+		want   time.Duration
+	}{
+		"nothing happens":   {func(*rig, *pair, func()) {}, linger},
+		"the path fails":    {func(r *rig, _ *pair, _ func()) { r.hosts[0].Inject(simulatedAddrs[0], ibv.EventQPError) }, linger},
+		"the path delivers": {func(_ *rig, p *pair, _ func()) { _, _ = io.Copy(io.Discard, p.ends[1]) }, event},
+		"the anchor delivers": {func(r *rig, _ *pair, release func()) {
+			r.hosts[0].Inject(simulatedAddrs[0], ibv.EventQPError)
+			time.Sleep(time.Second)
+			release()
+		}, event + time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+				p := r.connect()
+				require.NoError(t, p.ends[1].SetReadBuffer(4<<10))
+				release := sync.OnceFunc(p.link.Hold())
+				defer release()
+				r.write(p.ends[0], make([]byte, 400<<10)) // more than the path's window
+				time.AfterFunc(event, func() { c.happen(r, p, release) })
+				require.NoError(t, p.ends[0].SetLinger(int(linger.Seconds())))
+				began := time.Now()
+				require.NoError(t, p.ends[0].Close())
+				assert.InDelta(t, c.want.Seconds(), time.Since(began).Seconds(), 0.3)
+			})
+		})
+	}
 }

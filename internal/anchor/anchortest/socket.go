@@ -166,6 +166,11 @@ func (s *Socket) Close() error {
 	defer s.lock()()
 	s.closed = true
 	s.orphan()
+	for end := time.Now().Add(time.Duration(s.linger) * time.Second); !s.aborted && !s.finAcknowledged() && time.Now().Before(end); {
+		s.link.mu.Unlock()
+		time.Sleep(time.Millisecond)
+		s.link.mu.Lock()
+	}
 	return nil
 }
 
