@@ -36,7 +36,7 @@ type rig struct {
 	group     anchor.Group
 	door      anchortest.Door
 	config    stack.Config
-	// tcpBuffer is the least size of a simulated socket's buffers.
+	// tcpBuffer is the least size of a simulated socket's buffers. With zero the sockets are the kernel's.
 	tcpBuffer int
 	// hosts are nil on shm.
 	hosts [2]*ibvtest.Host
@@ -47,7 +47,7 @@ type rig struct {
 	count     byte
 }
 
-// A pair is a connection. Its link is nil on shm.
+// A pair is a connection. Its link is nil if its sockets are the kernel's.
 type pair struct {
 	ends   [2]*anchor.Handle
 	link   *anchortest.Link
@@ -121,7 +121,7 @@ func (r *rig) openDoor(addr netip.Addr) {
 }
 
 func (r *rig) sockets() (sockets [2]anchor.Socket, link *anchortest.Link) {
-	if r.transport != "shm" {
+	if r.tcpBuffer > 0 {
 		link = anchortest.NewLink(anchortest.LinkConfig{MinBuffer: r.tcpBuffer, MaxDelay: 50 * time.Microsecond})
 		return [2]anchor.Socket{link.Ends[0], link.Ends[1]}, link
 	}

@@ -2,11 +2,13 @@ package anchor_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"os"
 	"strconv"
 	"strings"
@@ -19,6 +21,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/shm"
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -143,6 +147,72 @@ func TestDuplicatesAfterABreakDoNotResetAClosedConnection(t *testing.T) {
 	})
 	require.ErrorIs(t, err, io.EOF)
 	require.Equal(t, written, read)
+}
+
+// A doubtingProvider dials queue pairs that stop publishing once doubt reports true.
+type doubtingProvider struct {
+	ibv.Provider
+	doubt func() bool
+}
+
+func (p doubtingProvider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOptions) (ibv.Endpoint, error) {
+	endpoint, err := p.Provider.Resolve(ctx, dst, opts)
+	return doubtingEndpoint{endpoint, p.doubt}, err
+}
+
+type doubtingEndpoint struct {
+	ibv.Endpoint
+	doubt func() bool
+}
+
+func (e doubtingEndpoint) CreateQP(pd ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
+	qp, err := e.Endpoint.CreateQP(pd, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return &doubtingQP{QP: qp, PublishingQP: qp.(ibv.PublishingQP), doubt: e.doubt}, nil
+}
+
+type doubtingQP struct {
+	ibv.QP
+	ibv.PublishingQP
+	doubt   func() bool
+	doubted bool
+}
+
+func (q *doubtingQP) Published() bool {
+	q.doubted = q.doubted || q.doubt()
+	return !q.doubted && q.PublishingQP.Published()
+}
+
+// The link breaks under a Write, and the anchor is full until the next path has come.
+func TestExitAfterAWriteThatChangedPathsGivesEOF(t *testing.T) {
+	for _, size := range []int{1000, 1 << 20} {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			provider, err := shm.New(shm.Config{})
+			require.NoError(t, err)
+			var armed atomic.Bool
+			r := &rig{t: t, transport: "shm", tcpBuffer: 100}
+			doubt := func() bool { return armed.Swap(false) && r.breakLink() }
+			r.open(netip.MustParseAddr("127.0.0.1"), doubtingProvider{provider, doubt}, provider)
+			p := r.connect()
+			r.moveToPath(p)
+
+			var got []byte
+			ended := testbed.Go(func() (err error) {
+				got, err = io.ReadAll(p.ends[1])
+				return err
+			})
+			data, release := testbed.Bytes(1, size), p.link.Hold()
+			armed.Store(true)
+			r.write(p.ends[0], data)
+			p.link.Ends[0].Exit()
+			require.NoError(t, r.stacks[0].Close())
+			release()
+			require.NoError(t, testbed.Await(t, ended))
+			require.Equal(t, data, got)
+		})
+	}
 }
 
 // The slots of a region, as docs/shm.md lays them out.

@@ -45,10 +45,13 @@ func (c *Conn) writeByRules(p []byte, n int, err error) (int, error) {
 		case step == rules.WritePath && c.path.Open():
 			taken, err = c.writePath(p[n:])
 			if unconfirmed = err != nil && (unconfirmed || taken > 0); err == nil {
+				c.liftGuard()
 				return len(p), nil
 			}
 		case step == rules.WritePath:
 			c.awaitPath()
+		case n == len(p) && n > 0 && c.local && c.out.Unsettled() && c.out.Logged() == 0:
+			unconfirmed = true // they have been sent again
 		case n == len(p) && (c.out.Unsent() == 0 || n == 0):
 			c.steps(false)
 			return n, nil
@@ -89,6 +92,15 @@ func (c *Conn) writePath(p []byte) (int, error) {
 	c.mu.Unlock()
 	defer c.mu.Lock()
 	return c.direct.WriteTied(p)
+}
+
+// liftGuard follows a Write to the path. Within a host its bytes are then safe,
+// and so are any that were sent again before them: an exit must not reset.
+func (c *Conn) liftGuard() {
+	if c.local && c.out.Guarded() {
+		c.settle()
+		c.steps(false)
+	}
 }
 
 func (c *Conn) writeAnchor(p []byte) (int, error) {

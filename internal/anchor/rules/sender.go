@@ -175,6 +175,7 @@ func (s *Sender) Resendable() int {
 func (s *Sender) OnPath() bool    { return s.onPath }
 func (s *Sender) Unsettled() bool { return s.unsettled }
 func (s *Sender) Ended() bool     { return s.ended }
+func (s *Sender) Guarded() bool   { return s.guarded }
 
 // Broken reports that neither carrier is left.
 func (s *Sender) Broken() bool { return s.anchorFailed && s.path == PathGone }
