@@ -4,7 +4,8 @@
 //
 // Package rules decides which carrier takes each byte. This package carries the
 // decisions out: send.go and write.go for one direction, receive.go and read.go
-// for the other. path.go follows the path's health, and close.go ends it all.
+// for the other. path.go follows the path's health, and close.go ends it all: it
+// waits in closewait.go, and lets go of the carriers in teardown.go.
 // While the path serves, a Read or a Write goes straight to its stream.
 //
 // An idle connection has no goroutine and no timer. One watcher for the process

@@ -25,6 +25,9 @@ type outgoing struct {
 // dropDelivered makes the log as long as the rules say.
 func (o *outgoing) dropDelivered() { o.log.Next(o.log.Len() - o.Logged()) }
 
+// allOnPath reports whether the path has been given every byte that may not have arrived.
+func (o *outgoing) allOnPath() bool { return o.OnPath() && o.Logged() == 0 }
+
 // advance takes the steps that need no Write, and wakes the calls that may go on.
 func (c *Conn) advance() {
 	c.steps(false)

@@ -1,0 +1,82 @@
+package anchor
+
+import (
+	"bytes"
+	"slices"
+	"time"
+)
+
+// outlastPoll is how often a socket that waits for its last acknowledgement is looked at.
+const outlastPoll = 20 * time.Millisecond
+
+// closeCarriers releases c.mu while it waits for the paths.
+func (c *Conn) closeCarriers() {
+	reset := c.closing.reset || c.out.AtRisk()
+	endsOnPath, paths, newest := c.out.allOnPath(), slices.Clone(c.paths), c.path
+	if c.closing.done = true; c.timer != nil {
+		c.timer.Stop()
+	}
+	if reset {
+		c.closeSocket(true)
+	}
+	if c.health.silent && !c.anchor.failed {
+		newest = nil
+	}
+	c.out.log = bytes.Buffer{}
+	c.mu.Unlock()
+	delivered := false
+	for _, path := range paths {
+		if path == newest && !reset {
+			delivered = path.Leave() && endsOnPath
+		} else {
+			path.Reset()
+		}
+	}
+	c.mu.Lock()
+	c.group.remove(c)
+	if !delivered && c.mayGetDuplicates() && !c.anchor.closed && c.undelivered() {
+		go c.outlastDuplicates()
+	} else {
+		c.closeSocket(false)
+	}
+}
+
+// mayGetDuplicates reports whether the peer may doubt what its path has delivered.
+// Within a host it does so only when a path ends.
+func (c *Conn) mayGetDuplicates() bool { return c.counts.lostPath || c.counts.hadPath && !c.local }
+
+// undelivered reports whether the anchor still holds the peer's last bytes, or the FIN.
+func (c *Conn) undelivered() bool {
+	return !c.anchor.failed && !c.anchor.finished && c.socket.Unacknowledged() > 0
+}
+
+// outlastDuplicates keeps the socket while the peer may send again what its path
+// has delivered. That would draw a reset from a closed socket, and cut our own bytes short.
+func (c *Conn) outlastDuplicates() {
+	for polls := orphanTimeout / outlastPoll; ; polls-- {
+		c.readers.Lock()
+		c.mu.Lock()
+		unread := c.hasUnread()
+		c.readers.Unlock()
+		if unread || polls == 0 || !c.undelivered() {
+			c.closeSocket(unread)
+			c.mu.Unlock()
+			return
+		}
+		c.mu.Unlock()
+		time.Sleep(outlastPoll)
+	}
+}
+
+func (c *Conn) closeSocket(reset bool) {
+	if c.anchor.closed {
+		return
+	}
+	c.out.FailAnchor()
+	if c.anchor.closed = true; reset {
+		c.socket.Guard(true)
+	}
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	_ = c.socket.Close() // the descriptor is gone whatever it says
+}
