@@ -24,6 +24,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/shm"
 	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -185,16 +186,35 @@ func (q *doubtingQP) Published() bool {
 	return !q.doubted && q.PublishingQP.Published()
 }
 
+func newDoubtingRig(t *testing.T, doubt func(*rig) bool) *rig {
+	provider, err := shm.New(shm.Config{})
+	require.NoError(t, err)
+	r := &rig{t: t, transport: "shm", tcpBuffer: 100}
+	r.open(netip.MustParseAddr("127.0.0.1"), doubtingProvider{provider, func() bool { return doubt(r) }}, provider)
+	return r
+}
+
+func TestRecalledBytesDoNotCountAsPublished(t *testing.T) {
+	r := newDoubtingRig(t, func(*rig) bool { return true })
+	peer, _ := r.connectRaw()
+	require.True(t, peer.path.Seek(0))
+	require.True(t, peer.path.Open())
+	wrote := testbed.Go(func() error {
+		_, err := peer.path.WriteTied([]byte("data"))
+		return err
+	})
+	r.await("the post", func() bool { return peer.path.Offset() > 0 })
+	_, unacknowledged := peer.path.Recall()
+	require.Equal(t, "data", string(unacknowledged))
+	require.ErrorIs(t, testbed.Await(t, wrote), stream.ErrDiverted)
+}
+
 // The link breaks under a Write, and the anchor is full until the next path has come.
 func TestExitAfterAWriteThatChangedPathsGivesEOF(t *testing.T) {
 	for _, size := range []int{1000, 1 << 20} {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
-			provider, err := shm.New(shm.Config{})
-			require.NoError(t, err)
 			var armed atomic.Bool
-			r := &rig{t: t, transport: "shm", tcpBuffer: 100}
-			doubt := func() bool { return armed.Swap(false) && r.breakLink() }
-			r.open(netip.MustParseAddr("127.0.0.1"), doubtingProvider{provider, doubt}, provider)
+			r := newDoubtingRig(t, func(r *rig) bool { return armed.Swap(false) && r.breakLink() })
 			p := r.connect()
 			r.moveToPath(p)
 

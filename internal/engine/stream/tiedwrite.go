@@ -22,9 +22,12 @@ func (s *Stream) WriteTied(p []byte) (int, error) {
 }
 
 func (s *Stream) awaitPublishing() error {
-	for s.trimKept(); s.out.kept.holds(); s.wait(&s.writer) {
+	for s.trimKept(); s.out.kept.holds(); {
 		if err := s.writeError(); err != nil {
 			return err
+		}
+		if s.wait(&s.writer); s.out.diverted {
+			return ErrDiverted // Recall too leaves nothing kept
 		}
 	}
 	return nil
