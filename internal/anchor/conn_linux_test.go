@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -278,6 +280,41 @@ func TestLingerCoversBothCarriers(t *testing.T) {
 				began := time.Now()
 				require.NoError(t, p.ends[0].Close())
 				assert.InDelta(t, c.want.Seconds(), time.Since(began).Seconds(), 0.3)
+			})
+		})
+	}
+}
+
+type countingSocket struct {
+	anchor.Socket
+	reads atomic.Int32
+}
+
+func (s *countingSocket) Read(p []byte) (int, error) {
+	s.reads.Add(1)
+	return s.Socket.Read(p)
+}
+
+// A server may have thousands of these, each for a quarter of an hour.
+func TestClosedConnectionWaitsCheaplyForAPeerThatTakesNothing(t *testing.T) {
+	for name, pathEnds := range map[string]bool{"with a path": false, "with none": true} {
+		t.Run(name, func(t *testing.T) {
+			simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+				r.config.ReadBuffer = 4 << 10
+				sockets, link := r.sockets()
+				socket := &countingSocket{Socket: sockets[1]}
+				peer, h := r.joinRaw(sockets[0], socket)
+				if pathEnds {
+					peer.path.Drop()
+				}
+				release := link.Hold()
+				r.write(h, make([]byte, 100<<10))
+				require.NoError(t, h.Close())
+				time.Sleep(time.Minute)
+				assert.False(t, link.Ends[1].Closed())
+				assert.Less(t, socket.reads.Load(), int32(20*60))
+				release()
+				r.await("the socket to be closed", link.Ends[1].Closed)
 			})
 		})
 	}

@@ -231,12 +231,16 @@ type rawPeer struct {
 
 func (r *rig) connectRaw() (rawPeer, *anchor.Handle) {
 	sockets, _ := r.sockets()
-	r.t.Cleanup(func() { _ = sockets[0].Close() })
-	h, number := r.listen(sockets[1])
+	return r.joinRaw(sockets[0], sockets[1])
+}
+
+func (r *rig) joinRaw(dialing, listening anchor.Socket) (rawPeer, *anchor.Handle) {
+	r.t.Cleanup(func() { _ = dialing.Close() })
+	h, number := r.listen(listening)
 	path, err := r.door.Dial(r.stacks[0], stack.DialConfig{Config: r.config}, number)
 	require.NoError(r.t, err)
 	r.t.Cleanup(path.Reset)
 	path.Tie(func() {})
 	r.await("a path", anchor.ConnOf(h).OnPath)
-	return rawPeer{sockets[0], path}, h
+	return rawPeer{dialing, path}, h
 }

@@ -6,8 +6,9 @@ import (
 	"time"
 )
 
-// outlastPoll is how often a socket that waits for its last acknowledgement is looked at.
-const outlastPoll = 20 * time.Millisecond
+// A socket that waits for its last acknowledgement is looked at on each event,
+// and after pauses that double from firstPoll to maxPoll.
+const firstPoll, maxPoll = 20 * time.Millisecond, time.Second
 
 // closeCarriers releases c.mu while it waits for the paths.
 func (c *Conn) closeCarriers() {
@@ -53,18 +54,18 @@ func (c *Conn) undelivered() bool {
 // outlastDuplicates keeps the socket while the peer may send again what its path
 // has delivered. That would draw a reset from a closed socket, and cut our own bytes short.
 func (c *Conn) outlastDuplicates() {
-	for polls := orphanTimeout / outlastPoll; ; polls-- {
+	for end, poll := time.Now().Add(orphanTimeout), firstPoll; ; poll = min(2*poll, maxPoll) {
 		c.readers.Lock()
 		c.mu.Lock()
 		unread := c.hasUnread()
 		c.readers.Unlock()
-		if unread || polls == 0 || !c.undelivered() {
+		if unread || expired(end) || !c.undelivered() {
 			c.closeSocket(unread)
 			c.mu.Unlock()
 			return
 		}
+		c.wait(c.settled, time.Now().Add(poll))
 		c.mu.Unlock()
-		time.Sleep(outlastPoll)
 	}
 }
 

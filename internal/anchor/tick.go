@@ -81,7 +81,8 @@ func (c *Conn) watchPath() (progressed bool, next time.Duration) {
 			h.notBefore = h.stalls.Fail(time.Now())
 		}
 	}
-	if !h.silent && (status.Draining || (status.Starved || c.closing.closed && status.Waiting) && (c.local || !status.DeviceBusy)) {
+	closeWaits := c.closing.closed && !c.closing.orphaned && status.Waiting
+	if !h.silent && (status.Draining || (status.Starved || closeWaits) && (c.local || !status.DeviceBusy)) {
 		return progressed, shortTick
 	}
 	return progressed, longTick
