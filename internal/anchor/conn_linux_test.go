@@ -3,8 +3,11 @@ package anchor_test
 import (
 	"io"
 	"math/rand/v2"
+	"os"
 	"runtime"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -15,6 +18,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -190,4 +194,128 @@ func TestPeerThatOnlyWritesGetsAResetFromAClosedEnd(t *testing.T) {
 		_, err := p.ends[1].Write(make([]byte, 1<<20))
 		require.ErrorIs(t, err, syscall.ECONNRESET)
 	})
+}
+
+// The end of a direction is sent again on each new path.
+func TestHalfClosedConnectionKeepsGettingPaths(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		p := r.connect()
+		r.write(p.ends[0], []byte("request"))
+		require.NoError(t, p.ends[0].CloseWrite())
+		r.expect(p.ends[1], []byte("request"))
+		for range 10 {
+			r.replacePath(p)
+			r.await("the reply to be on the path", func() bool {
+				r.send(p, 1, []byte("reply"))
+				time.Sleep(100 * time.Millisecond)
+				return p.conn(1).Stats().Carrier == r.transport
+			})
+		}
+		_, err := p.ends[1].Read(make([]byte, 1))
+		require.ErrorIs(t, err, io.EOF)
+	})
+}
+
+// The bytes that the anchor has too fill the path's window, so the cut finds no room.
+func TestWriteThatWaitsToCutLeavesASilentPath(t *testing.T) {
+	simulated(t, ibvtest.Config{RetryTimeout: time.Hour}, func(t *testing.T, r *rig) {
+		r.config.ReadBuffer = 4 << 10
+		require.NoError(t, r.door.Close())
+		r.openDoor(simulatedAddrs[1])
+		p := r.connect()
+		data := testbed.Bytes(1, p.conn(0).Stats().SendWindow)
+		release := p.link.Hold()
+		r.write(p.ends[0], data)
+		r.expect(p.ends[1], data[:1])
+		release()
+		r.await("idleness", func() bool { return !p.conn(0).Ticking() })
+		require.Zero(t, p.conn(0).Stats().SendWindow)
+
+		r.hosts[0].Silence(simulatedAddrs[0], true)
+		require.NoError(t, p.ends[0].SetWriteDeadline(time.Now().Add(2*time.Second)))
+		r.write(p.ends[0], []byte("more"))
+		r.expect(p.ends[1], append(data[1:], "more"...))
+	})
+}
+
+// The error is for good, so a caller that tries again after a timeout would spin.
+func TestDeadPeerIsNoTimeout(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		sockets, link := r.sockets()
+		h := r.newEnd(sockets[0], nil)
+		link.Kill(0, syscall.ETIMEDOUT)
+		for _, call := range []func([]byte) (int, error){h.Read, h.Read, h.Write} {
+			_, err := call(make([]byte, 1))
+			require.ErrorIs(t, err, syscall.ETIMEDOUT)
+			assert.False(t, os.IsTimeout(err))
+		}
+	})
+}
+
+// The anchor acknowledges nothing. The clock is the bubble's.
+func TestLingerCoversBothCarriers(t *testing.T) {
+	const linger, event = 10 * time.Second, 8 * time.Second
+	for name, c := range map[string]struct {
+		happen func(r *rig, p *pair, release func())
+		want   time.Duration
+	}{
+		"nothing happens":   {func(*rig, *pair, func()) {}, linger},
+		"the path fails":    {func(r *rig, _ *pair, _ func()) { r.hosts[0].Inject(simulatedAddrs[0], ibv.EventQPError) }, linger},
+		"the path delivers": {func(_ *rig, p *pair, _ func()) { _, _ = io.Copy(io.Discard, p.ends[1]) }, event},
+		"the anchor delivers": {func(r *rig, _ *pair, release func()) {
+			r.hosts[0].Inject(simulatedAddrs[0], ibv.EventQPError)
+			time.Sleep(time.Second)
+			release()
+		}, event + time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+				p := r.connect()
+				require.NoError(t, p.ends[1].SetReadBuffer(4<<10))
+				release := sync.OnceFunc(p.link.Hold())
+				defer release()
+				r.write(p.ends[0], make([]byte, 400<<10)) // more than the path's window
+				time.AfterFunc(event, func() { c.happen(r, p, release) })
+				require.NoError(t, p.ends[0].SetLinger(int(linger.Seconds())))
+				began := time.Now()
+				require.NoError(t, p.ends[0].Close())
+				assert.InDelta(t, c.want.Seconds(), time.Since(began).Seconds(), 0.3)
+			})
+		})
+	}
+}
+
+type countingSocket struct {
+	anchor.Socket
+	reads atomic.Int32
+}
+
+func (s *countingSocket) Read(p []byte) (int, error) {
+	s.reads.Add(1)
+	return s.Socket.Read(p)
+}
+
+// A server may have thousands of these, each for a quarter of an hour.
+func TestClosedConnectionWaitsCheaplyForAPeerThatTakesNothing(t *testing.T) {
+	for name, pathEnds := range map[string]bool{"with a path": false, "with none": true} {
+		t.Run(name, func(t *testing.T) {
+			simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+				r.config.ReadBuffer = 4 << 10
+				sockets, link := r.sockets()
+				socket := &countingSocket{Socket: sockets[1]}
+				peer, h := r.joinRaw(sockets[0], socket)
+				if pathEnds {
+					peer.path.Drop()
+				}
+				release := link.Hold()
+				r.write(h, make([]byte, 100<<10))
+				require.NoError(t, h.Close())
+				time.Sleep(time.Minute)
+				assert.False(t, link.Ends[1].Closed())
+				assert.Less(t, socket.reads.Load(), int32(20*60))
+				release()
+				r.await("the socket to be closed", link.Ends[1].Closed)
+			})
+		})
+	}
 }

@@ -36,7 +36,7 @@ type rig struct {
 	group     anchor.Group
 	door      anchortest.Door
 	config    stack.Config
-	// tcpBuffer is the least size of a simulated socket's buffers.
+	// tcpBuffer is the least size of a simulated socket's buffers. With zero the sockets are the kernel's.
 	tcpBuffer int
 	// hosts are nil on shm.
 	hosts [2]*ibvtest.Host
@@ -47,7 +47,7 @@ type rig struct {
 	count     byte
 }
 
-// A pair is a connection. Its link is nil on shm.
+// A pair is a connection. Its link is nil if its sockets are the kernel's.
 type pair struct {
 	ends   [2]*anchor.Handle
 	link   *anchortest.Link
@@ -109,6 +109,11 @@ func (r *rig) open(addr netip.Addr, providers ...ibv.Provider) {
 		require.NoError(r.t, err)
 		r.t.Cleanup(func() { _ = r.stacks[i].Close() })
 	}
+	r.openDoor(addr)
+}
+
+func (r *rig) openDoor(addr netip.Addr) {
+	var err error
 	r.door, err = anchortest.OpenDoor(r.stacks[1], netip.AddrPortFrom(addr, 0), stack.ListenConfig{Config: r.config},
 		func(number byte) *anchor.Conn { return r.listening[number].Load() })
 	require.NoError(r.t, err)
@@ -116,7 +121,7 @@ func (r *rig) open(addr netip.Addr, providers ...ibv.Provider) {
 }
 
 func (r *rig) sockets() (sockets [2]anchor.Socket, link *anchortest.Link) {
-	if r.transport != "shm" {
+	if r.tcpBuffer > 0 {
 		link = anchortest.NewLink(anchortest.LinkConfig{MinBuffer: r.tcpBuffer, MaxDelay: 50 * time.Microsecond})
 		return [2]anchor.Socket{link.Ends[0], link.Ends[1]}, link
 	}
@@ -226,12 +231,16 @@ type rawPeer struct {
 
 func (r *rig) connectRaw() (rawPeer, *anchor.Handle) {
 	sockets, _ := r.sockets()
-	r.t.Cleanup(func() { _ = sockets[0].Close() })
-	h, number := r.listen(sockets[1])
+	return r.joinRaw(sockets[0], sockets[1])
+}
+
+func (r *rig) joinRaw(dialing, listening anchor.Socket) (rawPeer, *anchor.Handle) {
+	r.t.Cleanup(func() { _ = dialing.Close() })
+	h, number := r.listen(listening)
 	path, err := r.door.Dial(r.stacks[0], stack.DialConfig{Config: r.config}, number)
 	require.NoError(r.t, err)
 	r.t.Cleanup(path.Reset)
 	path.Tie(func() {})
 	r.await("a path", anchor.ConnOf(h).OnPath)
-	return rawPeer{sockets[0], path}, h
+	return rawPeer{dialing, path}, h
 }

@@ -45,9 +45,14 @@ func (c *Conn) writeByRules(p []byte, n int, err error) (int, error) {
 		case step == rules.WritePath && c.path.Open():
 			taken, err = c.writePath(p[n:])
 			if unconfirmed = err != nil && (unconfirmed || taken > 0); err == nil {
+				c.liftGuard()
 				return len(p), nil
 			}
-		case n == len(p) && step != rules.WritePath && (c.out.Unsent() == 0 || n == 0):
+		case step == rules.WritePath:
+			c.awaitPath()
+		case n == len(p) && n > 0 && c.local && c.out.Unsettled() && c.out.Logged() == 0:
+			unconfirmed = true // they have been sent again
+		case n == len(p) && (c.out.Unsent() == 0 || n == 0):
 			c.steps(false)
 			return n, nil
 		case step == rules.WriteAnchor:
@@ -89,6 +94,15 @@ func (c *Conn) writePath(p []byte) (int, error) {
 	return c.direct.WriteTied(p)
 }
 
+// liftGuard follows a Write to the path. Within a host its bytes are then safe,
+// and so are any that were sent again before them: an exit must not reset.
+func (c *Conn) liftGuard() {
+	if c.local && c.out.Guarded() {
+		c.settle()
+		c.steps(false)
+	}
+}
+
 func (c *Conn) writeAnchor(p []byte) (int, error) {
 	p = p[:min(len(p), maxAnchorWrite)]
 	n, ok, err := c.writeSocket(p)
@@ -115,7 +129,15 @@ func (c *Conn) writeFirstOnPath(p []byte) (int, error) {
 		return 0, syscallError("write", errFault)
 	}
 	if n = c.proposeCut(scratch.Bytes[:n]); n == 0 {
-		c.wait(c.writable, c.options.writeDeadline)
+		c.awaitPath()
 	}
 	return n, nil
+}
+
+// awaitPath waits for a path that has taken nothing of a Write. It may never say
+// why, so only a tick is sure to end the wait.
+func (c *Conn) awaitPath() {
+	c.out.stuck = true
+	c.keepTicking()
+	c.wait(c.writable, c.options.writeDeadline)
 }
