@@ -38,6 +38,9 @@ func (o *options) applyTo(s *stream.Stream) {
 }
 
 func (c *Conn) setDeadline(t time.Time, read, write bool) error {
+	if !t.IsZero() && t == t.Round(0) { //nolint:staticcheck // only == sees a monotonic reading
+		t = time.Now().Add(time.Until(t)) // so that setting the clock does not move it
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closing.closed {

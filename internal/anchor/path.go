@@ -16,7 +16,7 @@ import (
 // maxPaths bounds a connection's paths, the ended ones that hold unread bytes among them.
 const maxPaths = 4
 
-// doubtPeriod is how often a reader that the anchor serves asks whether the path works.
+// doubtPeriod is how often a connection that doubts its path asks whether it works.
 const doubtPeriod = time.Second
 
 // Why a connection has no path that works.
@@ -37,6 +37,8 @@ type health struct {
 	cause Cause
 	// silent says that the path has not answered, and stalled that its device has not either.
 	silent, stalled bool
+	// portDown says that its port has gone down since it last answered.
+	portDown bool
 	// stopped is when the path was first seen draining.
 	stopped time.Time
 	// notBefore keeps the sender off a path that keeps stalling.
@@ -84,7 +86,7 @@ func (c *Conn) Attach(s *stream.Stream) error {
 	c.path, c.paths = s, append(c.paths, s)
 	h := &c.health
 	h.silent, h.stalled, h.unanswered, h.peerLeft, h.notBefore = false, false, 0, false, time.Time{}
-	h.doubted, h.stopped = time.Now(), time.Time{}
+	h.doubted, h.stopped, h.portDown = time.Now(), time.Time{}, false
 	if !c.counts.hadPath {
 		c.counts.hadPath = true
 		c.group.countPath(c.transport)
@@ -144,11 +146,14 @@ func (c *Conn) checkPath() (status stream.Status) {
 	switch {
 	case status.PortDown && !c.anchor.failed:
 		c.suspect(CauseFailed, errPortDown)
-		h.stalled = true
+		h.stalled, h.portDown = true, true
 	case status.Draining:
 		c.watchDrain()
 	case h.silent && !status.Asking:
-		h.silent, h.stalled, h.unanswered = false, false, 0
+		if h.portDown {
+			h.notBefore = h.stalls.Fail(time.Now())
+		}
+		h.silent, h.stalled, h.portDown, h.unanswered = false, false, false, 0
 	}
 	// With the anchor gone there is nothing better than to wait.
 	if c.anchor.failed || !h.silent && !c.closing.avoidsPath && (h.notBefore.IsZero() || time.Now().After(h.notBefore)) {
@@ -225,11 +230,14 @@ func (c *Conn) peerLeftPath() {
 }
 
 // doubtPath follows bytes on the anchor. They are the only sign that a reader
-// gets if the path has failed in silence before the peer could use it.
+// gets if the path has failed in silence before the peer could use it. It also
+// follows each tick that finds a question long unanswered.
 func (c *Conn) doubtPath() {
 	if h := &c.health; c.path != nil && !c.local && time.Since(h.doubted) > doubtPeriod {
-		c.path.Ask()
-		h.asking, h.doubted = true, time.Now()
+		c.path.AskAgain()
+		if h.asking, h.doubted = true, time.Now(); h.silent {
+			h.unanswered = 0 // the device gets as long again
+		}
 		c.keepTicking()
 	}
 }

@@ -23,9 +23,22 @@ func (c *Conn) keepTicking() {
 }
 
 func (c *Conn) hasWork() bool {
-	o, h := &c.out, &c.health
-	return !c.closing.done && (c.closing.closed || !o.Broken() &&
-		(o.Unsettled() || o.Logged() > 0 || o.stuck || c.path != nil && !c.anchor.failed && (h.silent && h.unanswered < answerTicks || !h.silent && (h.asking || !h.stopped.IsZero()))))
+	o := &c.out
+	return !c.closing.done && (c.closing.closed || !o.Broken() && (o.Unsettled() || o.Logged() > 0 || o.stuck || c.awaitsVerdict()))
+}
+
+// awaitsVerdict reports whether ticks have yet to show how the path fares.
+func (c *Conn) awaitsVerdict() bool {
+	switch h := &c.health; {
+	case c.path == nil:
+		return false
+	case c.anchor.failed:
+		return h.asking && !c.local
+	case h.silent:
+		return h.unanswered < answerTicks
+	default:
+		return h.asking || !h.stopped.IsZero()
+	}
 }
 
 func (c *Conn) startTick(after time.Duration) {
@@ -64,11 +77,17 @@ func (c *Conn) watchPath() (progressed bool, next time.Duration) {
 	status, h := c.checkPath(), &c.health
 	progressed, h.progress = status.Progress != h.progress, status.Progress
 	switch {
-	case c.path == nil || c.anchor.failed:
+	case c.path == nil:
+	case c.anchor.failed:
+		if status.Asking || status.Waiting {
+			c.doubtPath()
+		}
 	case h.silent:
 		h.unanswered++
 		if h.stalled = !c.local && (h.stalled || status.DeviceBusy && h.unanswered == answerTicks); h.stalled {
 			c.wantPath()
+		} else if h.unanswered > answerTicks {
+			c.doubtPath()
 		}
 	case progressed || !status.Waiting && !status.Asking:
 		h.unanswered = 0

@@ -124,6 +124,17 @@ func (s *Stream) Ask() {
 	s.ask()
 }
 
+// AskAgain is Ask, but follows a question that is still open with a probe. The peer's
+// device may have taken the question, and then have gone without a word.
+func (s *Stream) AskAgain() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.tie.asked != 0 {
+		s.qp.Probe()
+	}
+	s.ask()
+}
+
 func (s *Stream) ask() {
 	if s.tie.asked == 0 && s.out.canPost() {
 		s.tie.asked = s.out.messagesSent + 1
