@@ -41,6 +41,7 @@ type attempt struct {
 // connects by TCP.
 func (d *dialer) startAttempt(ctx context.Context, addr *net.TCPAddr) (*attempt, error) {
 	a := &attempt{dialer: d, addr: addr, dst: d.target(addr)}
+	a.why.causes = make([]cause, 0, len(fastTransports))
 	err := a.connect(ctx)
 	if a.connected != nil {
 		a.connected(a.tcp)

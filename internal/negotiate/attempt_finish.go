@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/anchor"
@@ -29,7 +30,7 @@ func (a *attempt) finish(ctx context.Context) (net.Conn, error) {
 	}
 	// A listener that has no room may forbid TCP, and then it is the one that keeps connections brief.
 	_, bare := conn.(*holdingConn)
-	if bare || errors.Is(&a.why, wire.RefusedBacklog) {
+	if bare || slices.ContainsFunc(a.why.causes, func(c cause) bool { return errors.Is(c.err, wire.RefusedBacklog) }) {
 		a.host.habits.endRun(a.dst)
 	} else if a.considered {
 		a.host.habits.noteDial(a.dst, a.tcp, time.Now())

@@ -4,7 +4,6 @@ import (
 	"net"
 	"reflect"
 	"syscall"
-	"weak"
 
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/rsock"
@@ -97,9 +96,7 @@ func FallbackOf(conn net.Conn) *Fallback {
 	case *anchor.Handle:
 		return fallbackOfAnchored(anchor.ConnOf(conn))
 	}
-	value, _ := fallbackByConn.Load(weak.Make(localAddrOf(tcp)))
-	why, _ := value.(*Fallback)
-	return why
+	return fallbackByConn.find(tcp)
 }
 
 func fallbackOfAnchored(conn *anchor.Conn) *Fallback {

@@ -7,12 +7,9 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"runtime"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
-	"weak"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
@@ -171,28 +168,8 @@ func (h *Host) Fallbacks() map[string]uint64 {
 	return counts
 }
 
-// fallbackByConn maps a connKey to *Fallback, so that callers get the bare
-// connection and an entry lasts only as long as it does.
-var fallbackByConn sync.Map
-
-// A connKey is the local address that a connection has for its own. The runtime
-// walks the weak pointers of a whole span to add one, and a span holds six times
-// as many of the connections themselves.
-type connKey = weak.Pointer[net.TCPAddr]
-
-func localAddrOf(conn *net.TCPConn) (local *net.TCPAddr) {
-	if conn != nil {
-		local, _ = conn.LocalAddr().(*net.TCPAddr)
-	}
-	return local
-}
-
 func (h *Host) recordFallback(conn *net.TCPConn, why *Fallback, log logging.Func) {
-	if local := localAddrOf(conn); local != nil {
-		key := weak.Make(local)
-		fallbackByConn.Store(key, why)
-		runtime.AddCleanup(local, func(key connKey) { fallbackByConn.Delete(key) }, key)
-	}
+	fallbackByConn.add(conn, why)
 	h.countFallback(conn, why, log)
 }
 

@@ -14,7 +14,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-	"weak"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -262,15 +261,22 @@ func TestFailedBindsAndFallbacksAreLogged(t *testing.T) {
 }
 
 func TestFallbackReasonGoesWithItsConnection(t *testing.T) {
-	p, ln := newProcess(t, HostConfig{}), listenPlain(t)
-	conn, err := p.Dial("tcp", ln.Addr().String(), patient)
-	require.NoError(t, err)
-	require.NoError(t, conn.Close())
-	requireReason(t, conn, ReasonUnavailable)
-	key := weak.Make(localAddrOf(conn.(*net.TCPConn)))
-	assert.Eventually(t, func() bool {
-		runtime.GC()
-		_, held := fallbackByConn.Load(key)
-		return !held
-	}, patience, time.Millisecond)
+	var table fallbackTable
+	ln, why := listenPlain(t), new(Fallback)
+	add := func() *net.TCPConn {
+		conn, err := net.DialTCP("tcp", nil, ln.Addr().(*net.TCPAddr))
+		require.NoError(t, err)
+		table.add(conn, why)
+		require.NoError(t, conn.Close())
+		return conn
+	}
+	kept := add()
+	for i := range 3 * minSweep {
+		if add(); i%(minSweep/4) == 0 {
+			runtime.GC()
+		}
+	}
+	assert.LessOrEqual(t, len(table.entries), minSweep)
+	assert.Same(t, why, table.find(kept), "after Close too")
+	assert.Nil(t, table.find(new(net.TCPConn)))
 }
