@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/rsock-go/rnet/internal/engine/stream"
 )
@@ -31,6 +32,9 @@ type attempt struct {
 	probed bool
 	// connected is set by a dial that has skipped RDMA for a host that has not answered.
 	connected func(*net.TCPConn)
+
+	// These are the destination's habit, as the dial began.
+	greeted, plain, hurried bool
 
 	mark mark
 	// stream is set while an offer stands.
@@ -70,24 +74,36 @@ func (a *attempt) connect(ctx context.Context) error {
 	if a.local != nil {
 		kernel.LocalAddr = a.local
 	}
-	kernel.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
-		if a.addr.IP.Equal(net.IPv6unspecified) && address != a.addr.String() {
-			return errors.ErrUnsupported // net follows :: with 0.0.0.0, which has a turn of its own
-		}
-		var needsTCP, err error
-		if a.Net.ControlContext != nil {
-			needsTCP, err = watchControl(raw, func() error { return a.Net.ControlContext(ctx, network, address, raw) })
-		} else if a.Net.Control != nil {
-			needsTCP, err = watchControl(raw, func() error { return a.Net.Control(network, address, raw) })
-		}
-		if err != nil {
-			return err
-		}
-		return a.prepare(ctx, raw, needsTCP)
+	a.greeted, a.plain, a.hurried = a.host.habits.recall(a.dst, time.Now())
+	if a.needsSocket() {
+		kernel.ControlContext = a.control
+	} else {
+		a.chooseMark(ctx, nil, a.excluded)
 	}
 	conn, err := kernel.DialContext(ctx, a.network.tcp(), literal(a.addr))
 	a.tcp, _ = conn.(*net.TCPConn)
 	return bare(err)
+}
+
+// needsSocket is false for a dial that will make no offer, and has nothing to check.
+func (a *attempt) needsSocket() bool {
+	return !a.hurried || a.excluded[TCP] != nil || a.Net.Control != nil || a.Net.ControlContext != nil || a.local != nil || isWildcard(a.addr)
+}
+
+func (a *attempt) control(ctx context.Context, network, address string, raw syscall.RawConn) error {
+	if a.addr.IP.Equal(net.IPv6unspecified) && address != a.addr.String() {
+		return errors.ErrUnsupported // net follows :: with 0.0.0.0, which has a turn of its own
+	}
+	var needsTCP, err error
+	if a.Net.ControlContext != nil {
+		needsTCP, err = watchControl(raw, func() error { return a.Net.ControlContext(ctx, network, address, raw) })
+	} else if a.Net.Control != nil {
+		needsTCP, err = watchControl(raw, func() error { return a.Net.Control(network, address, raw) })
+	}
+	if err != nil {
+		return err
+	}
+	return a.prepare(ctx, raw, needsTCP)
 }
 
 // prepare makes the offer for a socket that package net is about to connect, and

@@ -20,17 +20,16 @@ var errRemote = errors.New("the destination is another host")
 // chooseMark offers each transport in turn. If none is taken, the connection is
 // still marked where rnet is known to listen, or may have only just begun to.
 func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded exclusions) {
-	greeted, plain, hurried := a.host.habits.recall(a.dst, time.Now())
 	for _, transport := range fastTransports {
 		if excluded[transport] != nil {
 			a.why.add(cause{transport: transport, reason: ReasonRestricted, err: excluded[transport]})
 			continue
 		}
-		if a.considered = true; hurried && excluded[TCP] == nil {
+		if a.considered = true; a.hurried && excluded[TCP] == nil {
 			a.why.add(cause{transport: transport, reason: ReasonBrief, err: errBrief})
 			continue
 		}
-		if a.makeOffer(ctx, raw, transport); transport == RDMA && !greeted && !plain {
+		if a.makeOffer(ctx, raw, transport); transport == RDMA && !a.greeted && !a.plain {
 			a.insistOnOffer(ctx, raw)
 		}
 		if a.stream != nil {
@@ -39,9 +38,9 @@ func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded 
 		}
 		switch c := a.why.causes[len(a.why.causes)-1]; {
 		case a.mark != (mark{}):
-		case c.willPass(greeted):
+		case c.willPass(a.greeted):
 			a.mark = mark{transport: transport}
-		case c.foundNobody() && !plain:
+		case c.foundNobody() && !a.plain:
 			a.mark = mark{transport, true}
 		}
 	}

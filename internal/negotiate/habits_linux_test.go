@@ -99,6 +99,13 @@ func TestHurriedDial(t *testing.T) {
 			requireReason(t, server, ReasonUnannounced)
 			requireExactStreams(t, client, server)
 		})
+		t.Run("runs Control", func(t *testing.T) {
+			p, ln, cfg, ran := spawn(), spawn().listen(ListenConfig{}), patient, false
+			cfg.Net.Control = func(string, string, syscall.RawConn) error { ran = true; return nil }
+			p.hurry(ln.Addr().String())
+			requireReason(t, p.dial(ln, cfg), ReasonBrief)
+			assert.True(t, ran)
+		})
 		t.Run("offers if it forbids TCP", func(t *testing.T) {
 			p, ln, only := spawn(), spawn().listen(ListenConfig{}), patient
 			only.Transports = []Transport{transport}
