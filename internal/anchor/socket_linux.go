@@ -17,9 +17,9 @@ type kernelSocket struct {
 	tcp     *net.TCPConn
 	fd      int
 	unwatch func()
-	// linger is the program's, while guarded.
-	guarded bool
-	linger  int
+	// linger is the program's, if lingerKnown. The kernel has it too, unless guarded.
+	guarded, lingerKnown bool
+	linger               int
 }
 
 // NewSocket takes over tcp.
@@ -84,28 +84,26 @@ func (s *kernelSocket) Unacknowledged() int {
 }
 
 func (s *kernelSocket) Guard(on bool) {
-	s.linger, s.guarded = s.Linger(), on
-	if on {
-		_ = s.tcp.SetLinger(0)
-	} else {
-		_ = s.tcp.SetLinger(s.linger)
+	linger := s.Linger()
+	if s.guarded = on; on {
+		linger = 0
 	}
+	_ = s.tcp.SetLinger(linger)
 }
 
-// Linger asks the kernel, since Control or the listener may have set it.
+// Linger asks the kernel once, since Control or the listener may have set it.
 func (s *kernelSocket) Linger() int {
-	if s.guarded {
-		return s.linger
+	if !s.lingerKnown {
+		s.linger, s.lingerKnown = -1, true
+		if linger, err := unix.GetsockoptLinger(s.fd, unix.SOL_SOCKET, unix.SO_LINGER); err == nil && linger.Onoff != 0 {
+			s.linger = int(linger.Linger)
+		}
 	}
-	linger, err := unix.GetsockoptLinger(s.fd, unix.SOL_SOCKET, unix.SO_LINGER)
-	if err != nil || linger.Onoff == 0 {
-		return -1
-	}
-	return int(linger.Linger)
+	return s.linger
 }
 
 func (s *kernelSocket) SetLinger(sec int) error {
-	if s.linger = sec; s.guarded {
+	if s.linger, s.lingerKnown = sec, true; s.guarded {
 		return nil
 	}
 	return s.tcp.SetLinger(sec)

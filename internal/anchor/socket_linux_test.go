@@ -55,3 +55,14 @@ func TestSocketEnds(t *testing.T) {
 		})
 	}
 }
+
+// A connection under light traffic does this on every tick.
+func TestGuardAllocatesNothing(t *testing.T) {
+	sockets, _ := (&rig{t: t}).sockets()
+	defer sockets[0].Close()
+	defer sockets[1].Close()
+	require.Zero(t, testing.AllocsPerRun(100, func() {
+		sockets[0].Guard(true)
+		sockets[0].Guard(false)
+	}))
+}
