@@ -15,6 +15,9 @@ const (
 	doubtTime = time.Minute
 	// trialWait is how long others wait while one connection tries a pair.
 	trialWait = 250 * time.Millisecond
+	// worthWaiting is how long a connection would rather wait than try a hopeless pair,
+	// which would keep it for a whole timeout.
+	worthWaiting = time.Second
 )
 
 // A pair is a port of this host and one of a peer, by their addresses. A zero
@@ -132,10 +135,11 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 	load := func(key pair) int { return p.load[key.local] + p.load[key.remote] }
 	// Pairs in doubt take turns, after the others. One that has failed and never
 	// worked probably leads nowhere, and is tried only while the rest are shunned.
+	const hopeless = 2
 	rank := func(key pair) (class int, failedAt time.Time) {
 		switch s := p.state(key); {
 		case !s.worked && !s.failedAt.IsZero() && key != candidates[0]:
-			return 2, s.failedAt
+			return hopeless, s.failedAt
 		case now.Sub(s.failedAt) < doubtTime:
 			return 1, s.failedAt
 		}
@@ -146,6 +150,7 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 		classB, failedB := rank(b)
 		return cmp.Or(classA-classB, failedA.Compare(failedB), load(a)-load(b)) < 0
 	}
+	hopefulSoon := false
 	for _, key := range candidates {
 		s := p.state(key)
 		wait := s.shunned.Until().Sub(now)
@@ -155,6 +160,7 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 			if wait = max(wait, trialWait); c.wait == 0 || wait < c.wait {
 				c.wait = wait
 			}
+			hopefulSoon = hopefulSoon || s.worked && wait <= worthWaiting
 		case !c.try || better(key, c.pair):
 			c.pair, c.try = key, true
 		}
@@ -163,7 +169,7 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 		return c
 	}
 	s := p.state(c.pair)
-	if s.trying {
+	if class, _ := rank(c.pair); s.trying || class == hopeless && hopefulSoon {
 		return choice{wait: trialWait}
 	}
 	s.trying = !s.proven

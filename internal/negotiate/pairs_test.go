@@ -95,6 +95,25 @@ func TestPairsThatHaveFailedTakeTurns(t *testing.T) {
 	}
 }
 
+func TestHopelessPairDoesNotKeepAConnectionFromOneThatIsDue(t *testing.T) {
+	var p pairs
+	all, now := []pair{firstRail, crossed}, time.Now()
+	p.noteFailure(crossed, now)
+	p.noteCheck(firstRail, nil, now)
+	for range 5 {
+		now = now.Add(5 * time.Second)
+		p.noteFailure(firstRail, now)
+	}
+	c := p.choose(all, pair{}, now)
+	require.Equal(t, crossed, c.pair, "while the other is shunned for long")
+	p.release(c)
+
+	due := p.state(firstRail).shunned.Until()
+	assert.Equal(t, choice{wait: trialWait}, p.choose(all, pair{}, due.Add(-worthWaiting)))
+	require.Equal(t, firstRail, p.choose(all, pair{}, due).pair)
+	assert.Equal(t, choice{wait: trialWait}, p.choose(all, pair{}, due), "while another connection tries it")
+}
+
 func TestOnlyTheFabricsFailuresCountAgainstAPair(t *testing.T) {
 	for _, err := range []error{syscall.EHOSTUNREACH, context.DeadlineExceeded, &faultError{size: 1}} {
 		assert.True(t, blamesPair(err), err)
