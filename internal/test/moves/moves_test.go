@@ -1,26 +1,22 @@
 package moves
 
 import (
-	"context"
 	"errors"
 	"flag"
 	"fmt"
 	"os"
 	"runtime"
-	"runtime/debug"
-	"runtime/pprof"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 
 	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
-	"github.com/rsock-go/rnet/internal/test/testbed"
+	"github.com/rsock-go/rnet/internal/test/seeded"
 )
 
 var (
@@ -76,27 +72,9 @@ func TestSeeds(t *testing.T) {
 
 // simulate plays a seed as a subtest, and reports whether it passed.
 func simulate(t *testing.T, seed uint64, reached *coverage) bool {
-	name, s := fmt.Sprint("seed=", seed), newScenario(seed)
-	return t.Run(name, func(t *testing.T) {
-		// A deadlock on a mutex, or a busy loop, stops the fake clock.
-		guard := time.AfterFunc(testbed.Patience, func() {
-			debug.SetTraceback("all")
-			panic(fmt.Sprintf("%s stopped the fake clock\n%v", name, s))
-		})
-		defer guard.Stop()
-		defer func() {
-			if left := recover(); left != nil {
-				t.Error(left)
-			}
-			if t.Failed() {
-				t.Logf("scenario:\n%v\nto run it again: go test ./internal/test/moves -seed %d -count 200 -failfast", s, seed)
-			}
-		}()
-		// The label names the seed in the trace of a panic.
-		pprof.Do(t.Context(), pprof.Labels("scenario", name), func(context.Context) {
-			synctest.Test(t, func(t *testing.T) { reached.add(play(t, s)) })
-		})
-	})
+	s := newScenario(seed)
+	return seeded.Play(t, fmt.Sprint("seed=", seed), fmt.Sprint("./internal/test/moves -seed ", seed), s,
+		func(t *testing.T) { reached.add(play(t, s)) })
 }
 
 // coverage shows that the scenarios reach the states that they are meant to.

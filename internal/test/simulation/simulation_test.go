@@ -7,12 +7,9 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"runtime/debug"
-	"runtime/pprof"
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -20,7 +17,7 @@ import (
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/internal/leaf/race"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
-	"github.com/rsock-go/rnet/internal/test/testbed"
+	"github.com/rsock-go/rnet/internal/test/seeded"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -41,26 +38,7 @@ func TestMain(m *testing.M) {
 // simulate plays a scenario as a subtest. It returns nil if that failed, or if
 // -run left it out.
 func simulate(t *testing.T, name, again string, s *scenario) (played *world) {
-	passed := t.Run(name, func(t *testing.T) {
-		// A deadlock on a mutex, or a busy loop, stops the fake clock.
-		guard := time.AfterFunc(testbed.Patience, func() {
-			debug.SetTraceback("all")
-			panic(fmt.Sprintf("%s stopped the fake clock\n%v", t.Name(), s))
-		})
-		defer guard.Stop()
-		defer func() {
-			if left := recover(); left != nil {
-				t.Error(left)
-			}
-			if t.Failed() {
-				t.Logf("scenario:\n%v\nto run it again: go test ./internal/test/simulation %s -count 200 -failfast", s, again)
-			}
-		}()
-		// The label names the seed in the trace of a panic.
-		pprof.Do(t.Context(), pprof.Labels("scenario", name), func(context.Context) {
-			synctest.Test(t, func(t *testing.T) { played = play(t, s) })
-		})
-	})
+	passed := seeded.Play(t, name, "./internal/test/simulation "+again, s, func(t *testing.T) { played = play(t, s) })
 	if !passed {
 		return nil
 	}
