@@ -31,9 +31,9 @@ type closing struct {
 	avoidsPath bool
 	// patience is how much longer to wait. Progress renews it to renewTo, unless that is zero.
 	patience, renewTo time.Duration
-	// lastTick is the length of the tick under way, and flushed what the anchor had taken before it.
-	lastTick time.Duration
-	flushed  uint64
+	// ticked says that the tick under way began after Close, and flushed is what the anchor had taken by then.
+	ticked  bool
+	flushed uint64
 	// done says that the carriers are closed, or about to be.
 	done bool
 }

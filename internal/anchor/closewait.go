@@ -59,18 +59,20 @@ func (c *Conn) lingering() bool {
 	return c.resending() || !c.closing.reset && !c.anchor.failed && !pathHasDelivered && c.socket.Unacknowledged() > 0
 }
 
-// watchClose follows each tick, and is told the length of the next.
-func (c *Conn) watchClose(progressed bool, next time.Duration) {
+// watchClose follows each tick.
+func (c *Conn) watchClose(progressed bool) {
 	cl := &c.closing
 	flushed := cl.flushed != c.counts.anchorSent
 	progressed, cl.flushed = progressed && !c.out.stuck || flushed, c.counts.anchorSent
-	if cl.patience -= cl.lastTick; progressed && cl.renewTo > 0 {
+	if progressed && cl.renewTo > 0 {
 		cl.patience = cl.renewTo
+	} else if cl.ticked {
+		cl.patience -= c.tickLength
 	}
 	// A reader that leaves the window shut gets the rest as it would on TCP. Once
 	// the anchor takes no more, the reader's next invitation brings the path back.
-	cl.avoidsPath = cl.avoidsPath && flushed || c.out.stuck && cl.lastTick > 0 && c.out.AtRisk()
-	if cl.lastTick = next; cl.patience <= 0 && c.path != nil {
+	cl.avoidsPath = cl.avoidsPath && flushed || c.out.stuck && cl.ticked && c.out.AtRisk()
+	if cl.ticked = true; cl.patience <= 0 && c.path != nil {
 		c.path.Divert()
 	}
 }

@@ -77,7 +77,8 @@ type Conn struct {
 	closing closing
 	counts  counts
 	timer   *time.Timer
-	ticking bool
+	// tickLength is that of the tick under way, or zero.
+	tickLength time.Duration
 }
 
 // anchorState is what is known of the socket.

@@ -4,5 +4,5 @@ package anchor
 func (c *Conn) Ticking() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.ticking
+	return c.tickLength != 0
 }

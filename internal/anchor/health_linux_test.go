@@ -1,6 +1,8 @@
 package anchor_test
 
 import (
+	"fmt"
+	"io"
 	"syscall"
 	"testing"
 	"time"
@@ -18,6 +20,7 @@ import (
 func (r *rig) vanishWithQuestion(meanwhile func(*pair)) *pair {
 	p := r.connect()
 	r.moveToPath(p)
+	time.Sleep(time.Second) // until the ticks end: a pause does not stop them
 	r.hosts[1].Pause()
 	r.t.Cleanup(r.hosts[1].Resume)
 	r.write(p.ends[0], []byte("unanswered"))
@@ -69,4 +72,84 @@ func TestFlappingPortIsShunnedForLongerEachTime(t *testing.T) {
 			last = time.Since(up)
 		}
 	})
+}
+
+// longestWait reads total bytes, and returns the time of the slowest Read.
+func longestWait(t *testing.T, from io.Reader, total int) (longest time.Duration) {
+	for buf := make([]byte, 64<<10); total > 0; {
+		start := time.Now()
+		n, err := from.Read(buf)
+		require.NoError(t, err)
+		longest, total = max(longest, time.Since(start)), total-n
+	}
+	return longest
+}
+
+func TestWriterMovesWithin100msOfAFailureThatOnlyItsReaderHears(t *testing.T) {
+	faults := map[string]ibv.EventType{"port down": ibv.EventPortDown, "device fatal": ibv.EventDeviceFatal, "device removed": ibv.EventDeviceRemoved}
+	const writes, pause = 400, time.Millisecond
+	for _, personality := range ibvtest.Personalities() {
+		cfg := personality.Config
+		cfg.RetryTimeout, cfg.MaxDelay = 7*time.Second, 50*time.Microsecond
+		for name, fault := range faults {
+			for _, size := range []int{1, 20_000} {
+				t.Run(fmt.Sprint(personality.Name, ", ", name, ", writes of ", size), func(t *testing.T) {
+					// The failure comes before the first write, or at any phase of the ticks.
+					for _, after := range []time.Duration{0, 2 * pause, 27 * pause, 151 * pause, 163 * pause, 174 * pause} {
+						simulated(t, cfg, func(t *testing.T, r *rig) {
+							p := r.connect()
+							r.moveToPath(p)
+							time.Sleep(time.Second)
+							time.AfterFunc(after, func() { r.hosts[0].Inject(simulatedAddrs[0], fault) })
+							go func() {
+								for range writes {
+									time.Sleep(pause)
+									_, err := p.ends[1].Write(make([]byte, size))
+									assert.NoError(t, err)
+								}
+							}()
+							assert.Less(t, longestWait(t, p.ends[0], writes*size), 80*time.Millisecond, after)
+						})
+					}
+				})
+			}
+		}
+	}
+}
+
+func TestWriterThatHasJustReturnedToItsPathMovesAsSoon(t *testing.T) {
+	simulated(t, ibvtest.Config{RetryTimeout: 7 * time.Second}, func(t *testing.T, r *rig) {
+		p := r.connect()
+		r.moveToPath(p)
+		for range 5 {
+			r.hosts[0].Silence(simulatedAddrs[0], true)
+			r.write(p.ends[1], []byte{1})
+			assert.Less(t, longestWait(t, p.ends[0], 1), 80*time.Millisecond)
+			r.hosts[0].Silence(simulatedAddrs[0], false)
+			r.moveToPath(p)
+		}
+	})
+}
+
+func TestSlowReaderIsNoSilence(t *testing.T) {
+	for _, personality := range ibvtest.Personalities() {
+		t.Run(personality.Name, func(t *testing.T) {
+			simulated(t, personality.Config, func(t *testing.T, r *rig) {
+				p := r.connect()
+				r.moveToPath(p)
+				time.Sleep(time.Second)
+				data := make([]byte, 8<<20)
+				go func() {
+					_, err := p.ends[1].Write(data)
+					assert.NoError(t, err)
+				}()
+				time.Sleep(2 * time.Second)
+				before := r.hosts[1].Counters().Doorbells
+				time.Sleep(time.Second)
+				assert.LessOrEqual(t, r.hosts[1].Counters().Doorbells-before, int64(time.Second/(125*time.Millisecond)+1), "posts behind a shut window")
+				r.expect(p.ends[0], data)
+				assert.Zero(t, p.conn(1).Stats().Moves)
+			})
+		})
+	}
 }

@@ -16,9 +16,6 @@ import (
 // maxPaths bounds a connection's paths, the ended ones that hold unread bytes among them.
 const maxPaths = 4
 
-// doubtPeriod is how often a connection that doubts its path asks whether it works.
-const doubtPeriod = time.Second
-
 // Why a connection has no path that works.
 var (
 	ErrYielded = fmt.Errorf("its queue pair went to a busier connection: %w", syscall.ENOBUFS)
@@ -35,21 +32,9 @@ type health struct {
 	// why is the last reason that a path could not serve, and cause its class.
 	why   error
 	cause Cause
-	// silent says that the path has not answered, and stalled that its device has not either.
-	silent, stalled bool
-	// portDown says that its port has gone down since it last answered.
-	portDown bool
-	// stopped is when the path was first seen draining.
-	stopped time.Time
-	// notBefore keeps the sender off a path that keeps stalling.
-	notBefore time.Time
-	stalls    Backoff
-	// progress is the path's at the last tick, and unanswered counts the ticks since it changed.
-	progress   uint64
-	unanswered int
-	// asking says that a question is open, and doubted is when the anchor's traffic last raised one.
-	asking  bool
-	doubted time.Time
+	silence
+	// stalls shuns a path that keeps stalling.
+	stalls Backoff
 	// expecting says that the peer may end the path because another is joining.
 	expecting bool
 	// peerClosed says that the peer's program has, and peerLeft that the path ended by a disconnect.
@@ -84,9 +69,7 @@ func (c *Conn) Attach(s *stream.Stream) error {
 	s.Tie(c.reviewSoon)
 	c.options.applyTo(s)
 	c.path, c.paths = s, append(c.paths, s)
-	h := &c.health
-	h.silent, h.stalled, h.unanswered, h.peerLeft, h.notBefore = false, false, 0, false, time.Time{}
-	h.doubted, h.stopped, h.portDown = time.Now(), time.Time{}, false
+	c.health.silence, c.health.peerLeft = silence{doubted: time.Now()}, false
 	if !c.counts.hadPath {
 		c.counts.hadPath = true
 		c.group.countPath(c.transport)
@@ -146,14 +129,14 @@ func (c *Conn) checkPath() (status stream.Status) {
 	switch {
 	case status.PortDown && !c.anchor.failed:
 		c.suspect(CauseFailed, errPortDown)
-		h.stalled, h.portDown = true, true
+		h.stalled = true
 	case status.Draining:
 		c.watchDrain()
 	case h.silent && !status.Asking:
-		if h.portDown {
+		if h.stalled {
 			h.notBefore = h.stalls.Fail(time.Now())
 		}
-		h.silent, h.stalled, h.portDown, h.unanswered = false, false, false, 0
+		h.silent, h.stalled, h.unanswered, h.unheard = false, false, 0, 0
 	}
 	// With the anchor gone there is nothing better than to wait.
 	if c.anchor.failed || !h.silent && !c.closing.avoidsPath && (h.notBefore.IsZero() || time.Now().After(h.notBefore)) {
@@ -162,20 +145,6 @@ func (c *Conn) checkPath() (status stream.Status) {
 		c.out.SetPath(rules.PathSilent)
 	}
 	return status
-}
-
-// watchDrain gives a path that has stopped one short tick to say why, which may be
-// only that the peer has closed. A device that is failing can take far longer.
-func (c *Conn) watchDrain() {
-	switch h := &c.health; {
-	case h.silent || c.anchor.failed || c.closing.done:
-	case h.stopped.IsZero():
-		h.stopped = time.Now()
-		c.startTick(shortTick)
-	case time.Since(h.stopped) >= shortTick:
-		c.suspect(CauseFailed, errStopped)
-		h.stalled = !c.local
-	}
 }
 
 func (c *Conn) endPath(status stream.Status) {
@@ -210,35 +179,6 @@ func (c *Conn) leavePath(cause Cause, why error) {
 	h := &c.health
 	if h.why = why; c.out.OnPath() {
 		h.cause, h.leaving = cause, cause != noCause
-	}
-}
-
-// suspect takes the path for silent until it answers.
-func (c *Conn) suspect(cause Cause, why error) {
-	c.path.Ask()
-	c.health.silent, c.health.unanswered = true, 0
-	c.leavePath(cause, why)
-}
-
-// peerLeftPath follows the start of a new run on the anchor. What has failed the
-// peer will fail this end too, which need not wait to find that out.
-func (c *Conn) peerLeftPath() {
-	if len(c.paths) == 1 && c.path != nil && !c.health.silent && !c.anchor.failed && !c.closing.closed {
-		c.suspect(CauseSilent, errPeerMoved)
-		c.advance()
-	}
-}
-
-// doubtPath follows bytes on the anchor. They are the only sign that a reader
-// gets if the path has failed in silence before the peer could use it. It also
-// follows each tick that finds a question long unanswered.
-func (c *Conn) doubtPath() {
-	if h := &c.health; c.path != nil && !c.local && time.Since(h.doubted) > doubtPeriod {
-		c.path.AskAgain()
-		if h.asking, h.doubted = true, time.Now(); h.silent {
-			h.unanswered = 0 // the device gets as long again
-		}
-		c.keepTicking()
 	}
 }
 

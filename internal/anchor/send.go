@@ -112,6 +112,7 @@ func (c *Conn) seek() bool {
 	}
 	c.out.Sought()
 	c.movedToPath()
+	c.tickSoon()
 	return true
 }
 

@@ -44,6 +44,8 @@ type tie struct {
 	wantsRoom bool
 	// deliveries counts the times that the device has completed data.
 	deliveries uint64
+	// heard is what signsOfLife gave at the last Sound.
+	heard uint64
 	// used is about when data last passed: a run of writes ends in a pause at one
 	// end and a question at the other. In a long run, updates show it.
 	used    time.Time
@@ -91,8 +93,9 @@ type Status struct {
 	// Invited and PortDown are each reported once.
 	Invited, PortDown bool
 
-	// Progress changes whenever the peer or its device confirms something.
-	Progress uint64
+	// Progress changes whenever the peer or its device confirms something, and
+	// Offset whenever bytes are posted.
+	Progress, Offset uint64
 	// Waiting says that bytes are unacknowledged or wait for room, Starved that
 	// they wait for credits, and Asking that Ask has had no answer.
 	Waiting, Starved, Asking bool
@@ -108,7 +111,7 @@ func (s *Stream) Status() Status {
 	status := Status{
 		Lost: t.lost, Draining: s.qp.State() == queuepair.Draining,
 		PeerClosed: s.closing.peerClosed, PeerYielded: t.peerYielded, Invited: t.invited, PortDown: t.portDown,
-		Progress: s.out.answered() + t.deliveries, Waiting: blocked || !s.out.settled(),
+		Progress: s.out.answered() + t.deliveries, Offset: s.out.kept.offset, Waiting: blocked || !s.out.settled(),
 		Starved: blocked && s.out.credits.Spare() == 0, Asking: t.asked != 0, DeviceBusy: s.qp.InFlight().Signaled > 0,
 	}
 	if t.invited, t.portDown = false, false; s.qp.State() == queuepair.Ended {
@@ -133,6 +136,33 @@ func (s *Stream) AskAgain() {
 		s.qp.Probe()
 	}
 	s.ask()
+}
+
+// Sound calls for a sign of life from the peer's device. It reports whether one has
+// come since the last call.
+func (s *Stream) Sound() (heard bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.signsOfLife() == s.tie.heard { // it may only be that nobody has polled
+		s.mu.Unlock()
+		s.qp.CatchUp()
+		s.mu.Lock()
+	}
+	heard, s.tie.heard = s.signsOfLife() != s.tie.heard, s.signsOfLife()
+	if s.out.needsAnswers() {
+		s.ask()
+	} else {
+		s.qp.Probe()
+	}
+	return heard
+}
+
+// signsOfLife grows with everything that must have come from the peer's host.
+func (s *Stream) signsOfLife() uint64 {
+	if s.out.needsAnswers() {
+		return s.out.answered()
+	}
+	return s.qp.Counts.Completions
 }
 
 func (s *Stream) ask() {
