@@ -6,16 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/rsock-go/rnet/internal/engine/stream"
-)
-
-const (
-	// minIdle is how long a connection must have been idle to give up its path.
-	minIdle = 250 * time.Millisecond
-	// yieldTimeout bounds the wait for the peer's device to hear of that, and
-	// releaseTimeout the wait for this end's to let go.
-	yieldTimeout, releaseTimeout = 100 * time.Millisecond, time.Second
 )
 
 // A Group is the connections that share a process's devices. The zero value works.
@@ -76,58 +66,4 @@ func (g *Group) Moves() map[string]uint64 {
 		moves[cause.String()] = g.moves[cause].Load()
 	}
 	return moves
-}
-
-// MakeRoom takes the path of the connection that has been idle for longest, and
-// waits until its device has everything back. It reports false if none is idle.
-func (g *Group) MakeRoom() bool {
-	type idler struct {
-		conn  *Conn
-		since time.Time
-	}
-	var idlers []idler
-	for _, c := range g.Conns() {
-		c.mu.Lock()
-		if since, ok := c.idleSince(); ok {
-			idlers = append(idlers, idler{c, since})
-		}
-		c.mu.Unlock()
-	}
-	slices.SortFunc(idlers, func(a, b idler) int { return a.since.Compare(b.since) })
-	for _, i := range idlers {
-		if path := i.conn.yield(); path != nil {
-			defer time.AfterFunc(yieldTimeout, path.Drop).Stop()
-			select {
-			case <-path.Released():
-			case <-time.After(releaseTimeout):
-			}
-			return true
-		}
-	}
-	return false
-}
-
-// idleSince reports false for a path that the connection cannot do without, or
-// that holds nothing scarce.
-func (c *Conn) idleSince() (time.Time, bool) {
-	if c.path == nil || c.local || c.anchor.failed || c.closing.closed || c.out.Logged() > 0 {
-		return time.Time{}, false
-	}
-	since, idle := c.path.IdleSince()
-	return since, idle && time.Since(since) >= minIdle
-}
-
-func (c *Conn) yield() *stream.Stream {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if _, ok := c.idleSince(); !ok {
-		return nil
-	}
-	path := c.path
-	path.Yield()
-	if c.losePath(CauseYielded, ErrYielded); c.keeper != nil {
-		c.keeper.PathEnded(false)
-	}
-	c.advance()
-	return path
 }

@@ -7,29 +7,26 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
-// roomPoll is how often a dial that waits for a queue pair asks for one.
+// roomPoll is how often a dial that waits for a queue pair takes one.
 const roomPoll = 30 * time.Millisecond
 
-// insistOnOffer repeats an offer that found no room at this end, for long enough
-// that a path which is idle now can be taken. It is for a destination that has
-// never answered: with no offer there is no greeting, and so never a path.
+// insistOnOffer repeats an offer that found no room at this end, in the place of
+// even a busy connection. That one can get a path again. A destination that has
+// never answered sends no greeting without an offer, and so never gives one.
 func (a *attempt) insistOnOffer(ctx context.Context, raw syscall.RawConn) {
 	h := a.host
-	if last := h.lackedRoom.Load(); !a.foundNoRoom() || last != nil && time.Since(*last) < firstBackoff {
-		return
-	}
-	if !slices.ContainsFunc(h.anchored.Conns(), func(c *anchor.Conn) bool { return c.OnPath() && c.Transport() == RDMA.String() }) {
+	if last := h.lackedRoom.Load(); !a.foundNoRoom() || last != nil && time.Since(*last) < firstBackoff || !h.holdsPaths() {
 		return
 	}
 	limit := min(h.firstAnswerWait, a.waitLimit(ctx))
-	for began := time.Now(); a.foundNoRoom(); {
-		if time.Since(began) >= limit {
-			if limit == h.firstAnswerWait { // an impatient dial speaks for no other
-				h.lackedRoom.Store(new(time.Now()))
-			}
+	for began := time.Now(); time.Since(began) < limit; {
+		h.anchored.SeizeRoom() // it finds none while other dials' offers hold all the room
+		a.why.causes = a.why.causes[:len(a.why.causes)-1]
+		a.tried = slices.DeleteFunc(a.tried, func(c cause) bool { return c.transport == RDMA })
+		if a.makeOffer(ctx, raw, RDMA); !a.foundNoRoom() {
 			return
 		}
 		select {
@@ -37,10 +34,16 @@ func (a *attempt) insistOnOffer(ctx context.Context, raw syscall.RawConn) {
 			return
 		case <-time.After(roomPoll):
 		}
-		a.why.causes = a.why.causes[:len(a.why.causes)-1]
-		a.tried = slices.DeleteFunc(a.tried, func(c cause) bool { return c.transport == RDMA })
-		a.makeOffer(ctx, raw, RDMA)
 	}
+	if limit == h.firstAnswerWait { // an impatient dial speaks for no other
+		h.lackedRoom.Store(new(time.Now()))
+	}
+}
+
+// holdsPaths reports whether some queue pair is a path on RDMA, or is to become one.
+func (h *Host) holdsPaths() bool {
+	fast, err := h.stack(RDMA)
+	return err == nil && slices.ContainsFunc(fast.Streams(), func(s *stream.Stream) bool { return s.Tag() != nil })
 }
 
 // foundNoRoom reports whether a limit of this end's has stopped the last offer.

@@ -3,6 +3,7 @@ package negotiate
 import (
 	"context"
 	"net/netip"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -20,8 +21,7 @@ var shortages = map[string]ibvtest.Config{
 	"locked memory": {NoSRQ: true, Memlock: 2 << 20},
 }
 
-// The hub runs out while its paths are too new to count as idle.
-func TestFirstDialsToManyServersAllGetAPath(t *testing.T) {
+func TestFirstDialAmidBusyConnectionsGetsAPath(t *testing.T) {
 	run, wait := sideBySide(t)
 	defer wait()
 	for name, cfg := range shortages {
@@ -29,15 +29,47 @@ func TestFirstDialsToManyServersAllGetAPath(t *testing.T) {
 			c := newCluster(t, cfg)
 			hub := c.node(1)
 			var echoes []echo
+			var busy sync.WaitGroup
+			defer busy.Wait()
+			traffic, stop := context.WithCancel(t.Context())
+			defer stop()
 			for len(echoes) == len(hub.stack(RDMA).Streams()) {
 				require.Less(t, len(echoes), 100, "nothing is scarce")
-				echoes = append(echoes, newLink(hub, c.node(1)).dial())
-				requireTransport(t, RDMA, echoes[len(echoes)-1].client)
+				e := newLink(hub, c.node(1)).dial()
+				requireTransport(t, RDMA, e.client)
+				echoes = append(echoes, e)
+				busy.Go(func() {
+					for ; traffic.Err() == nil; time.Sleep(10 * time.Millisecond) {
+						e.exchange()
+					}
+				})
 			}
-			for _, e := range echoes {
+			stop()
+			busy.Wait()
+			for _, e := range echoes { // and whichever gave way returns
+				e.awaitCarrier(RDMA)
 				e.finish()
 			}
 		})
+	}
+}
+
+func TestFirstDialsAllAtOnceCanAllGetAPath(t *testing.T) {
+	c := newCluster(t, shortages["queue pairs"])
+	hub := c.node(1)
+	hub.firstAnswerWait = patience
+	links, echoes := make([]link, 12), make([]echo, 12)
+	for i := range links {
+		links[i] = newLink(hub, c.node(1))
+	}
+	var dials sync.WaitGroup
+	for i, l := range links {
+		dials.Go(func() { echoes[i] = l.dial() })
+	}
+	dials.Wait()
+	for _, e := range echoes {
+		e.awaitCarrier(RDMA)
+		e.finish()
 	}
 }
 

@@ -88,7 +88,8 @@ func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, bu
 		joined, err = r.dial(ctx, conn, r.first, false)
 		return joined, 0, err
 	}
-	c := r.host.pairs.choose(r.candidates(), current, time.Now())
+	began := time.Now()
+	c := r.host.pairs.choose(r.candidates(), current, began)
 	if !c.try {
 		return pair{}, c.wait, nil
 	}
@@ -100,7 +101,7 @@ func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, bu
 		r.host.pairs.noteCheck(c.pair, err, time.Now())
 		r.host.pairs.noteCheck(cmp.Or(joined, c.pair), err, time.Now())
 	default:
-		r.host.pairs.noteFailure(c.pair, time.Now())
+		r.host.pairs.noteFailure(c.pair, began) // or a timeout would add to the time to return
 	}
 	return joined, 0, err
 }

@@ -61,6 +61,8 @@ type world struct {
 	receiver Receiver
 
 	writer, reader fate
+	// reading says that the reader has begun, which it need never do.
+	reading bool
 	// writing says that a Write has a byte to give, and blocked that it has given
 	// the byte and not yet returned. counted is what Writes have returned.
 	writing, blocked, timedOut bool
@@ -100,7 +102,7 @@ func (w *world) forget() {
 	s := &w.sender
 	if w.reader != running {
 		w.receiver, w.received, w.read, w.finArrived, w.noticed = Receiver{}, w.received[:0], 0, false, false
-		w.inboxes, w.counted = w.inboxes[:0], 0
+		w.inboxes, w.counted, w.reading = w.inboxes[:0], 0, true
 		clear(w.sent)
 	}
 	if w.anchorDead {
@@ -130,7 +132,7 @@ func (w *world) appendKey(key []byte) []byte {
 	for _, flag := range [...]bool{
 		s.onPath, s.unsettled, s.exposed, s.invited, s.uninvited, s.pathFinished, s.ended, s.anchorFinished, s.anchorFailed,
 		s.guarded, r.sought, r.invited, w.writing, w.blocked, w.gateOpen, w.cutOff, w.invitation, w.finSent, w.finArrived,
-		w.anchorDead, w.noticed, w.timedOut,
+		w.anchorDead, w.noticed, w.timedOut, w.reading,
 	} {
 		if flags <<= 1; flag {
 			flags++
@@ -180,7 +182,13 @@ var events = []event{
 	{"the anchor takes part of a header", false, func(w *world, _ limits) bool {
 		return w.sender.Next(w.writing) == WriteHeader && w.sender.headerLeft == 0 && w.send(1)
 	}},
-	{"the reader takes a step", true, (*world).receive},
+	{"the reader begins", false, func(w *world, _ limits) bool {
+		ok := !w.reading
+		w.reading = true
+		w.receive()
+		return ok
+	}},
+	{"the reader takes a step", true, func(w *world, _ limits) bool { return w.reading && w.receive() }},
 	{"Write returns", true, (*world).returnFromWrite},
 	{"the path delivers", true, (*world).deliverOnPath},
 	{"the path acknowledges", true, func(w *world, l limits) bool {
@@ -482,7 +490,7 @@ func (w *world) look() (Front, AnchorState) {
 	return FrontEmpty, anchor
 }
 
-func (w *world) receive(limits) bool {
+func (w *world) receive() bool {
 	r := &w.receiver
 	if w.reader != running {
 		return false
@@ -553,7 +561,9 @@ func (w *world) deliver(value byte) {
 func (w *world) checkAtRest(l limits) {
 	pathLives := !w.cutOff
 	switch {
-	case w.reader == running:
+	case !w.reading && l.keeps && pathLives && w.silences == 0 && !w.sender.pathFinished:
+		violate("a closed sender must wait for its reader before the path has the end")
+	case w.reading && w.reader == running:
 		violate("the reader waits for ever")
 	case w.reader == failed && !w.anchorDead:
 		violate("the reader fails though the anchor lives")

@@ -27,6 +27,7 @@ const (
 	smallMTU   faultKind = "long packets dropped"
 	replace    faultKind = "path replaced"
 	yield      faultKind = "paths yielded"
+	seizure    faultKind = "path seized"
 
 	// These befall the anchors.
 	outage     faultKind = "TCP outage"
@@ -60,9 +61,9 @@ func (s *scenario) harmsPaths() bool {
 	return slices.ContainsFunc(s.faults, func(f fault) bool { return !f.onAnchor() })
 }
 
-// hearsOfAll reports whether every fault is one that the host is told of.
-func (s *scenario) hearsOfAll(host int) bool {
-	return !slices.ContainsFunc(s.faults, func(f fault) bool { return f.host != host || faultEvents[f.kind] == 0 })
+// allReported reports whether every fault is one that its host is told of.
+func (s *scenario) allReported() bool {
+	return !slices.ContainsFunc(s.faults, func(f fault) bool { return faultEvents[f.kind] == 0 })
 }
 
 func (s *scenario) addFaults(d dice) {
@@ -80,7 +81,7 @@ func (s *scenario) addFaults(d dice) {
 		onPaths = pick(d, 0, 0, 1, 2)
 	}
 	for range onPaths {
-		add(qpError, qpError, removal, fatal, portDown, failedCall, silence, silence, pause, smallMTU, replace, replace, yield, yield)
+		add(qpError, qpError, removal, fatal, portDown, failedCall, silence, silence, pause, smallMTU, replace, replace, yield, yield, seizure)
 	}
 }
 
@@ -131,6 +132,8 @@ func (w *world) inject(f fault) {
 	case yield:
 		for tries := 0; tries < 5 && !h.group.MakeRoom() && w.sleep(130*time.Millisecond); tries++ {
 		}
+	case seizure:
+		h.group.SeizeRoom()
 	case outage:
 		for _, t := range w.talks {
 			defer t.link.Hold()()

@@ -14,7 +14,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/stack"
 )
 
-// The longest that a byte may wait, and the same where its sender hears of every fault.
+// The longest that a byte may wait, and the same where every fault is reported, at either host.
 const maxPause, heardPause = 2 * time.Second, 100 * time.Millisecond
 
 // closeTimeout is a little less than Close waits for a reader that takes nothing.
@@ -67,7 +67,7 @@ func (e *end) pauseLimit() time.Duration {
 	switch t := e.talk; {
 	case !t.mustBeWhole() || !t.oneCarrierWorks():
 		return 0
-	case t.w.hearsOfAll(e.host):
+	case t.w.allReported():
 		return heardPause
 	}
 	return maxPause
