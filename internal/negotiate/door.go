@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/hmac"
 	"net/netip"
+	"slices"
 
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/stream"
@@ -32,7 +33,8 @@ func (l *listener) openDoor(transport Transport) (port uint16, addrs []netip.Add
 		go l.serveDoor(d)
 	}
 	if transport == RDMA && !d.own.IsLoopback() {
-		addrs = onePerPort(l.host.fabricAddrs(l.cfg.Stream.Path), d.own)
+		ports := l.host.fabricAddrs(l.cfg.Stream.Path) // a member is told only once
+		addrs = onePerPort(slices.Concat(ports.active, ports.lost), d.own)
 	}
 	return addrPortOf(d.Addr()).Port(), addrs
 }

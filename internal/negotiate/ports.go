@@ -10,24 +10,34 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
+// addrsLifetime is how long it takes to learn of a port that has come up.
+const addrsLifetime = time.Second
+
 // An addressCache holds the host's addresses on the fabric, by the device and port allowed.
 type addressCache struct {
 	mu    sync.Mutex
-	read  time.Time
-	table map[ibv.Path][]ibv.PortAddr
+	table map[ibv.Path]portAddrs
 }
 
-// fabricAddrs may be as old as reprobeInterval.
-func (h *Host) fabricAddrs(path ibv.Path) []ibv.PortAddr {
+type portAddrs struct {
+	read time.Time
+	// lost are the last addresses of ports that were active once, and may come back.
+	active, lost []ibv.PortAddr
+}
+
+// fabricAddrs may be as old as addrsLifetime.
+func (h *Host) fabricAddrs(path ibv.Path) portAddrs {
 	c := &h.addrs
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if time.Since(c.read) > reprobeInterval {
-		c.read, c.table = time.Now(), map[ibv.Path][]ibv.PortAddr{}
-	}
-	addrs, known := c.table[path]
-	if fast, err := h.stack(RDMA); !known && err == nil {
-		addrs = fast.LocalAddrs(path)
+	addrs := c.table[path]
+	if fast, err := h.stack(RDMA); err == nil && time.Since(addrs.read) >= addrsLifetime {
+		active := fast.LocalAddrs(path)
+		lost := slices.DeleteFunc(slices.Concat(addrs.active, addrs.lost), func(old ibv.PortAddr) bool {
+			return slices.ContainsFunc(active, func(a ibv.PortAddr) bool { return a.Addr == old.Addr || a.Device == old.Device && a.Port == old.Port })
+		})
+		addrs = portAddrs{time.Now(), active, lost[:min(len(lost), maxAddrs)]}
+		c.table = withRoom(c.table)
 		c.table[path] = addrs
 	}
 	return addrs

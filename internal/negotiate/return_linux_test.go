@@ -77,6 +77,28 @@ func TestPathReturnsToTrafficInOneDirection(t *testing.T) {
 	}
 }
 
+func TestConnectionLearnsOfAPortThatWasDownAtItsDial(t *testing.T) {
+	run, wait := sideBySide(t)
+	defer wait()
+	for _, name := range []string{"removal", "port down"} {
+		run(name, func(t *testing.T) {
+			c := newCluster(t, ibvtest.Config{RetryTimeout: time.Second})
+			l, o := newLink(c.node(1), c.node(2)), outages[name]
+			l.dial().finish()
+			secondPort := node{adapter: l.server.adapter, addrs: l.server.addrs[1:]}
+			o.strike(secondPort)
+			allowed := negotiator(l.ln).cfg.Stream.Path
+			require.Eventually(t, func() bool { return len(l.server.fabricAddrs(allowed).active) == 1 }, patience, 10*time.Millisecond)
+			e := l.dial()
+			e.awaitCarrier(RDMA)
+			o.repair(secondPort)
+			o.strike(l.server)
+			e.until(func() bool { return portOf(e.server) == "sim1/1" && TransportOf(e.server) == RDMA })
+			e.finish()
+		})
+	}
+}
+
 func TestSHMReturnsToTrafficInOneDirection(t *testing.T) {
 	for _, writer := range eitherEnd {
 		for _, halfClosed := range []bool{false, true} {

@@ -59,7 +59,7 @@ func (a *attempt) routeTo(g *greeting) route {
 func (r *route) candidates() []pair {
 	all, locals := []pair{r.first}, []netip.Addr{r.first.local}
 	if !r.pinned && len(r.remotes) > 0 {
-		locals = append(locals, onePerPort(r.host.fabricAddrs(r.cfg.Path), r.first.local)...)
+		locals = append(locals, onePerPort(r.host.fabricAddrs(r.cfg.Path).active, r.first.local)...)
 	}
 	for _, local := range locals {
 		for _, remote := range append([]netip.Addr{r.first.remote}, r.remotes...) {
@@ -91,7 +91,7 @@ func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, bu
 	began := time.Now()
 	c := r.host.pairs.choose(r.candidates(), current, began)
 	if !c.try {
-		return pair{}, c.wait, nil
+		return pair{}, min(c.wait, addrsLifetime), nil // a port that comes up is one more to try
 	}
 	defer r.host.pairs.release(c)
 	joined, err = r.dial(ctx, conn, c.pair, busy)
