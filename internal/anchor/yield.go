@@ -1,6 +1,7 @@
 package anchor
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -17,12 +18,15 @@ const (
 
 // MakeRoom takes the path of the connection that has been idle for longest, and
 // waits until its device has everything back. It reports false if none is idle.
-func (g *Group) MakeRoom() bool { return g.takePath(false) }
+func (g *Group) MakeRoom() bool { return g.takePath(context.Background(), false) }
 
 // SeizeRoom is MakeRoom, but takes a busy connection's path if none is idle.
-func (g *Group) SeizeRoom() bool { return g.takePath(false) || g.takePath(true) }
+// ctx ends only its wait.
+func (g *Group) SeizeRoom(ctx context.Context) bool {
+	return g.takePath(ctx, false) || g.takePath(ctx, true)
+}
 
-func (g *Group) takePath(evenBusy bool) bool {
+func (g *Group) takePath(ctx context.Context, evenBusy bool) bool {
 	type holder struct {
 		conn *Conn
 		used time.Time
@@ -38,9 +42,11 @@ func (g *Group) takePath(evenBusy bool) bool {
 	slices.SortFunc(holders, func(a, b holder) int { return a.used.Compare(b.used) })
 	for _, h := range holders {
 		if path := h.conn.yield(evenBusy); path != nil {
-			defer time.AfterFunc(yieldTimeout, path.Drop).Stop()
+			drop := time.AfterFunc(yieldTimeout, path.Drop)
 			select {
 			case <-path.Released():
+				drop.Stop()
+			case <-ctx.Done():
 			case <-time.After(releaseTimeout):
 			}
 			return true

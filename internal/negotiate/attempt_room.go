@@ -22,20 +22,21 @@ func (a *attempt) insistOnOffer(ctx context.Context, raw syscall.RawConn) {
 		return
 	}
 	limit := min(h.firstAnswerWait, a.waitLimit(ctx))
-	for began := time.Now(); time.Since(began) < limit; {
-		h.anchored.SeizeRoom() // it finds none while other dials' offers hold all the room
+	wait, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	for wait.Err() == nil {
+		h.anchored.SeizeRoom(wait) // it finds none while other dials' offers hold all the room
 		a.why.causes = a.why.causes[:len(a.why.causes)-1]
 		a.tried = slices.DeleteFunc(a.tried, func(c cause) bool { return c.transport == RDMA })
 		if a.makeOffer(ctx, raw, RDMA); !a.foundNoRoom() {
 			return
 		}
 		select {
-		case <-ctx.Done():
-			return
+		case <-wait.Done():
 		case <-time.After(roomPoll):
 		}
 	}
-	if limit == h.firstAnswerWait { // an impatient dial speaks for no other
+	if limit == h.firstAnswerWait && ctx.Err() == nil { // an impatient dial speaks for no other
 		h.lackedRoom.Store(new(time.Now()))
 	}
 }

@@ -1,6 +1,7 @@
 package moves
 
 import (
+	"context"
 	"runtime"
 	"slices"
 	"syscall"
@@ -133,7 +134,7 @@ func (w *world) inject(f fault) {
 		for tries := 0; tries < 5 && !h.group.MakeRoom() && w.sleep(130*time.Millisecond); tries++ {
 		}
 	case seizure:
-		h.group.SeizeRoom()
+		h.group.SeizeRoom(context.Background())
 	case outage:
 		for _, t := range w.talks {
 			defer t.link.Hold()()
