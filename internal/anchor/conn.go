@@ -144,7 +144,7 @@ func (c *Conn) failAnchor(err error) {
 		c.writable.send()
 		c.settled.send()
 		if c.wakeReader(); c.path != nil {
-			c.path.Ask() // a path whose peer has gone must end too
+			c.path.DeclareSole() // it asks, since a path whose peer has gone must end too
 			c.health.asking = true
 		}
 	}

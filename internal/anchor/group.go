@@ -16,6 +16,9 @@ type Group struct {
 	conns map[*Conn]struct{}
 	// gotPath counts, by transport, the connections that have had a path.
 	gotPath map[string]uint64
+	// spareTicks counts the calls of spareTick from spareSince on.
+	spareTicks int
+	spareSince time.Time
 }
 
 func (g *Group) add(c *Conn) {

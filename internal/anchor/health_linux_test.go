@@ -3,6 +3,8 @@ package anchor_test
 import (
 	"fmt"
 	"io"
+	"slices"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -74,6 +76,11 @@ func TestFlappingPortIsShunnedForLongerEachTime(t *testing.T) {
 	})
 }
 
+// pathAdapters are those that network tcp uses.
+func pathAdapters() []ibvtest.Personality {
+	return slices.DeleteFunc(ibvtest.Personalities(), func(p ibvtest.Personality) bool { return p.Config.IWARP })
+}
+
 // longestWait reads total bytes, and returns the time of the slowest Read.
 func longestWait(t *testing.T, from io.Reader, total int) (longest time.Duration) {
 	for buf := make([]byte, 64<<10); total > 0; {
@@ -88,7 +95,7 @@ func longestWait(t *testing.T, from io.Reader, total int) (longest time.Duration
 func TestWriterMovesWithin100msOfAFailureThatOnlyItsReaderHears(t *testing.T) {
 	faults := map[string]ibv.EventType{"port down": ibv.EventPortDown, "device fatal": ibv.EventDeviceFatal, "device removed": ibv.EventDeviceRemoved}
 	const writes, pause = 400, time.Millisecond
-	for _, personality := range ibvtest.Personalities() {
+	for _, personality := range pathAdapters() {
 		cfg := personality.Config
 		cfg.RetryTimeout, cfg.MaxDelay = 7*time.Second, 50*time.Microsecond
 		for name, fault := range faults {
@@ -125,31 +132,83 @@ func TestWriterThatHasJustReturnedToItsPathMovesAsSoon(t *testing.T) {
 			r.hosts[0].Silence(simulatedAddrs[0], true)
 			r.write(p.ends[1], []byte{1})
 			assert.Less(t, longestWait(t, p.ends[0], 1), 80*time.Millisecond)
+			time.Sleep(time.Second) // a real adapter sends again no sooner
 			r.hosts[0].Silence(simulatedAddrs[0], false)
+			r.await("the path's return", p.conn(1).OnPath)
 			r.moveToPath(p)
 		}
 	})
 }
 
-func TestSlowReaderIsNoSilence(t *testing.T) {
-	for _, personality := range ibvtest.Personalities() {
+// fillWindow starts a Write at the second end that is longer than the path's window.
+func (r *rig) fillWindow() (p *pair, length int) {
+	p, length = r.connect(), 8<<20
+	r.moveToPath(p)
+	go func() {
+		_, err := p.ends[1].Write(make([]byte, length))
+		assert.NoError(r.t, err)
+	}()
+	return p, length
+}
+
+func TestSlowReaderIsNoSilenceAndHidesNone(t *testing.T) {
+	for _, personality := range pathAdapters() {
 		t.Run(personality.Name, func(t *testing.T) {
-			simulated(t, personality.Config, func(t *testing.T, r *rig) {
-				p := r.connect()
-				r.moveToPath(p)
-				time.Sleep(time.Second)
-				data := make([]byte, 8<<20)
-				go func() {
-					_, err := p.ends[1].Write(data)
-					assert.NoError(t, err)
-				}()
-				time.Sleep(2 * time.Second)
-				before := r.hosts[1].Counters().Doorbells
-				time.Sleep(time.Second)
-				assert.LessOrEqual(t, r.hosts[1].Counters().Doorbells-before, int64(time.Second/(125*time.Millisecond)+1), "posts behind a shut window")
-				r.expect(p.ends[0], data)
-				assert.Zero(t, p.conn(1).Stats().Moves)
-			})
+			for phase := range 5 {
+				simulated(t, personality.Config, func(t *testing.T, r *rig) {
+					p, length := r.fillWindow()
+					time.Sleep(2*time.Second + time.Duration(phase)*26*time.Millisecond)
+					assert.Zero(t, p.conn(1).Stats().Moves)
+					r.hosts[0].Inject(simulatedAddrs[0], ibv.EventPortDown)
+					assert.Less(t, longestWait(t, p.ends[0], length), 80*time.Millisecond)
+				})
+			}
 		})
 	}
+}
+
+func TestManySlowReadersCostFewProbes(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		const conns, ticksPerSecond = 200, 40
+		r.config.ReadBuffer = 32 << 10
+		r.openDoor(simulatedAddrs[1])
+		var writers sync.WaitGroup
+		defer writers.Wait()
+		for range conns {
+			p := r.connect()
+			r.moveToPath(p)
+			defer p.conn(1).Reset()
+			writers.Go(func() { _, _ = p.ends[1].Write(make([]byte, 128<<10)) })
+		}
+		time.Sleep(2 * time.Second)
+		before := r.hosts[1].Counters().Doorbells
+		time.Sleep(time.Second)
+		assert.Less(t, r.hosts[1].Counters().Doorbells-before, int64(conns*ticksPerSecond/2))
+		assert.Zero(t, r.group.Moves()["silent"])
+	})
+}
+
+func TestPathThatIsAlwaysSlowSoonStopsSeemingSilent(t *testing.T) {
+	simulated(t, ibvtest.Config{MaxDelay: 80 * time.Millisecond, RetryTimeout: 7 * time.Second}, func(t *testing.T, r *rig) {
+		p := r.connect()
+		for _, end := range p.ends {
+			require.NoError(t, end.SetDeadline(time.Time{}))
+		}
+		for range 400 {
+			r.send(p, 0, []byte{1})
+			time.Sleep(200 * time.Millisecond)
+		}
+		assert.LessOrEqual(t, r.group.Moves()["silent"], uint64(3))
+	})
+}
+
+func TestPathThatThePeerCannotDoWithoutIsNotYielded(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		p := r.connect()
+		r.moveToPath(p)
+		p.link.Kill(1, syscall.ECONNRESET)
+		time.Sleep(time.Second)
+		assert.False(t, r.group.SeizeRoom(t.Context()))
+		r.send(p, 1, []byte{1})
+	})
 }

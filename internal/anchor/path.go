@@ -67,7 +67,9 @@ func (c *Conn) Attach(s *stream.Stream) error {
 	}
 	s.Rename(c.names)
 	s.Tie(c.reviewSoon)
-	c.options.applyTo(s)
+	if c.options.applyTo(s); c.anchor.failed {
+		s.DeclareSole()
+	}
 	c.path, c.paths = s, append(c.paths, s)
 	c.health.silence, c.health.peerLeft = silence{doubted: time.Now()}, false
 	if !c.counts.hadPath {
@@ -133,10 +135,7 @@ func (c *Conn) checkPath() (status stream.Status) {
 	case status.Draining:
 		c.watchDrain()
 	case h.silent && !status.Asking:
-		if h.stalled {
-			h.notBefore = h.stalls.Fail(time.Now())
-		}
-		h.silent, h.stalled, h.unanswered, h.unheard = false, false, 0, 0
+		h.endSilence()
 	}
 	// With the anchor gone there is nothing better than to wait.
 	if c.anchor.failed || !h.silent && !c.closing.avoidsPath && (h.notBefore.IsZero() || time.Now().After(h.notBefore)) {

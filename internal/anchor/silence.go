@@ -13,8 +13,9 @@ const (
 	// It is silent too once the peer's process has left a question open for answerTime,
 	// or for urgentTime while that holds up a Write or Close.
 	answerTime, urgentTime = 3 * longTick, 3 * shortTick
-	// shutTime is how long ticks stay short behind a window that does not open.
-	shutTime = time.Second
+	// Behind a window that has been shut for shutTime, a group has short ticks for
+	// about maxShutWatched connections.
+	shutTime, maxShutWatched = time.Second, 32
 	// doubtPeriod is how often a connection that doubts its path asks whether it works.
 	doubtPeriod = time.Second
 )
@@ -35,6 +36,37 @@ type silence struct {
 	progress, offset uint64
 	// These are how long it has been without an answer, a sign of life, and a byte posted.
 	unanswered, unheard, shut time.Duration
+	// falseAlarms counts the times that a device was taken for silent and was only slow,
+	// and slowAt is when it last was slow.
+	falseAlarms int
+	slowAt      time.Time
+}
+
+// deviceLimit grows for a path that keeps being slow. One pause does not change it.
+func (s *silence) deviceLimit() time.Duration {
+	if time.Since(s.slowAt) > forgiveAfter {
+		s.falseAlarms = 0
+	}
+	return min(deviceTime<<min(max(s.falseAlarms-1, 0), 8), answerTime)
+}
+
+// hear notes a sign of life, and reports whether it was slow to come.
+func (s *silence) hear() (slow bool) {
+	if slow, s.unheard = s.unheard >= deviceTime, 0; slow {
+		s.slowAt = time.Now()
+	}
+	return slow
+}
+
+// endSilence follows the answer of a path that was silent. A lost packet is sent
+// again only after the path has stalled, so a sooner answer was merely slow.
+func (h *health) endSilence() {
+	if h.stalled {
+		h.notBefore = h.stalls.Fail(time.Now())
+	} else if h.hear() {
+		h.falseAlarms++
+	}
+	h.silent, h.stalled, h.unanswered, h.unheard = false, false, 0, 0
 }
 
 // awaitsVerdict reports whether ticks have yet to show how the path fares.
@@ -67,11 +99,30 @@ func (c *Conn) watchPath() (progressed bool, next time.Duration) {
 		c.watchPeer(status, progressed)
 		c.watchDevice(status)
 	}
-	hearsDevice := c.path != nil && !c.local && !c.anchor.failed && (h.shut < shutTime || h.unheard > 0)
-	if !h.silent && (hearsDevice || status.Draining || c.isHeldUp(status)) {
+	if !h.silent && (status.Draining || c.isHeldUp(status) || c.listensClosely()) {
 		return progressed, shortTick
 	}
 	return progressed, longTick
+}
+
+// listensClosely reports whether the next tick is to be short for the sake of watchDevice.
+func (c *Conn) listensClosely() bool {
+	h := &c.health
+	if c.path == nil || c.local || c.anchor.failed {
+		return false
+	}
+	return h.shut < shutTime || h.unheard > 0 || !c.closing.orphaned && c.group.spareTick()
+}
+
+// spareTick bounds what connections cost that wait for slow readers.
+func (g *Group) spareTick() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if now := time.Now(); now.Sub(g.spareSince) >= longTick {
+		g.spareSince, g.spareTicks = now, 0
+	}
+	g.spareTicks++
+	return g.spareTicks <= maxShutWatched*int(longTick/shortTick)
 }
 
 // isHeldUp reports whether a Write or Close waits only for the peer's process.
@@ -100,8 +151,8 @@ func (c *Conn) watchDevice(status stream.Status) {
 		h.shut, h.offset = 0, status.Offset
 	}
 	if c.local || h.silent || status.Draining || !status.Waiting && !status.Asking || c.path.Sound() {
-		h.unheard = 0
-	} else if h.unheard += shortTick; h.unheard >= deviceTime {
+		h.hear()
+	} else if h.unheard += shortTick; h.unheard >= h.deviceLimit() {
 		c.suspect(CauseSilent, errSilent)
 	}
 }

@@ -10,22 +10,33 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
-// roomPoll is how often a dial that waits for a queue pair takes one.
-const roomPoll = 30 * time.Millisecond
+const (
+	// roomPoll is how often a dial that waits for a queue pair takes one.
+	roomPoll = 30 * time.Millisecond
+	// maxUnusedRoom is how many paths it takes before it decides that the limit is another.
+	maxUnusedRoom = 2
+)
 
 // insistOnOffer repeats an offer that found no room at this end, in the place of
 // even a busy connection. That one can get a path again. A destination that has
 // never answered sends no greeting without an offer, and so never gives one.
 func (a *attempt) insistOnOffer(ctx context.Context, raw syscall.RawConn) {
 	h := a.host
-	if last := h.lackedRoom.Load(); !a.foundNoRoom() || last != nil && time.Since(*last) < firstBackoff || !h.holdsPaths() {
+	if last := h.lackedRoom.Load(); !a.foundNoRoom() || last != nil && time.Since(*last) < firstBackoff {
+		return
+	}
+	held := h.countPaths()
+	if held == 0 {
 		return
 	}
 	limit := min(h.firstAnswerWait, a.waitLimit(ctx))
 	wait, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	for wait.Err() == nil {
-		h.anchored.SeizeRoom(wait) // it finds none while other dials' offers hold all the room
+		// Others may take the room. If it lies unused instead, more will not help.
+		if held-h.countPaths() < maxUnusedRoom {
+			h.anchored.SeizeRoom(wait) // it finds none while other dials' offers hold all the room
+		}
 		a.why.causes = a.why.causes[:len(a.why.causes)-1]
 		a.tried = slices.DeleteFunc(a.tried, func(c cause) bool { return c.transport == RDMA })
 		if a.makeOffer(ctx, raw, RDMA); !a.foundNoRoom() {
@@ -41,10 +52,13 @@ func (a *attempt) insistOnOffer(ctx context.Context, raw syscall.RawConn) {
 	}
 }
 
-// holdsPaths reports whether some queue pair is a path on RDMA, or is to become one.
-func (h *Host) holdsPaths() bool {
+// countPaths counts the queue pairs that are paths on RDMA, or are to become so.
+func (h *Host) countPaths() int {
 	fast, err := h.stack(RDMA)
-	return err == nil && slices.ContainsFunc(fast.Streams(), func(s *stream.Stream) bool { return s.Tag() != nil })
+	if err != nil {
+		return 0
+	}
+	return len(slices.DeleteFunc(fast.Streams(), func(s *stream.Stream) bool { return s.Tag() == nil }))
 }
 
 // foundNoRoom reports whether a limit of this end's has stopped the last offer.

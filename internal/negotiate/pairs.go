@@ -18,6 +18,8 @@ const (
 	// worthWaiting is how long a connection would rather wait than try a hopeless pair,
 	// which would keep it for a whole timeout.
 	worthWaiting = time.Second
+	// maxMisses is how many attempts fail in a row before a hopeless pair has its turn.
+	maxMisses = 2
 )
 
 // A pair is a port of this host and one of a peer, by their addresses. A zero
@@ -37,6 +39,8 @@ type pairState struct {
 	failedAt time.Time
 	// fault is what the check found, if that was the last failure.
 	fault error
+	// misses counts the failed attempts since a hopeless pair's turn, of the routes that start with this pair.
+	misses int
 }
 
 // pairs is what a process knows of its ways through the fabric. It holds at most maxRemembered.
@@ -119,6 +123,9 @@ type choice struct {
 	wait time.Duration
 	// trial says that the others wait for the outcome.
 	trial bool
+	// hopeless says that the pair is, and first is the route's own.
+	hopeless bool
+	first    pair
 }
 
 // choose picks among candidates, of which the first is the dial's own. For a
@@ -134,8 +141,11 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 	}
 	load := func(key pair) int { return p.load[key.local] + p.load[key.remote] }
 	// Pairs in doubt take turns, after the others. One that has failed and never
-	// worked probably leads nowhere, and is tried only while the rest are shunned.
-	const hopeless = 2
+	// worked probably leads nowhere. It is tried while the rest are shunned or keep failing.
+	hopeless := 2
+	if p.state(candidates[0]).misses >= maxMisses {
+		hopeless = -1
+	}
 	rank := func(key pair) (class int, failedAt time.Time) {
 		switch s := p.state(key); {
 		case !s.worked && !s.failedAt.IsZero() && key != candidates[0]:
@@ -169,18 +179,24 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 		return c
 	}
 	s := p.state(c.pair)
-	if class, _ := rank(c.pair); s.trying || class == hopeless && hopefulSoon {
+	class, _ := rank(c.pair)
+	if s.trying || class == hopeless && hopeless > 0 && hopefulSoon {
 		return choice{wait: trialWait}
 	}
 	s.trying = !s.proven
 	p.countLocked(c.pair, 1)
-	return choice{pair: c.pair, try: true, trial: s.trying}
+	return choice{pair: c.pair, try: true, trial: s.trying, hopeless: class == hopeless, first: candidates[0]}
 }
 
 // release ends what choose began.
-func (p *pairs) release(c choice) {
+func (p *pairs) release(c choice, failed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if first := p.state(c.first); failed && !c.hopeless {
+		first.misses++
+	} else {
+		first.misses = 0
+	}
 	if p.countLocked(c.pair, -1); c.trial {
 		p.state(c.pair).trying = false
 	}

@@ -46,10 +46,10 @@ func TestFlappingPairIsShunnedLongerEachTime(t *testing.T) {
 		last, now = shunned.wait, now.Add(shunned.wait)
 
 		c := p.choose([]pair{firstRail}, pair{}, now)
-		require.Equal(t, choice{pair: firstRail, try: true, trial: true}, c)
+		require.Equal(t, choice{pair: firstRail, try: true, trial: true, first: firstRail}, c)
 		require.Equal(t, choice{wait: trialWait}, p.choose([]pair{firstRail}, pair{}, now), "one tries for all")
 		p.noteCheck(firstRail, nil, now)
-		p.release(c)
+		p.release(c, false)
 		now = now.Add(time.Second)
 	}
 	assert.Empty(t, p.load)
@@ -61,7 +61,7 @@ func TestChoiceOfAPair(t *testing.T) {
 	pick := func(current pair) pair {
 		c := p.choose(all, current, now)
 		if c.try {
-			p.release(c)
+			p.release(c, false)
 		}
 		return c.pair
 	}
@@ -90,7 +90,7 @@ func TestPairsThatHaveFailedTakeTurns(t *testing.T) {
 		c := p.choose(all, pair{}, now)
 		require.Equal(t, all[i%len(all)], c.pair)
 		p.noteFailure(c.pair, now)
-		p.release(c)
+		p.release(c, true)
 		now = now.Add(5 * time.Second)
 	}
 }
@@ -106,12 +106,27 @@ func TestHopelessPairDoesNotKeepAConnectionFromOneThatIsDue(t *testing.T) {
 	}
 	c := p.choose(all, pair{}, now)
 	require.Equal(t, crossed, c.pair, "while the other is shunned for long")
-	p.release(c)
+	p.release(c, false)
 
 	due := p.state(firstRail).shunned.Until()
 	assert.Equal(t, choice{wait: trialWait}, p.choose(all, pair{}, due.Add(-worthWaiting)))
 	require.Equal(t, firstRail, p.choose(all, pair{}, due).pair)
 	assert.Equal(t, choice{wait: trialWait}, p.choose(all, pair{}, due), "while another connection tries it")
+}
+
+func TestHopelessPairGetsItsTurnAmongOthersThatKeepTimingOut(t *testing.T) {
+	var p pairs
+	all, now := []pair{firstRail, secondRail, crossed}, time.Now()
+	p.noteCheck(firstRail, nil, now)
+	p.noteCheck(secondRail, nil, now)
+	p.noteFailure(crossed, now)
+	for i := range 5 * len(all) {
+		c := p.choose(all, pair{}, now)
+		require.Equal(t, all[i%len(all)], c.pair)
+		p.noteFailure(c.pair, now)
+		p.release(c, true)
+		now = now.Add(defaultNegotiationTimeout)
+	}
 }
 
 func TestOnlyTheFabricsFailuresCountAgainstAPair(t *testing.T) {

@@ -106,3 +106,18 @@ func TestOnlyOneDialWaitsForRoomInVain(t *testing.T) {
 	require.NotNil(t, hub.lackedRoom.Swap(new(time.Now().Add(time.Hour))))
 	assert.EqualValues(t, 1, triesOfADial())
 }
+
+func TestFirstDialStopsTakingPathsWhereThatDoesNotHelp(t *testing.T) {
+	c := newCluster(t, ibvtest.Config{})
+	hub := c.node(1)
+	adapter := &fullAdapter{Host: hub.adapter}
+	hub.process = newProcess(t, HostConfig{RDMA: adapter})
+	const paths = 8
+	for range paths {
+		requireTransport(t, RDMA, newLink(hub, c.node(1)).dial().client)
+	}
+	l := newLink(hub, c.node(1))
+	adapter.full.Store(true)
+	requireReason(t, hub.dial(l.ln, l.cfg), ReasonNoMemory)
+	assert.GreaterOrEqual(t, hub.countPaths(), paths-maxUnusedRoom)
+}

@@ -93,7 +93,7 @@ func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, bu
 	if !c.try {
 		return pair{}, min(c.wait, addrsLifetime), nil // a port that comes up is one more to try
 	}
-	defer r.host.pairs.release(c)
+	defer func() { r.host.pairs.release(c, err != nil && blamesPair(err)) }()
 	joined, err = r.dial(ctx, conn, c.pair, busy)
 	switch _, faulty := errors.AsType[*faultError](err); {
 	case ctx.Err() != nil || err != nil && !blamesPair(err):

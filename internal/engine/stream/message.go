@@ -53,6 +53,8 @@ const (
 	flagInvite
 	// flagYielded says that the disconnect which follows is no failure.
 	flagYielded
+	// flagSole says that the sender's anchor has failed, so the stream must not be yielded.
+	flagSole
 
 	flagsOfLeaving = flagClosed | flagYielded
 )

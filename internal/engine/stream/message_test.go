@@ -64,8 +64,8 @@ func TestGoldenHeaders(t *testing.T) {
 
 func TestGoldenFlagsAndVersion(t *testing.T) {
 	assert.Equal(t, wire.Versions{Min: 2, Max: 2}, Versions)
-	assert.Equal(t, []wire.Flags{1, 2, 4, 8, 16, 32, 64},
-		[]wire.Flags{flagBlocked, flagRetract, flagRetracted, flagClosed, flagAsk, flagInvite, flagYielded})
+	assert.Equal(t, []wire.Flags{1, 2, 4, 8, 16, 32, 64, 128},
+		[]wire.Flags{flagBlocked, flagRetract, flagRetracted, flagClosed, flagAsk, flagInvite, flagYielded, flagSole})
 }
 
 func TestBadMessageSaysWhy(t *testing.T) {

@@ -38,13 +38,15 @@ type tie struct {
 	// invited and portDown are news that Status has not yet reported.
 	invited, portDown bool
 	peerYielded       bool
+	// sole says that the peer has no other carrier.
+	sole bool
 	// asked is the place among the messages sent of one whose answer is awaited, or zero.
 	asked uint64
 	// wantsRoom says that a call which does not wait has found none.
 	wantsRoom bool
 	// deliveries counts the times that the device has completed data.
 	deliveries uint64
-	// heard is what signsOfLife gave at the last Sound.
+	// heard is the count of completions at the last Sound.
 	heard uint64
 	// used is about when data last passed: a run of writes ends in a pause at one
 	// end and a question at the other. In a long run, updates show it.
@@ -139,30 +141,19 @@ func (s *Stream) AskAgain() {
 }
 
 // Sound calls for a sign of life from the peer's device. It reports whether one has
-// come since the last call.
+// come since the last call. Any completion is one, since no path is on iWARP.
 func (s *Stream) Sound() (heard bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.signsOfLife() == s.tie.heard { // it may only be that nobody has polled
+	completions := &s.qp.Counts.Completions
+	if *completions == s.tie.heard { // it may only be that nobody has polled
 		s.mu.Unlock()
 		s.qp.CatchUp()
 		s.mu.Lock()
 	}
-	heard, s.tie.heard = s.signsOfLife() != s.tie.heard, s.signsOfLife()
-	if s.out.needsAnswers() {
-		s.ask()
-	} else {
-		s.qp.Probe()
-	}
+	heard, s.tie.heard = *completions != s.tie.heard, *completions
+	s.qp.Probe()
 	return heard
-}
-
-// signsOfLife grows with everything that must have come from the peer's host.
-func (s *Stream) signsOfLife() uint64 {
-	if s.out.needsAnswers() {
-		return s.out.answered()
-	}
-	return s.qp.Counts.Completions
 }
 
 func (s *Stream) ask() {
@@ -179,6 +170,7 @@ func (s *Stream) takeTiedFlags(flags wire.Flags) {
 		s.out.confirmationOwed, t.used = true, time.Now()
 	}
 	t.peerYielded = t.peerYielded || flags&flagYielded != 0
+	t.sole = t.sole || flags&flagSole != 0
 	if flags&flagInvite != 0 {
 		t.invited = true
 		t.notify()
@@ -239,6 +231,22 @@ func (s *Stream) IdleSince() (time.Time, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.tie.used, s.out.diverted && s.out.settled() && s.out.canPost()
+}
+
+// DeclareSole is Ask, and tells the peer that the connection cannot do without this stream.
+func (s *Stream) DeclareSole() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.out.flagsOwed |= flagSole
+	s.ask()
+	s.out.advance()
+}
+
+// IsSole reports whether the peer has called DeclareSole.
+func (s *Stream) IsSole() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.tie.sole
 }
 
 // Yield tells the peer that the queue pair is wanted elsewhere, and disconnects.

@@ -74,8 +74,8 @@ func (s *scenario) tick() time.Duration { return max(s.fabric.MaxDelay, 10*time.
 func (s *scenario) String() string {
 	var b strings.Builder
 	f := s.fabric
-	fmt.Fprintf(&b, "fabric: %s iWARP %v, no SRQ %v, delay %v, retries %v, inline %d, CQ %d, QPs %d; rest %v\n",
-		s.personality, f.IWARP, f.NoSRQ, f.MaxDelay, f.RetryTimeout, f.MaxInline, f.MaxCQEntries, f.MaxQP, s.rest)
+	fmt.Fprintf(&b, "fabric: %s, no SRQ %v, delay %v, retries %v, inline %d, CQ %d, QPs %d; rest %v\n",
+		s.personality, f.NoSRQ, f.MaxDelay, f.RetryTimeout, f.MaxInline, f.MaxCQEntries, f.MaxQP, s.rest)
 	for i, h := range s.hosts {
 		fmt.Fprintf(&b, "host %d: %+v, window %d, write buffer %d, spin %v\n", i, h.limits, h.conn.ReadBuffer, h.conn.WriteBuffer, h.conn.SpinTime)
 	}
@@ -104,10 +104,11 @@ func pick[T any](d dice, from ...T) T { return from[d.IntN(len(from))] }
 func newScenario(seed uint64) *scenario {
 	d := newDice(seed, 1)
 	s := &scenario{rest: pick(d, 0, 0, 40*time.Millisecond, 600*time.Millisecond)}
-	s.fabric = ibvtest.Config{IWARP: seed%3 == 2, NoSRQ: seed%3 == 1, MaxInline: pick(d, 0, 0, 32, 80, -1)}
+	s.fabric = ibvtest.Config{NoSRQ: seed%3 == 1, MaxInline: pick(d, 0, 0, 32, 80, -1)}
 	if d.oneIn(4) {
 		p := pick(d, ibvtest.Personalities()...)
 		s.personality, s.fabric = p.Name, p.Config
+		s.fabric.IWARP = false // on which network tcp has no path
 	}
 	s.fabric.Seed, s.fabric.MaxDelay = seed, pick(d, 0, 20*time.Microsecond, 300*time.Microsecond, time.Millisecond)
 	s.fabric.RetryTimeout = pick(d, 0, 7*time.Second, 7*time.Second)
