@@ -15,7 +15,7 @@ const (
 	answerTime, urgentTime = 3 * longTick, 3 * shortTick
 	// Behind a window that has been shut for shutTime, a group has short ticks for
 	// about maxShutWatched connections.
-	shutTime, maxShutWatched = time.Second, 32
+	shutTime, maxShutWatched = time.Second, 8
 	// doubtPeriod is how often a connection that doubts its path asks whether it works.
 	doubtPeriod = time.Second
 )
@@ -25,9 +25,10 @@ type silence struct {
 	// silent says that the sender keeps off the path until it answers, and stalled that
 	// its device is at fault, so that another path is wanted.
 	silent, stalled bool
-	// asking says that a question is open, and doubted is when the anchor's traffic last raised one.
-	asking  bool
-	doubted time.Time
+	// asking says that a question is open. asked is when a tick last raised one, and
+	// doubted when the anchor's traffic did.
+	asking         bool
+	asked, doubted time.Time
 	// stopped is when the path was first seen draining.
 	stopped time.Time
 	// notBefore keeps the sender off a path that has stalled.
@@ -135,13 +136,13 @@ func (c *Conn) watchPeer(status stream.Status, progressed bool) {
 	switch h := &c.health; {
 	case progressed || !status.Waiting && !status.Asking:
 		h.unanswered = 0
-	case h.unanswered == 0:
-		h.unanswered = shortTick // a long tick's time came before the question
-		c.path.Ask()
-	default:
+	case h.unanswered > 0:
 		if h.unanswered += c.tickLength; h.unanswered > answerTime || h.unanswered > urgentTime && c.isHeldUp(status) {
 			c.suspect(CauseSilent, errSilent)
 		}
+	case h.shut < answerTime || time.Since(h.asked) >= 2*longTick: // a slow reader is seldom woken
+		h.unanswered, h.asked = shortTick, time.Now() // a long tick's time came before the question
+		c.path.Ask()
 	}
 }
 
