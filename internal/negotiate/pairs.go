@@ -3,6 +3,7 @@ package negotiate
 import (
 	"cmp"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -141,24 +142,36 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 	}
 	load := func(key pair) int { return p.load[key.local] + p.load[key.remote] }
 	// Pairs in doubt take turns, after the others. One that has failed and never
-	// worked probably leads nowhere. It is tried while the rest are shunned or keep failing.
-	hopeless := 2
-	if p.state(candidates[0]).misses >= maxMisses {
+	// worked probably leads nowhere. It is tried while the rest are shunned or all keep failing.
+	const inDoubt = 1
+	hopeless, misses := 2, p.state(candidates[0]).misses
+	if misses >= maxMisses && !slices.ContainsFunc(candidates, func(key pair) bool { return p.state(key).failedAt.IsZero() }) {
 		hopeless = -1
 	}
 	rank := func(key pair) (class int, failedAt time.Time) {
 		switch s := p.state(key); {
 		case !s.worked && !s.failedAt.IsZero() && key != candidates[0]:
 			return hopeless, s.failedAt
-		case now.Sub(s.failedAt) < doubtTime:
-			return 1, s.failedAt
+		case now.Sub(s.failedAt) < doubtTime,
+			misses > 0 && !s.failedAt.IsZero(): // a round of timeouts may outlast doubtTime
+			return inDoubt, s.failedAt
 		}
 		return 0, time.Time{}
 	}
+	// A dead port has the least load, and a timeout for each of its pairs. So after a
+	// miss, the ports of the pairs in doubt come last.
+	doubts := map[netip.Addr]int{}
+	for _, key := range candidates {
+		if class, _ := rank(key); class == inDoubt && misses > 0 {
+			doubts[key.local]++
+			doubts[key.remote]++
+		}
+	}
+	doubt := func(key pair) int { return doubts[key.local] + doubts[key.remote] }
 	better := func(a, b pair) bool {
 		classA, failedA := rank(a)
 		classB, failedB := rank(b)
-		return cmp.Or(classA-classB, failedA.Compare(failedB), load(a)-load(b)) < 0
+		return cmp.Or(classA-classB, failedA.Compare(failedB), doubt(a)-doubt(b), load(a)-load(b)) < 0
 	}
 	hopefulSoon := false
 	for _, key := range candidates {
