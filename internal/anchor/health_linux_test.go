@@ -210,5 +210,9 @@ func TestPathThatThePeerCannotDoWithoutIsNotYielded(t *testing.T) {
 		time.Sleep(time.Second)
 		assert.False(t, r.group.SeizeRoom(t.Context()))
 		r.send(p, 1, []byte{1})
+		r.replacePath(p)
+		time.Sleep(time.Second)
+		assert.False(t, r.group.SeizeRoom(t.Context()), "nor is the next")
+		r.send(p, 1, []byte{2})
 	})
 }

@@ -18,10 +18,10 @@ const (
 
 // MakeRoom takes the path of the connection that has been idle for longest, and
 // waits until its device has everything back. It reports false if none is idle.
-func (g *Group) MakeRoom() bool { return g.takePath(context.Background(), false) }
+// ctx ends only its wait.
+func (g *Group) MakeRoom(ctx context.Context) bool { return g.takePath(ctx, false) }
 
 // SeizeRoom is MakeRoom, but takes a busy connection's path if none is idle.
-// ctx ends only its wait.
 func (g *Group) SeizeRoom(ctx context.Context) bool {
 	return g.takePath(ctx, false) || g.takePath(ctx, true)
 }

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net/netip"
+	"syscall"
 	"testing"
 	"time"
 
@@ -13,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 )
 
 func TestSeizureWaitsNoLongerThanItsCaller(t *testing.T) {
@@ -28,6 +31,25 @@ func TestSeizureWaitsNoLongerThanItsCaller(t *testing.T) {
 		assert.Equal(t, 10*time.Millisecond, time.Since(start))
 		time.Sleep(time.Second)
 		assert.Less(t, len(r.stacks[0].Streams())+len(r.stacks[1].Streams()), 2, "the path ends all the same")
+	})
+}
+
+func TestDialWaitsForRoomNoLongerThanItsContext(t *testing.T) {
+	simulated(t, ibvtest.Config{MaxQP: 1, RetryTimeout: time.Hour}, func(t *testing.T, r *rig) {
+		r.moveToPath(r.connect())
+		time.Sleep(time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+		defer cancel()
+		start, calls := time.Now(), 0
+		cfg := stack.DialConfig{Config: r.config, MakeRoom: func(ctx context.Context) bool {
+			calls++
+			r.hosts[1].Silence(simulatedAddrs[1], true)
+			return r.group.MakeRoom(ctx)
+		}}
+		_, err := r.stacks[0].Dial(ctx, netip.AddrPortFrom(simulatedAddrs[1], 1), cfg)
+		assert.ErrorIs(t, err, syscall.ENOBUFS)
+		assert.Equal(t, 10*time.Millisecond, time.Since(start))
+		assert.Equal(t, 1, calls)
 	})
 }
 

@@ -30,6 +30,8 @@ type attempt struct {
 	tried []cause
 	// probed says that the offer went to a host that may lack RDMA.
 	probed bool
+	// heldPaths is how many the host had when the dial began to insist on its offer, or zero.
+	heldPaths int
 	// connected is set by a dial that has skipped RDMA for a host that has not answered.
 	connected func(*net.TCPConn)
 

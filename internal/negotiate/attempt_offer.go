@@ -118,7 +118,7 @@ func (a *attempt) offer(ctx context.Context, transport Transport, source netip.A
 	switch {
 	case err != nil:
 	case transport == RDMA:
-		cfg.MakeRoom = a.host.anchored.MakeRoom
+		cfg.MakeRoom = a.makeRoom
 		if waited, err = a.dialFabric(ctx, fast, dst, cfg); err == nil && a.excluded[TCP] == nil {
 			err = a.host.pairs.recentFault(pairOf(a.stream), time.Now())
 		}

@@ -25,16 +25,14 @@ func (a *attempt) insistOnOffer(ctx context.Context, raw syscall.RawConn) {
 	if last := h.lackedRoom.Load(); !a.foundNoRoom() || last != nil && time.Since(*last) < firstBackoff {
 		return
 	}
-	held := h.countPaths()
-	if held == 0 {
+	if a.heldPaths = h.countPaths(); a.heldPaths == 0 {
 		return
 	}
 	limit := min(h.firstAnswerWait, a.waitLimit(ctx))
 	wait, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	for wait.Err() == nil {
-		// Others may take the room. If it lies unused instead, more will not help.
-		if held-h.countPaths() < maxUnusedRoom {
+		if a.roomMayHelp() {
 			h.anchored.SeizeRoom(wait) // it finds none while other dials' offers hold all the room
 		}
 		a.why.causes = a.why.causes[:len(a.why.causes)-1]
@@ -51,6 +49,14 @@ func (a *attempt) insistOnOffer(ctx context.Context, raw syscall.RawConn) {
 		h.lackedRoom.Store(new(time.Now()))
 	}
 }
+
+// makeRoom takes an idle connection's path for an offer.
+func (a *attempt) makeRoom(ctx context.Context) bool {
+	return a.roomMayHelp() && a.host.anchored.MakeRoom(ctx)
+}
+
+// roomMayHelp reports false once the room that was made lies unused. Others may take it instead.
+func (a *attempt) roomMayHelp() bool { return a.heldPaths-a.host.countPaths() < maxUnusedRoom }
 
 // countPaths counts the queue pairs that are paths on RDMA, or are to become so.
 func (h *Host) countPaths() int {

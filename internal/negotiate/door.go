@@ -54,9 +54,9 @@ func (l *listener) newDoor(transport Transport) *door {
 	d.Listener, err = fast.Listen(netip.AddrPortFrom(bind, 0), stack.ListenConfig{
 		Config: l.cfg.Stream, Preamble: listenerPreamble,
 		Screen: func(req stack.Request) (func(), error) { return nil, l.takeTicket(transport, req.Tag) },
-		MakeRoom: func(req stack.Request) bool {
+		MakeRoom: func(ctx context.Context, req stack.Request) bool {
 			t, _ := decodeTicket(req.Tag)
-			return transport == RDMA && t.terms&termBusy != 0 && l.host.anchored.MakeRoom()
+			return transport == RDMA && t.terms&termBusy != 0 && l.host.anchored.MakeRoom(ctx)
 		},
 	})
 	if err != nil {

@@ -177,8 +177,10 @@ func (l *listener) bindStream(transport Transport, addr netip.AddrPort, ipv6Only
 	}
 	ln, err := l.host.bind(transport, addr, &l.cfg, stack.ListenConfig{
 		IPv6Only: ipv6Only, Preamble: listenerPreamble,
-		Screen:   func(req stack.Request) (func(), error) { return l.takeOffer(transport, req) },
-		MakeRoom: func(stack.Request) bool { return transport == RDMA && l.host.anchored.MakeRoom() },
+		Screen: func(req stack.Request) (func(), error) { return l.takeOffer(transport, req) },
+		MakeRoom: func(ctx context.Context, _ stack.Request) bool {
+			return transport == RDMA && l.host.anchored.MakeRoom(ctx)
+		},
 	})
 	if err == nil {
 		l.streams[transport] = ln

@@ -121,3 +121,40 @@ func TestFirstDialStopsTakingPathsWhereThatDoesNotHelp(t *testing.T) {
 	requireReason(t, hub.dial(l.ln, l.cfg), ReasonNoMemory)
 	assert.GreaterOrEqual(t, hub.countPaths(), paths-maxUnusedRoom)
 }
+
+// A crampedAdapter finds routes while it is full, but makes no queue pair. No yield helps.
+type crampedAdapter struct {
+	*ibvtest.Host
+	full atomic.Bool
+}
+
+func (a *crampedAdapter) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOptions) (ibv.Endpoint, error) {
+	endpoint, err := a.Host.Resolve(ctx, dst, opts)
+	if err == nil && a.full.Load() {
+		endpoint = crampedEndpoint{endpoint}
+	}
+	return endpoint, err
+}
+
+type crampedEndpoint struct{ ibv.Endpoint }
+
+func (crampedEndpoint) CreateQP(ibv.PD, ibv.QPConfig) (ibv.QP, error) { return nil, syscall.ENOMEM }
+
+func TestFirstDialStopsTakingIdlePathsWhereThatDoesNotHelp(t *testing.T) {
+	c := newCluster(t, ibvtest.Config{})
+	hub := c.node(1)
+	adapter := &crampedAdapter{Host: hub.adapter}
+	hub.process = newProcess(t, HostConfig{RDMA: adapter})
+	const paths, takenByFirstOffer = 20, 3
+	first, second := newLink(hub, c.node(1)), newLink(hub, c.node(1))
+	for range paths + 1 {
+		client, _ := hub.connect(first.ln, first.cfg)
+		requireTransport(t, RDMA, client)
+	}
+	time.Sleep(2 * busyWindow) // which makes them idle
+	require.Eventually(t, func() bool { return hub.anchored.MakeRoom(t.Context()) }, patience, time.Millisecond)
+	held := hub.countPaths()
+	adapter.full.Store(true)
+	requireReason(t, hub.dial(second.ln, second.cfg), ReasonNoMemory)
+	assert.GreaterOrEqual(t, hub.countPaths(), held-takenByFirstOffer-maxUnusedRoom)
+}

@@ -20,7 +20,8 @@ type DialConfig struct {
 	Tag      []byte
 	Preamble stream.Preamble
 	// MakeRoom, if set, is called when a limit is in the way, and reports whether to try again.
-	MakeRoom func() bool
+	// It gets the dial's context.
+	MakeRoom func(context.Context) bool
 }
 
 // Dial is rsock.Stack.Dial, but leaves the stream to the caller to hand over.

@@ -36,7 +36,7 @@ type ListenConfig struct {
 	Screen   func(Request) (abandoned func(), refusal error)
 	Preamble stream.Preamble
 	// MakeRoom is as in [DialConfig], for a request that Screen has passed.
-	MakeRoom func(Request) bool
+	MakeRoom func(context.Context, Request) bool
 }
 
 // A Request is a dialer's attempt.
@@ -151,7 +151,7 @@ func (l *listener) answer(endpoint ibv.Endpoint) {
 			return
 		}
 	}
-	makeRoom := func() bool { return l.cfg.MakeRoom != nil && l.cfg.MakeRoom(request) }
+	makeRoom := func(ctx context.Context) bool { return l.cfg.MakeRoom != nil && l.cfg.MakeRoom(ctx, request) }
 	path, err := l.stack.newStream(context.Background(), endpoint, &l.cfg.Config, peer.Tag, l.cfg.Preamble, makeRoom)
 	if err != nil {
 		if abandoned != nil {

@@ -95,17 +95,17 @@ func (s *Stack) LocalAddrs(path ibv.Path) []ibv.PortAddr {
 	return addrs
 }
 
-func (s *Stack) newStream(ctx context.Context, endpoint ibv.Endpoint, cfg *Config, tag []byte, preamble stream.Preamble, makeRoom func() bool) (*stream.Stream, error) {
+func (s *Stack) newStream(ctx context.Context, endpoint ibv.Endpoint, cfg *Config, tag []byte, preamble stream.Preamble, makeRoom func(context.Context) bool) (*stream.Stream, error) {
 	setup := &stream.Setup{
 		Transport: s.network, Devices: s.devices, Unread: s.unread, Tag: tag, Preamble: preamble,
 		ReadBuffer: cfg.ReadBuffer, WriteBuffer: cfg.WriteBuffer, SpinTime: cfg.SpinTime, KeepAlive: cfg.keepAlive(),
 	}
 	for tries := 1; ; tries++ {
 		path, err := stream.New(ctx, endpoint, setup)
-		if makeRoom == nil || tries == maxRoomTries || !errors.Is(err, syscall.ENOBUFS) || !makeRoom() {
+		if makeRoom == nil || tries == maxRoomTries || !errors.Is(err, syscall.ENOBUFS) || !makeRoom(ctx) {
 			return path, err
 		}
-		if errors.As(err, new(queuepair.SpentError)) { // the room is for the next attempt
+		if ctx.Err() != nil || errors.As(err, new(queuepair.SpentError)) { // the room is for the next attempt
 			return nil, err
 		}
 	}

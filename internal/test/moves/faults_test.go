@@ -131,7 +131,7 @@ func (w *world) inject(f fault) {
 		t.replaced.Store(t.ends[0].conn.OnPath())
 		t.keeper.Replace()
 	case yield:
-		for tries := 0; tries < 5 && !h.group.MakeRoom() && w.sleep(130*time.Millisecond); tries++ {
+		for tries := 0; tries < 5 && !h.group.MakeRoom(context.Background()) && w.sleep(130*time.Millisecond); tries++ {
 		}
 	case seizure:
 		h.group.SeizeRoom(context.Background())
