@@ -27,7 +27,7 @@ type Counters struct {
 	Completions uint64 `json:"completions"`
 	// Wakeups counts blocked calls that slept rather than spun.
 	Wakeups uint64 `json:"wakeups"`
-	// Probes counts keepalive probes.
+	// Probes counts probes of the peer's device, for keepalive or to tell a silent path.
 	Probes uint64 `json:"probes"`
 	// BytesSpilled were moved out of registered memory to wait for a slow reader.
 	BytesSpilled uint64 `json:"bytesSpilled"`

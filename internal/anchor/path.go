@@ -214,6 +214,15 @@ func (c *Conn) NeedsPath() bool {
 	return c.needsPath()
 }
 
+// HasAnchor reports false once either end has found its anchor dead.
+func (c *Conn) HasAnchor() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.hasAnchor()
+}
+
+func (c *Conn) hasAnchor() bool { return !c.anchor.failed && (c.path == nil || !c.path.IsSole()) }
+
 // OnPath reports whether the connection has a path that works. It takes no lock.
 func (c *Conn) OnPath() bool { return c.onPath.Load() }
 

@@ -58,7 +58,7 @@ func (g *Group) takePath(ctx context.Context, evenBusy bool) bool {
 // canYield reports false for a path that the connection cannot do without, or that
 // holds nothing scarce. used is about when data last passed.
 func (c *Conn) canYield(evenBusy bool) (used time.Time, ok bool) {
-	if c.path == nil || c.local || c.anchor.failed || c.path.IsSole() || c.closing.closed {
+	if c.path == nil || c.local || !c.hasAnchor() || c.closing.closed {
 		return used, false
 	}
 	used, idle := c.path.IdleSince()

@@ -9,6 +9,6 @@
 //  3. The listener greets a marked connection with a secret (offers.go, members.go).
 //  4. Each end proves on the stream that it has the secret (join.go).
 //
-// The dialer's keeper (keeper.go, pairs.go) joins later paths with the same
+// The dialer's keeper (keeper.go, race.go, pairs.go) joins later paths with the same
 // secret, at the listener's door (door.go). wire.go has the formats.
 package negotiate

@@ -29,8 +29,7 @@ type Host struct {
 	marks     markSupport
 	fallbacks [reasonCount]atomic.Uint64
 	anchored  anchor.Group
-	// joins has an entry for each later path under way, and waitingKeepers counts those to come.
-	joins          chan struct{}
+	// waitingKeepers counts the attempts at a later path that are to come.
 	waitingKeepers atomic.Int64
 	addrs          addressCache
 	// lackedRoom is when a dial last waited for a queue pair in vain.
@@ -65,7 +64,7 @@ func NewHost(cfg HostConfig) *Host {
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
 		offerLifetime: offerLifetime, joinGrace: joinGrace, lateGrace: lateGrace, firstAnswerWait: firstAnswerWait,
-		underIPsec: underIPsec, arrivalTTL: arrivalTTL, joins: make(chan struct{}, maxJoins),
+		underIPsec: underIPsec, arrivalTTL: arrivalTTL,
 		rdmaHosts: rdmaHosts{probes: map[destination]*probe{}},
 	}
 	h.stacks[SHM].open, h.stacks[RDMA].open = openSHM, openRDMA

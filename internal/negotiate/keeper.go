@@ -19,8 +19,6 @@ const (
 	busyWindow, wantDelay = 250 * time.Millisecond, 300 * time.Millisecond
 	// Attempts are spread over a jitter that grows with the connections that wait.
 	minJitter, jitterPerConn, maxJitter = 50 * time.Millisecond, 2 * time.Millisecond, 1500 * time.Millisecond
-	// maxJoins bounds a process's attempts under way.
-	maxJoins = 8
 )
 
 // A keeper finds a dialed connection a new path when it needs one, or a pair of
@@ -136,7 +134,7 @@ func (k *keeper) attempt() {
 	var wait time.Duration
 	var err error
 	if wanted {
-		joined, wait, err = k.tryPair(ctx, k.conn, current, busy)
+		joined, wait, err = k.findPath(ctx, k.conn, current, busy)
 	}
 	if err != nil && needs {
 		k.conn.SetWhy(err)

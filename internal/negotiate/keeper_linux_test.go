@@ -236,7 +236,7 @@ func (l link) requireSpread(t *testing.T, clientPorts, serverPorts []string) {
 		return len(counts) == len(ports) && !slices.ContainsFunc(ports, func(port string) bool { return counts[port] < len(echoes)/len(ports)-2 })
 	}
 	for deadline := time.Now().Add(patience / 2); ; {
-		atRest := l.client.waitingKeepers.Load() == 0 && len(l.client.joins) == 0
+		atRest := l.client.waitingKeepers.Load() == 0 && len(l.client.pairs.joinsTo(l.server.addrs[0])) == 0
 		clients, servers := map[string]int{}, map[string]int{}
 		for _, e := range echoes {
 			e.awaitCarrier(RDMA)

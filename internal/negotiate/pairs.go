@@ -3,7 +3,6 @@ package negotiate
 import (
 	"cmp"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -16,11 +15,8 @@ const (
 	doubtTime = time.Minute
 	// trialWait is how long others wait while one connection tries a pair.
 	trialWait = 250 * time.Millisecond
-	// worthWaiting is how long a connection would rather wait than try a hopeless pair,
-	// which would keep it for a whole timeout.
-	worthWaiting = time.Second
-	// maxMisses is how many attempts fail in a row before a hopeless pair has its turn.
-	maxMisses = 2
+	// maxJoins bounds a process's attempts under way to one peer.
+	maxJoins = 8
 )
 
 // A pair is a port of this host and one of a peer, by their addresses. A zero
@@ -40,8 +36,6 @@ type pairState struct {
 	failedAt time.Time
 	// fault is what the check found, if that was the last failure.
 	fault error
-	// misses counts the failed attempts since a hopeless pair's turn, of the routes that start with this pair.
-	misses int
 }
 
 // pairs is what a process knows of its ways through the fabric. It holds at most maxRemembered.
@@ -49,7 +43,8 @@ type pairs struct {
 	mu    sync.Mutex
 	table map[pair]*pairState
 	// load counts the connections that use, or are about to use, each address.
-	load map[netip.Addr]int
+	load  map[netip.Addr]int
+	joins map[netip.Addr]chan struct{}
 }
 
 func (p *pairs) state(key pair) *pairState {
@@ -124,12 +119,9 @@ type choice struct {
 	wait time.Duration
 	// trial says that the others wait for the outcome.
 	trial bool
-	// hopeless says that the pair is, and first is the route's own.
-	hopeless bool
-	first    pair
 }
 
-// choose picks among candidates, of which the first is the dial's own. For a
+// choose picks among candidates, the earlier of two that are as good. For a
 // connection that works on current it picks only a pair with less load. The
 // caller passes what it tries to release.
 func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice) {
@@ -142,38 +134,21 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 	}
 	load := func(key pair) int { return p.load[key.local] + p.load[key.remote] }
 	// Pairs in doubt take turns, after the others. One that has failed and never
-	// worked probably leads nowhere. It is tried while the rest are shunned or all keep failing.
-	const inDoubt = 1
-	hopeless, misses := 2, p.state(candidates[0]).misses
-	if misses >= maxMisses && !slices.ContainsFunc(candidates, func(key pair) bool { return p.state(key).failedAt.IsZero() }) {
-		hopeless = -1
-	}
+	// worked probably leads nowhere, and comes last.
 	rank := func(key pair) (class int, failedAt time.Time) {
 		switch s := p.state(key); {
-		case !s.worked && !s.failedAt.IsZero() && key != candidates[0]:
-			return hopeless, s.failedAt
-		case now.Sub(s.failedAt) < doubtTime,
-			misses > 0 && !s.failedAt.IsZero(): // a round of timeouts may outlast doubtTime
-			return inDoubt, s.failedAt
+		case !s.worked && !s.failedAt.IsZero():
+			return 2, s.failedAt
+		case now.Sub(s.failedAt) < doubtTime:
+			return 1, s.failedAt
 		}
 		return 0, time.Time{}
 	}
-	// A dead port has the least load, and a timeout for each of its pairs. So after a
-	// miss, the ports of the pairs in doubt come last.
-	doubts := map[netip.Addr]int{}
-	for _, key := range candidates {
-		if class, _ := rank(key); class == inDoubt && misses > 0 {
-			doubts[key.local]++
-			doubts[key.remote]++
-		}
-	}
-	doubt := func(key pair) int { return doubts[key.local] + doubts[key.remote] }
 	better := func(a, b pair) bool {
 		classA, failedA := rank(a)
 		classB, failedB := rank(b)
-		return cmp.Or(classA-classB, failedA.Compare(failedB), doubt(a)-doubt(b), load(a)-load(b)) < 0
+		return cmp.Or(classA-classB, failedA.Compare(failedB), load(a)-load(b)) < 0
 	}
-	hopefulSoon := false
 	for _, key := range candidates {
 		s := p.state(key)
 		wait := s.shunned.Until().Sub(now)
@@ -183,7 +158,6 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 			if wait = max(wait, trialWait); c.wait == 0 || wait < c.wait {
 				c.wait = wait
 			}
-			hopefulSoon = hopefulSoon || s.worked && wait <= worthWaiting
 		case !c.try || better(key, c.pair):
 			c.pair, c.try = key, true
 		}
@@ -192,25 +166,31 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 		return c
 	}
 	s := p.state(c.pair)
-	class, _ := rank(c.pair)
-	if s.trying || class == hopeless && hopeless > 0 && hopefulSoon {
+	if s.trying {
 		return choice{wait: trialWait}
 	}
 	s.trying = !s.proven
 	p.countLocked(c.pair, 1)
-	return choice{pair: c.pair, try: true, trial: s.trying, hopeless: class == hopeless, first: candidates[0]}
+	return choice{pair: c.pair, try: true, trial: s.trying}
 }
 
 // release ends what choose began.
-func (p *pairs) release(c choice, failed bool) {
+func (p *pairs) release(c choice) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if first := p.state(c.first); failed && !c.hopeless {
-		first.misses++
-	} else {
-		first.misses = 0
-	}
 	if p.countLocked(c.pair, -1); c.trial {
 		p.state(c.pair).trying = false
 	}
+}
+
+// joinsTo has an entry for each attempt at a later path to a peer. A peer that
+// does not answer holds up no other.
+func (p *pairs) joinsTo(peer netip.Addr) chan struct{} {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.joins[peer] == nil {
+		p.joins = withRoom(p.joins)
+		p.joins[peer] = make(chan struct{}, maxJoins)
+	}
+	return p.joins[peer]
 }

@@ -46,10 +46,10 @@ func TestFlappingPairIsShunnedLongerEachTime(t *testing.T) {
 		last, now = shunned.wait, now.Add(shunned.wait)
 
 		c := p.choose([]pair{firstRail}, pair{}, now)
-		require.Equal(t, choice{pair: firstRail, try: true, trial: true, first: firstRail}, c)
+		require.Equal(t, choice{pair: firstRail, try: true, trial: true}, c)
 		require.Equal(t, choice{wait: trialWait}, p.choose([]pair{firstRail}, pair{}, now), "one tries for all")
 		p.noteCheck(firstRail, nil, now)
-		p.release(c, false)
+		p.release(c)
 		now = now.Add(time.Second)
 	}
 	assert.Empty(t, p.load)
@@ -61,7 +61,7 @@ func TestChoiceOfAPair(t *testing.T) {
 	pick := func(current pair) pair {
 		c := p.choose(all, current, now)
 		if c.try {
-			p.release(c, false)
+			p.release(c)
 		}
 		return c.pair
 	}
@@ -90,42 +90,8 @@ func TestPairsThatHaveFailedTakeTurns(t *testing.T) {
 		c := p.choose(all, pair{}, now)
 		require.Equal(t, all[i%len(all)], c.pair)
 		p.noteFailure(c.pair, now)
-		p.release(c, true)
+		p.release(c)
 		now = now.Add(5 * time.Second)
-	}
-}
-
-func TestHopelessPairDoesNotKeepAConnectionFromOneThatIsDue(t *testing.T) {
-	var p pairs
-	all, now := []pair{firstRail, crossed}, time.Now()
-	p.noteFailure(crossed, now)
-	p.noteCheck(firstRail, nil, now)
-	for range 5 {
-		now = now.Add(5 * time.Second)
-		p.noteFailure(firstRail, now)
-	}
-	c := p.choose(all, pair{}, now)
-	require.Equal(t, crossed, c.pair, "while the other is shunned for long")
-	p.release(c, false)
-
-	due := p.state(firstRail).shunned.Until()
-	assert.Equal(t, choice{wait: trialWait}, p.choose(all, pair{}, due.Add(-worthWaiting)))
-	require.Equal(t, firstRail, p.choose(all, pair{}, due).pair)
-	assert.Equal(t, choice{wait: trialWait}, p.choose(all, pair{}, due), "while another connection tries it")
-}
-
-func TestHopelessPairGetsItsTurnAmongOthersThatKeepTimingOut(t *testing.T) {
-	var p pairs
-	all, now := []pair{firstRail, secondRail, crossed}, time.Now()
-	p.noteCheck(firstRail, nil, now)
-	p.noteCheck(secondRail, nil, now)
-	p.noteFailure(crossed, now)
-	for i := range 5 * len(all) {
-		c := p.choose(all, pair{}, now)
-		require.Equal(t, all[i%len(all)], c.pair)
-		p.noteFailure(c.pair, now)
-		p.release(c, true)
-		now = now.Add(defaultNegotiationTimeout)
 	}
 }
 
@@ -147,67 +113,4 @@ func TestFaultIsRememberedForAWhile(t *testing.T) {
 	assert.NoError(t, p.recentFault(secondRail, now))
 	p.noteCheck(firstRail, nil, now)
 	assert.NoError(t, p.recentFault(firstRail, now))
-}
-
-// everyPair returns those between two hosts that have a port on each rail, as a route lists them.
-func everyPair(rails byte) (all []pair) {
-	for local := range rails {
-		for remote := range rails {
-			all = append(all, pair{netip.AddrFrom4([4]byte{192, 0, 2, local}), netip.AddrFrom4([4]byte{198, 51, 100, remote})})
-		}
-	}
-	return all
-}
-
-// missesBefore counts the attempts that time out before one takes a pair that works.
-func missesBefore(t *testing.T, p *pairs, all []pair, now time.Time, works func(pair) bool) (misses int) {
-	for ; ; misses++ {
-		c := p.choose(all, pair{}, now)
-		require.True(t, c.try && misses < 1000)
-		if works(c.pair) {
-			return misses
-		}
-		p.noteFailure(c.pair, now)
-		p.release(c, true)
-		now = now.Add(defaultNegotiationTimeout)
-	}
-}
-
-func TestHopelessPairWaitsForThoseThatHaveNotFailed(t *testing.T) {
-	var p pairs
-	all, now := everyPair(3), time.Now()
-	p.noteFailure(all[0], now.Add(-doubtTime))
-	assert.Less(t, missesBefore(t, &p, all, now, func(key pair) bool { return key == all[len(all)-1] }), len(all))
-}
-
-func TestOneDeadPortCostsOneTimeout(t *testing.T) {
-	all, now := everyPair(maxAddrs), time.Now()
-	dead := all[0]
-	for name, works := range map[string]func(pair) bool{
-		"at this end":  func(key pair) bool { return key.local != dead.local },
-		"at the other": func(key pair) bool { return key.remote != dead.remote },
-		"on rails that do not meet": func(key pair) bool {
-			return key != dead && key.local.As4()[3] == key.remote.As4()[3]
-		},
-	} {
-		var p pairs
-		for i := 1; i < maxAddrs; i++ { // so the dead port has the least load
-			p.count(all[i*(maxAddrs+1)], 1)
-		}
-		p.noteCheck(dead, nil, now)
-		p.noteFailure(dead, now)
-		assert.LessOrEqual(t, missesBefore(t, &p, all, now, works), 1, name)
-	}
-}
-
-func TestEveryPairHasItsTurnWhereARoundOutlastsTheDoubt(t *testing.T) {
-	all, now := everyPair(maxAddrs), time.Now()
-	for _, last := range all {
-		var p pairs
-		for _, key := range all {
-			p.noteCheck(key, nil, now)
-			p.noteFailure(key, now)
-		}
-		assert.Less(t, missesBefore(t, &p, all, now.Add(time.Second), func(key pair) bool { return key == last }), len(all))
-	}
 }

@@ -120,7 +120,7 @@ func TestPathThatOutlastsAnOutageStillCountsAsLoad(t *testing.T) {
 	e, ports := l.dial(), pair{l.client.addrs[0], l.server.addrs[0]}
 	e.awaitCarrier(RDMA)
 	for range maxJoins { // no other path can take its place
-		l.client.joins <- struct{}{}
+		l.client.pairs.joinsTo(ports.remote) <- struct{}{}
 	}
 	inject(ibv.EventPortDown)(l.client)
 	e.until(func() bool { return !l.client.pairs.proven(ports) })

@@ -12,6 +12,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
@@ -72,36 +73,44 @@ func (r *route) candidates() []pair {
 	return all
 }
 
-// tryPair makes one attempt at a path, or says how long to wait for a pair to
+// findPath makes one attempt at a path, or says how long to wait for a pair to
 // try. With neither a pair nor a wait nor an error, current is as good as any.
-func (r *route) tryPair(ctx context.Context, conn *anchor.Conn, current pair, busy bool) (joined pair, wait time.Duration, err error) {
+func (r *route) findPath(ctx context.Context, conn *anchor.Conn, current pair, busy bool) (joined pair, wait time.Duration, err error) {
 	if r.netns != processNamespace() {
 		return pair{}, 0, errOtherNamespace
 	}
+	joins := r.host.pairs.joinsTo(r.first.remote)
 	select {
-	case r.host.joins <- struct{}{}:
-		defer func() { <-r.host.joins }()
+	case joins <- struct{}{}:
+		defer func() { <-joins }()
 	case <-ctx.Done():
 		return pair{}, 0, ctx.Err()
 	}
-	if r.transport == SHM {
-		joined, err = r.dial(ctx, conn, r.first, false)
-		return joined, 0, err
+	if r.serial++; r.transport == SHM {
+		s, err := r.dial(ctx, r.first, r.ticket(false), nil)
+		if err != nil {
+			return pair{}, 0, err
+		}
+		return r.first, 0, r.attach(ctx, conn, s)
 	}
-	began := time.Now()
-	c := r.host.pairs.choose(r.candidates(), current, began)
-	if !c.try {
-		return pair{}, min(c.wait, addrsLifetime), nil // a port that comes up is one more to try
+	wanted := conn.NeedsPath
+	if current != (pair{}) {
+		wanted = conn.HasAnchor // without one it would not outlive the change
 	}
-	defer func() { r.host.pairs.release(c, err != nil && blamesPair(err)) }()
-	joined, err = r.dial(ctx, conn, c.pair, busy)
+	winner, wait, err := r.race(ctx, current, busy, wanted)
+	if winner.stream == nil {
+		return pair{}, wait, err
+	}
+	defer r.host.pairs.release(winner.choice)
+	joined = pairOf(winner.stream) // before the connection renames it
+	err = r.attach(ctx, conn, winner.stream)
 	switch _, faulty := errors.AsType[*faultError](err); {
 	case ctx.Err() != nil || err != nil && !blamesPair(err):
 	case err == nil || faulty:
-		r.host.pairs.noteCheck(c.pair, err, time.Now())
-		r.host.pairs.noteCheck(cmp.Or(joined, c.pair), err, time.Now())
+		r.host.pairs.noteCheck(winner.pair, err, time.Now())
+		r.host.pairs.noteCheck(joined, err, time.Now())
 	default:
-		r.host.pairs.noteFailure(c.pair, began) // or a timeout would add to the time to return
+		r.host.pairs.noteFailure(winner.pair, winner.began)
 	}
 	return joined, 0, err
 }
@@ -116,35 +125,38 @@ func lacksRoom(err error) bool {
 	return errors.Is(err, syscall.ENOBUFS) || errors.Is(err, syscall.ENOMEM) || errors.Is(err, wire.RefusedResources)
 }
 
-// dial makes a path over a pair and gives it to conn.
-func (r *route) dial(ctx context.Context, conn *anchor.Conn, over pair, busy bool) (joined pair, err error) {
+func (r *route) ticket(busy bool) []byte {
+	t := ticket{id: r.secret.id, serial: r.serial}
+	if busy {
+		t.terms = termBusy
+	}
+	return t.encode(&r.secret)
+}
+
+// dial opens a stream to the door. makeRoom may be nil.
+func (r *route) dial(ctx context.Context, over pair, ticket []byte, makeRoom func(context.Context) bool) (*stream.Stream, error) {
 	fast, err := r.host.stack(r.transport)
 	if err != nil {
-		return pair{}, err
+		return nil, err
 	}
-	r.serial++
-	t := ticket{id: r.secret.id, serial: r.serial}
-	cfg := stack.DialConfig{Config: r.cfg, Source: netip.AddrPortFrom(over.local, 0), Preamble: dialerPreamble}
-	if busy {
-		t.terms, cfg.MakeRoom = termBusy, r.host.anchored.MakeRoom
-	}
-	cfg.Tag = t.encode(&r.secret)
-	dialing, cancel := context.WithTimeout(ctx, r.timeout)
+	ctx, cancel := context.WithTimeout(ctx, r.timeout)
 	defer cancel()
-	s, err := fast.Dial(dialing, netip.AddrPortFrom(over.remote, r.door), cfg)
-	if err != nil {
-		return pair{}, err
-	}
+	return fast.Dial(ctx, netip.AddrPortFrom(over.remote, r.door), stack.DialConfig{
+		Config: r.cfg, Source: netip.AddrPortFrom(over.local, 0), Tag: ticket, Preamble: dialerPreamble, MakeRoom: makeRoom,
+	})
+}
 
+// attach joins s to conn, or resets it.
+func (r *route) attach(ctx context.Context, conn *anchor.Conn, s *stream.Stream) (err error) {
 	var asked terms
-	if joined = pairOf(s); r.transport == RDMA && !r.host.pairs.proven(joined) {
+	if r.transport == RDMA && !r.host.pairs.proven(pairOf(s)) {
 		asked = termCheck
 	}
-	joining, cancel := context.WithTimeout(ctx, r.timeout)
+	ctx, cancel := context.WithTimeout(ctx, r.timeout)
 	defer cancel()
 	conn.Expect(true)
 	defer conn.Expect(false)
-	if err = join(joining, s, r.transport, &r.secret, r.serial, asked); err == nil {
+	if err = join(ctx, s, r.transport, &r.secret, r.serial, asked); err == nil {
 		if err = conn.Attach(s); err != nil {
 			err = fmt.Errorf("%w: %w", errNotAttached, err)
 		}
@@ -152,5 +164,5 @@ func (r *route) dial(ctx context.Context, conn *anchor.Conn, over pair, busy boo
 	if err != nil {
 		s.Reset()
 	}
-	return joined, err
+	return err
 }

@@ -122,7 +122,10 @@ func newCluster(t *testing.T, cfg ibvtest.Config) *cluster {
 
 func (c *cluster) node(rails int) node {
 	c.hosts++
-	addrs := []netip.Addr{netip.AddrFrom4([4]byte{192, 0, 2, c.hosts}), netip.AddrFrom4([4]byte{198, 51, 100, c.hosts})}[:rails]
+	addrs := []netip.Addr{netip.AddrFrom4([4]byte{192, 0, 2, c.hosts})}
+	for rail := range byte(rails - 1) {
+		addrs = append(addrs, netip.AddrFrom4([4]byte{198, 51, 100, 32*rail + c.hosts}))
+	}
 	n := node{adapter: c.fabric.Host(addrs...), addrs: addrs}
 	n.process = newProcess(c.t, HostConfig{RDMA: n.adapter, Stack: rsock.StackConfig{MemoryLimit: c.limit}})
 	n.firstAnswerWait = patience
