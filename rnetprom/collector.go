@@ -26,7 +26,7 @@ var (
 	failuresDesc    = deviceDesc("failed_completions_total", "Completions that failed.", "status")
 	wakeupsDesc     = deviceDesc("wakeups_total", "Blocked calls that slept rather than spun.")
 	interruptsDesc  = deviceDesc("interrupts_total", "Times that a completion channel woke the process.")
-	probesDesc      = deviceDesc("keepalive_probes_total", "Keepalive probes sent.")
+	probesDesc      = deviceDesc("keepalive_probes_total", "Probes of a peer's device, for keepalive or to tell a silent path.")
 	spilledDesc     = deviceDesc("spilled_bytes_total", "Unread bytes moved out of registered memory.")
 	srqLimitsDesc   = deviceDesc("srq_limit_events_total", "Times that the shared receive queue ran low.")
 	connsDesc       = deviceDesc("connections", "Connections that hold a queue pair.")
