@@ -28,8 +28,8 @@ func pairOf(s *stream.Stream) pair {
 }
 
 type pairState struct {
-	// proven says that it has passed the check since it last failed, and worked that it ever has.
-	proven, worked bool
+	// proven says that it has passed the check since it last failed.
+	proven bool
 	// trying says that one connection is finding out whether it works.
 	trying   bool
 	shunned  anchor.Backoff
@@ -79,7 +79,7 @@ func (p *pairs) noteCheck(key pair, fault error, now time.Time) {
 	if s.fault = fault; fault != nil {
 		s.fail(now)
 	} else {
-		s.proven, s.worked, s.failedAt = true, true, time.Time{}
+		s.proven, s.failedAt = true, time.Time{}
 	}
 }
 
@@ -133,22 +133,15 @@ func (p *pairs) choose(candidates []pair, current pair, now time.Time) (c choice
 		defer p.countLocked(current, 1)
 	}
 	load := func(key pair) int { return p.load[key.local] + p.load[key.remote] }
-	// Pairs in doubt take turns, after the others. One that has failed and never
-	// worked probably leads nowhere, and comes last.
-	rank := func(key pair) (class int, failedAt time.Time) {
-		switch s := p.state(key); {
-		case !s.worked && !s.failedAt.IsZero():
-			return 2, s.failedAt
-		case now.Sub(s.failedAt) < doubtTime:
-			return 1, s.failedAt
+	// Pairs in doubt take turns, after the others. One that always came first could
+	// spend every ticket, if only its answers are lost.
+	doubted := func(key pair) time.Time {
+		if s := p.state(key); now.Sub(s.failedAt) < doubtTime {
+			return s.failedAt
 		}
-		return 0, time.Time{}
+		return time.Time{}
 	}
-	better := func(a, b pair) bool {
-		classA, failedA := rank(a)
-		classB, failedB := rank(b)
-		return cmp.Or(classA-classB, failedA.Compare(failedB), load(a)-load(b)) < 0
-	}
+	better := func(a, b pair) bool { return cmp.Or(doubted(a).Compare(doubted(b)), load(a)-load(b)) < 0 }
 	for _, key := range candidates {
 		s := p.state(key)
 		wait := s.shunned.Until().Sub(now)

@@ -75,7 +75,7 @@ func TestChoiceOfAPair(t *testing.T) {
 	p.noteFailure(crossed, now)
 	now = now.Add(doubtTime - 1)
 	assert.Zero(t, pick(firstRail), "a path that works is not risked for one in doubt")
-	assert.Equal(t, firstRail, pick(pair{}), "those that never worked come last")
+	assert.Equal(t, firstRail, pick(pair{}), "those in doubt come last")
 	now = now.Add(1)
 	assert.Equal(t, secondRail, pick(firstRail))
 }

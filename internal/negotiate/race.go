@@ -1,7 +1,6 @@
 package negotiate
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -23,7 +22,8 @@ type runner struct {
 
 // race dials the door over one pair after another while wanted holds, until one answers.
 // All carry the same ticket, which the door passes once. The caller releases the winner's
-// choice. Without a winner it returns the first error, or else how long to wait for a pair.
+// choice. Without a winner it returns the last error, since the pair that spent the ticket
+// fails after those that were refused for it. With no pair to try it returns how long to wait.
 func (r *route) race(ctx context.Context, current pair, busy bool, wanted func() bool) (winner runner, wait time.Duration, err error) {
 	racing, stop := context.WithCancel(ctx)
 	defer stop()
@@ -56,11 +56,11 @@ func (r *route) race(ctx context.Context, current pair, busy bool, wanted func()
 		select {
 		case <-time.After(headStart):
 		case e := <-ended:
-			if running--; e.stream != nil && winner.stream == nil {
+			if running--; e.stream != nil && winner.stream == nil && wanted() {
 				winner = e
 				stop()
 			} else {
-				err, open = cmp.Or(err, e.err), open && blamesPair(e.err)
+				err, open = e.err, open && blamesPair(e.err)
 				r.noteLoss(ctx, e, winner)
 			}
 		}

@@ -30,6 +30,8 @@ type track struct {
 	client, server node
 	// passed counts the streams that the door has let in.
 	passed atomic.Int32
+	// answer, if set, decides on a request that has spent its ticket.
+	answer func(pair) error
 }
 
 // slowToResolve is an adapter whose dials take delay to start.
@@ -54,7 +56,9 @@ func onTrack(t *testing.T, rails int, body func(*testing.T, *track)) {
 				if _, again := seen.LoadOrStore(string(req.Tag), nil); again {
 					return nil, wire.RefusedJoin
 				}
-				k.passed.Add(1)
+				if k.passed.Add(1); k.answer != nil {
+					return nil, k.answer(pair{req.Remote.Addr(), req.Local.Addr()})
+				}
 				return nil, nil
 			},
 		})
@@ -112,6 +116,48 @@ func TestOnePairAmongManyIsFoundWithin10sOfItsReturn(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestPairThatLosesItsAnswersDoesNotSpendEveryTicket(t *testing.T) {
+	onTrack(t, 2, func(t *testing.T, k *track) {
+		k.answer = func(over pair) error {
+			if over != k.first {
+				return nil
+			}
+			<-t.Context().Done()
+			return wire.RefusedJoin
+		}
+		k.host.pairs.noteCheck(k.first, nil, time.Now())
+		for _, key := range k.candidates() { // only the first has ever worked
+			k.host.pairs.noteFailure(key, time.Now())
+		}
+		time.Sleep(time.Second)
+		_, won := k.run()
+		require.Zero(t, won)
+		_, won = k.run()
+		assert.NotZero(t, won)
+	})
+}
+
+func TestSpentTicketDoesNotHideWhyARaceFailed(t *testing.T) {
+	onTrack(t, 2, func(t *testing.T, k *track) {
+		k.answer = func(pair) error {
+			time.Sleep(2 * headStart)
+			return wire.RefusedResources
+		}
+		_, _, err := k.race(t.Context(), pair{}, true, func() bool { return true })
+		assert.ErrorIs(t, err, wire.RefusedResources)
+	})
+}
+
+func TestPathThatIsNoLongerWantedDoesNotWin(t *testing.T) {
+	onTrack(t, 1, func(t *testing.T, k *track) {
+		winner, wait, err := k.race(t.Context(), pair{}, false, func() bool { return k.passed.Load() == 0 })
+		require.NoError(t, err)
+		assert.Zero(t, wait)
+		assert.Zero(t, winner.pair)
+		assert.Zero(t, k.host.pairs.state(k.first).failedAt)
+	})
 }
 
 func TestDeadPairCostsAHeadStartAndThenComesLast(t *testing.T) {
