@@ -216,3 +216,21 @@ func TestPathThatThePeerCannotDoWithoutIsNotYielded(t *testing.T) {
 		r.send(p, 1, []byte{2})
 	})
 }
+
+func TestCloseIsContentWithAFinishedPathThatWasOnlyLate(t *testing.T) {
+	simulated(t, ibvtest.Config{RetryTimeout: 7 * time.Second}, func(t *testing.T, r *rig) {
+		r.tcpBuffer = 300
+		p := r.connect()
+		r.moveToPath(p)
+		p.link.Hold()
+		r.hosts[1].Silence(simulatedAddrs[1], true)
+		data := make([]byte, 20_000)
+		r.write(p.ends[0], data)
+		time.AfterFunc(200*time.Millisecond, func() { r.hosts[1].Silence(simulatedAddrs[1], false) })
+		require.NoError(t, p.ends[0].Close())
+		r.expect(p.ends[1], data)
+		_, err := p.ends[1].Read(data)
+		require.ErrorIs(t, err, io.EOF)
+		p.link.Kill(0, syscall.ETIMEDOUT)
+	})
+}

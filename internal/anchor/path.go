@@ -143,6 +143,10 @@ func (c *Conn) checkPath() (status stream.Status) {
 	} else {
 		c.out.SetPath(rules.PathSilent)
 	}
+	if status.HasAll {
+		c.out.PathHasAll()
+		c.out.dropDelivered()
+	}
 	return status
 }
 

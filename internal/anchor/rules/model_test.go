@@ -206,6 +206,13 @@ var events = []event{
 		}
 		return ok
 	}},
+	{"the path shows that it has delivered what was recalled", true, func(w *world, _ limits) bool {
+		ok := !w.cutOff && !w.sender.onPath && !slices.ContainsFunc(w.inFlight, func(m message) bool { return m.kind == byteMessage })
+		if w.sender.PathHasAll(); w.sender.onPath {
+			w.given = uint8(w.sender.accepted)
+		}
+		return ok
+	}},
 	{"the invitation arrives", true, func(w *world, _ limits) bool {
 		ok := w.invitation && !w.cutOff
 		if ok {
@@ -571,5 +578,7 @@ func (w *world) checkAtRest(l limits) {
 		violate("the reader fails though the path lives")
 	case w.writer == finished && w.sender.AtRisk() && !w.anchorDead:
 		violate("Close waits for ever")
+	case w.writer == finished && w.sender.AtRisk() && l.keeps && pathLives && w.sender.pathFinished:
+		violate("Close waits though the path has delivered everything")
 	}
 }

@@ -223,6 +223,14 @@ func (s *Sender) Recalled(offset uint64, unacknowledged int) {
 	}
 }
 
+// PathHasAll says that the peer has every byte that the path was ever given. A path
+// that was finished can take no seek, so only this undoes a recall from it.
+func (s *Sender) PathHasAll() {
+	if s.keeps && s.pathFinished && s.path == PathLive && !s.onPath && s.AtRisk() {
+		s.first, s.cut, s.onPath = s.accepted, cutAgreed, true
+	}
+}
+
 // Delivered drops from the log what TCP has delivered: all but the last
 // unacknowledged bytes that were written to the anchor.
 func (s *Sender) Delivered(unacknowledged int) {

@@ -103,6 +103,8 @@ type Status struct {
 	Waiting, Starved, Asking bool
 	// DeviceBusy says that the device has not completed what it was given.
 	DeviceBusy bool
+	// HasAll says that the peer has acknowledged every byte, those that were recalled too.
+	HasAll bool
 }
 
 // Status describes a tied stream.
@@ -116,6 +118,7 @@ func (s *Stream) Status() Status {
 		Progress: s.out.answered() + t.deliveries, Offset: s.out.kept.offset, Waiting: blocked || !s.out.settled(),
 		Starved: blocked && s.out.credits.Spare() == 0, Asking: t.asked != 0, DeviceBusy: s.qp.InFlight().Signaled > 0,
 	}
+	status.HasAll = s.out.canPost() && s.out.coalesced == nil && s.out.answered() >= s.out.lastData
 	if t.invited, t.portDown = false, false; s.qp.State() == queuepair.Ended {
 		status.Cause = s.qp.Cause().Err()
 	}
