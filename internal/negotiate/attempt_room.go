@@ -56,7 +56,9 @@ func (a *attempt) makeRoom(ctx context.Context) bool {
 }
 
 // roomMayHelp reports false once the room that was made lies unused. Others may take it instead.
-func (a *attempt) roomMayHelp() bool { return a.heldPaths-a.host.countPaths() < maxUnusedRoom }
+func (a *attempt) roomMayHelp() bool {
+	return a.heldPaths == 0 || a.heldPaths-a.host.countPaths() < maxUnusedRoom
+}
 
 // countPaths counts the queue pairs that are paths on RDMA, or are to become so.
 func (h *Host) countPaths() int {

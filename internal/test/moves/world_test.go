@@ -20,9 +20,8 @@ import (
 const (
 	// callsLimit is the fake time by which every call has returned.
 	callsLimit = time.Minute
-	// releaseLimit covers a closed path that goes on trying alone, and orphanLimit
-	// a closed connection that waits for a path whose peer has gone without a word.
-	releaseLimit, orphanLimit = 70 * time.Second, 16 * time.Minute
+	// releaseLimit covers a closed path that goes on trying alone.
+	releaseLimit = 70 * time.Second
 )
 
 // A world is a scenario as it is played, inside one synctest bubble.
@@ -153,15 +152,12 @@ func (w *world) awaitRelease() {
 }
 
 func (w *world) await(complaint string, reached func() bool) {
-	start, limit := time.Now(), releaseLimit
-	if w.fabric.IWARP && w.harmsPaths() { // whose sends complete all the same
-		limit = orphanLimit
-	}
+	start := time.Now()
 	for step := w.tick(); ; step = min(4*step, 5*time.Second) {
 		if synctest.Wait(); reached() {
 			return
 		}
-		if time.Since(start) > limit {
+		if time.Since(start) > releaseLimit {
 			w.fatal(complaint)
 		}
 		time.Sleep(step)
