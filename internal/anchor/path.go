@@ -16,6 +16,9 @@ import (
 // maxPaths bounds a connection's paths, the ended ones that hold unread bytes among them.
 const maxPaths = 4
 
+// ErrNotAttached is in the error of a Join that is not the stream's fault.
+var ErrNotAttached = errors.New("the connection cannot take a new path")
+
 // Why a connection has no path that works.
 var (
 	ErrYielded = fmt.Errorf("its queue pair went to a busier connection: %w", syscall.ENOBUFS)
@@ -35,29 +38,61 @@ type health struct {
 	silence
 	// stalls shuns a path that keeps stalling.
 	stalls Backoff
-	// expecting says that the peer may end the path because another is joining.
-	expecting bool
+	// joins counts the calls of Join, during which the peer may end the path because it has another.
+	joins int
 	// peerClosed says that the peer's program has, and peerLeft that the path ended by a disconnect.
 	peerClosed, peerLeft bool
 	// away says that a move to the anchor has been counted, and leaving that one is to be.
 	away, leaving bool
 }
 
-// Attach makes s the connection's path, in place of any other. After an error s
-// is still the caller's.
-func (c *Conn) Attach(s *stream.Stream) error {
+// Join makes s the connection's path, in place of any other, once prove has
+// succeeded. After an error s is still the caller's.
+//
+// Whichever end has its proof first ends the old path. So until Join returns, the
+// loss of that does not break a connection that has no anchor.
+func (c *Conn) Join(s *stream.Stream, prove func() error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	// A peer that got its proof would give up the old path for nothing.
+	if err := c.refusal(); err != nil {
+		return err
+	}
+	c.health.joins++
+	c.mu.Unlock()
+	err := prove()
+	if c.mu.Lock(); err == nil {
+		if err = c.refusal(); err == nil {
+			c.attach(s)
+		}
+	}
+	c.health.joins--
+	c.readable.send()
+	c.advance()
+	return err
+}
+
+// expectsPath reports whether a join is under way that can still succeed.
+func (c *Conn) expectsPath() bool {
+	return c.health.joins > 0 && !c.closing.closed && !c.health.peerClosed && c.anchor.fatal == nil && !c.out.Broken()
+}
+
+// refusal returns why the connection can take no new path, if it cannot.
+func (c *Conn) refusal() error {
 	c.checkPath()
 	c.dropSpentPaths()
 	switch {
 	case c.closing.closed || c.health.peerClosed:
-		return net.ErrClosed
+		return fmt.Errorf("%w: %w", ErrNotAttached, net.ErrClosed)
 	case c.out.Broken() || c.anchor.fatal != nil:
-		return syscall.ECONNRESET
+		return fmt.Errorf("%w: %w", ErrNotAttached, syscall.ECONNRESET)
 	case len(c.paths) == maxPaths:
-		return errors.New("too many of the connection's paths hold unread bytes")
+		return fmt.Errorf("%w: too many of its paths hold unread bytes", ErrNotAttached)
 	}
+	return nil
+}
+
+func (c *Conn) attach(s *stream.Stream) {
 	if c.path != nil {
 		// A local peer counts what it has published as delivered, so it must be the one to end the path.
 		if !c.local {
@@ -77,16 +112,6 @@ func (c *Conn) Attach(s *stream.Stream) error {
 		c.group.countPath(c.transport)
 	}
 	c.out.AddPath()
-	c.readable.send()
-	c.advance()
-	return nil
-}
-
-// Expect says whether a path is joining, for which the peer will end the present one.
-func (c *Conn) Expect(joining bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.health.expecting = joining
 }
 
 // dropSpentPaths forgets the ended paths that were never used, and those after one
@@ -117,6 +142,7 @@ func (c *Conn) checkPath() (status stream.Status) {
 	h := &c.health
 	defer c.nameTransport()
 	if c.path == nil {
+		c.noteNoPath()
 		return status
 	}
 	status = c.path.Status()
@@ -155,7 +181,7 @@ func (c *Conn) endPath(status stream.Status) {
 	h.peerLeft = failure.Ordinary(status.Cause)
 	cause, why := CauseFailed, status.Cause
 	switch {
-	case h.peerClosed || h.peerLeft && h.expecting:
+	case h.peerClosed || h.peerLeft && h.joins > 0:
 		cause = noCause
 	case status.PeerYielded:
 		cause, why = CauseYielded, ErrYielded
@@ -170,11 +196,19 @@ func (c *Conn) endPath(status stream.Status) {
 
 // losePath takes the sender off the newest path for good. The reader still drains it.
 func (c *Conn) losePath(cause Cause, why error) {
-	c.out.SetPath(rules.PathGone)
+	c.out.SetPath(rules.PathSilent)
 	if c.leavePath(cause, why); c.out.OnPath() {
 		c.recall()
 	}
 	c.path, c.counts.lostPath = nil, true
+	c.noteNoPath()
+}
+
+// noteNoPath lets a path that has ended count as silent while its successor joins.
+func (c *Conn) noteNoPath() {
+	if !c.expectsPath() {
+		c.out.SetPath(rules.PathGone)
+	}
 }
 
 // leavePath notes why the sender's next bytes will go on the anchor.

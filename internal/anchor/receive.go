@@ -81,7 +81,9 @@ func (c *Conn) findSource() (source, error) {
 
 // look returns the oldest path and its front, and takes the cuts there.
 func (c *Conn) look() (*stream.Stream, rules.Front) {
-	if len(c.paths) == 0 {
+	if len(c.paths) == 0 && c.expectsPath() {
+		return nil, rules.FrontEmpty
+	} else if len(c.paths) == 0 {
 		return nil, rules.NoPath
 	}
 	path := c.paths[0]

@@ -53,6 +53,8 @@ type pair struct {
 	link   *anchortest.Link
 	keeper anchortest.Keeper
 	joins  atomic.Int32
+	// number is the listening end's, at the door.
+	number byte
 }
 
 func (p *pair) conn(end int) *anchor.Conn { return anchor.ConnOf(p.ends[end]) }
@@ -164,11 +166,10 @@ func (r *rig) listen(socket anchor.Socket) (h *anchor.Handle, number byte) {
 func (r *rig) connect() *pair {
 	sockets, link := r.sockets()
 	p := &pair{link: link}
-	var number byte
 	p.ends[0], p.keeper.Delay = r.newEnd(sockets[0], &p.keeper), time.Millisecond
-	p.ends[1], number = r.listen(sockets[1])
+	p.ends[1], p.number = r.listen(sockets[1])
 	p.keeper.Start(p.conn(0), func() {
-		_, _ = r.door.Join(r.stacks[0], stack.DialConfig{Config: r.config}, number, p.conn(0))
+		r.door.Join(r.stacks[0], stack.DialConfig{Config: r.config}, p.number, p.conn(0))
 		p.joins.Add(1)
 	})
 	p.keeper.Replace()
@@ -240,6 +241,7 @@ func (r *rig) joinRaw(dialing, listening anchor.Socket) (rawPeer, *anchor.Handle
 	path, err := r.door.Dial(r.stacks[0], stack.DialConfig{Config: r.config}, number)
 	require.NoError(r.t, err)
 	r.t.Cleanup(path.Reset)
+	require.NoError(r.t, anchortest.Prove(path))
 	path.Tie(func() {})
 	r.await("a path", anchor.ConnOf(h).OnPath)
 	return rawPeer{dialing, path}, h

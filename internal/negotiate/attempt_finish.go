@@ -170,7 +170,7 @@ func (a *attempt) anchor(g *greeting) (net.Conn, error) {
 	k := a.newKeeper(g)
 	conn, err := a.host.anchor(a.tcp, a.network, a.mark.transport, k, why)
 	if err == nil && a.stream != nil {
-		if err = conn.Attach(a.stream); err != nil {
+		if err = conn.Join(a.stream, provedAlready); err != nil {
 			a.dropOffer() // the program will find the reset
 			err = nil
 		}
@@ -184,6 +184,8 @@ func (a *attempt) anchor(g *greeting) (net.Conn, error) {
 	}
 	return conn.HandOver(), nil
 }
+
+func provedAlready() error { return nil }
 
 // anchor makes tcp the anchor of a connection that has no path yet.
 func (h *Host) anchor(tcp *net.TCPConn, nw network, transport Transport, keeper anchor.Keeper, why *Fallback) (*anchor.Conn, error) {

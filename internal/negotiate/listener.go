@@ -106,7 +106,7 @@ func (l *listener) acceptTCP() {
 func (l *listener) expectsTCP() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.awaitingTCP > 0 && l.queue.Len()+len(l.parked) < l.backlog
+	return len(l.lines.of) > 0 && l.queue.Len()+l.lines.held+len(l.parked) < l.backlog
 }
 
 // stayOnTCP queues a connection that stays on TCP, if that is allowed.

@@ -138,6 +138,56 @@ func TestOfferWhoseStreamNeverOpensFreesItsTCPConnection(t *testing.T) {
 	requireExactStreams(t, tcp, server)
 }
 
+// A connection whose offer has been withdrawn must not stand in for the next dial's.
+func TestAbandonedDialDoesNotCostAnotherItsOffer(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
+		p, l := spawn(), negotiator(spawn().untimed().listen(ListenConfig{}))
+		first, err := p.makeOffer(transport, addrPortOf(l.Addr()), offerTo(l))
+		require.NoError(t, err)
+		abandoned := p.dialByHand(transport, l)
+		abandoned.stream.Reset()
+		require.Eventually(t, func() bool {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			return l.negotiating == 1
+		}, patience, time.Millisecond)
+
+		// Nobody is in Accept, and a bare path needs its connection to be held.
+		tcp := dialMarked(t, l, mark{transport: transport})
+		g := readGreeting(t, tcp)
+		require.NoError(t, join(t.Context(), first, transport, &g.secret, 0, termBare))
+		servers := map[string]net.Conn{}
+		for range 2 {
+			server := accept(t, l)
+			servers[server.RemoteAddr().String()] = server
+		}
+		requireTransport(t, transport, servers[tcp.LocalAddr().String()])
+		requireExactStreams(t, abandoned.tcp, servers[abandoned.tcp.LocalAddr().String()])
+		requireNoNegotiation(t, l)
+	})
+}
+
+func TestConnectionIsNotHeldForALaterOffer(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
+		p, l := spawn(), spawn().untimed().listen(ListenConfig{})
+		h := p.dialByHand(transport, l)
+		_, err := p.makeOffer(transport, addrPortOf(l.Addr()), offerTo(l))
+		require.NoError(t, err)
+		h.stream.Reset()
+		require.ErrorIs(t, FallbackOf(accept(t, l)), errNoOffer)
+	})
+}
+
+func TestBacklogBoundsTheConnectionsThatAreHeld(t *testing.T) {
+	l := negotiator(newProcess(t, HostConfig{RDMA: newAdapter(t)}).untimed().listen(ListenConfig{Backlog: 2}))
+	requireOfferTaken(t, l)
+	for range 3 {
+		dialMarked(t, l, mark{transport: RDMA})
+	}
+	require.ErrorIs(t, FallbackOf(accept(t, l)), wire.RefusedBacklog)
+	requireNothingQueued(t, l)
+}
+
 func TestOfferWhoseDialerLeavesAmidTheHandshakeIsForgotten(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		client := spawn()

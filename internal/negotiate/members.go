@@ -8,6 +8,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -33,7 +34,7 @@ type member struct {
 	// tcp is set until the connection goes to the queue, and conn from then on if it is anchored.
 	tcp  *net.TCPConn
 	conn *anchor.Conn
-	// hold runs while the connection waits for a request, and counts against its client's offers.
+	// hold runs while the connection waits for a request, in its client's line.
 	hold *time.Timer
 	// claimed says that an offer's stream has proved itself, and serial is that of the newest ticket.
 	claimed bool
@@ -65,18 +66,19 @@ func (l *listener) greet(tcp *net.TCPConn, c client) {
 	}
 
 	m := &member{listener: l, client: c, secret: g.secret, tcp: tcp}
-	if l.members[m.secret.id] = m; l.surplus[c] <= 0 {
+	if l.members[m.secret.id] = m; !l.lines.hasOffer(c) {
 		m.release(errNoOffer)
 		return
+	} else if l.lines.held >= l.backlog {
+		m.release(wire.RefusedBacklog)
+		return
 	}
-	l.addSurplus(c, -1)
+	l.lines.addMember(m)
 	m.hold = l.poll(l.host.joinGrace, func(expired bool) (done bool) {
 		switch {
 		case m.hold == nil:
 		case expired:
 			m.release(errNoRequest)
-		case l.surplus[c] < 0:
-			m.release(errNoOffer)
 		case !isIdle(tcp):
 			m.release(errWentOn)
 		}
@@ -92,7 +94,8 @@ func (m *member) endHold() {
 	if m.hold != nil {
 		m.hold.Stop()
 		m.hold = nil
-		m.listener.addSurplus(m.client, 1)
+		m.listener.lines.removeMember(m)
+		m.listener.queue.RecheckDemand()
 	}
 }
 
@@ -135,11 +138,10 @@ func (m *member) admit(s *stream.Stream, r joinRequest, err error) {
 	case !bare && m.conn == nil:
 		err = m.anchor(errNoOffer)
 	}
-	if err == nil {
-		err = r.answer(s, &m.secret)
-	}
-	if err == nil && !bare {
-		err = m.conn.Attach(s)
+	if answer := func() error { return r.answer(s, &m.secret) }; err == nil && bare {
+		err = answer()
+	} else if err == nil {
+		err = m.conn.Join(s, answer)
 	}
 	switch {
 	case err != nil:

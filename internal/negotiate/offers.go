@@ -34,10 +34,7 @@ type client struct {
 type offers struct {
 	// clients have made an offer. A mark from anywhere else is an accident.
 	clients map[client]struct{}
-	// surplus is each client's open offers, less its connections that are held for
-	// one. awaitingTCP sums those that are positive.
-	surplus     map[client]int
-	awaitingTCP int
+	lines   lines
 	// negotiating counts the offers, and the joins that they have become.
 	negotiating int
 
@@ -56,19 +53,9 @@ type parkedConn struct {
 }
 
 func newOffers(ctx context.Context) (o offers) {
-	o.surplus, o.late, o.parked = map[client]int{}, map[flow]Transport{}, map[flow]*parkedConn{}
+	o.lines.of, o.late, o.parked = map[client][]place{}, map[flow]Transport{}, map[flow]*parkedConn{}
 	o.taking, o.stopTaking = context.WithCancel(ctx)
 	return o
-}
-
-func (l *listener) addSurplus(c client, n int) {
-	was := l.surplus[c]
-	if l.surplus[c] = was + n; was+n == 0 {
-		delete(l.surplus, c)
-	}
-	if l.awaitingTCP += max(was+n, 0) - max(was, 0); n > 0 {
-		l.queue.RecheckDemand()
-	}
 }
 
 // takeOffer counts an offer, or refuses it. It runs before the dialer gets an
@@ -102,7 +89,8 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 		l.clients[c] = struct{}{}
 	}
 	l.negotiating++
-	l.addSurplus(c, 1)
+	l.lines.addOffer(c, req.Remote.Port())
+	l.queue.RecheckDemand()
 	if p := l.parked[flow(o)]; p != nil && p.transport == transport {
 		delete(l.parked, flow(o))
 		l.greet(p.tcp, c)
@@ -113,15 +101,18 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 		go func() { // the stream's lock is held
 			l.mu.Lock()
 			defer l.mu.Unlock()
-			l.endOffer(transport, o)
 			l.negotiating--
+			l.endOffer(transport, o, req.Remote.Port())
 		}()
 	}, nil
 }
 
-func (l *listener) endOffer(transport Transport, o offer) {
-	l.addSurplus(client{transport, o.source.Addr()}, -1)
+// endOffer ends the offer whose stream comes from port.
+func (l *listener) endOffer(transport Transport, o offer, port uint16) {
 	delete(l.late, flow(o))
+	for _, m := range l.lines.removeOffer(client{transport, o.source.Addr()}, port) {
+		m.release(errNoOffer)
+	}
 }
 
 // onHostOf reports whether the stream's peer is on the host that has the address source.
@@ -138,7 +129,7 @@ func (l *listener) onHostOf(transport Transport, peer, source netip.AddrPort) bo
 func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) {
 	m := markOf(ttl)
 	c := client{m.transport, canonical(source).Addr()}
-	if ttl <= 1 && l.surplus[client{SHM, c.addr}] > 0 && l.host.hidesMarks() {
+	if ttl <= 1 && l.lines.hasOffer(client{SHM, c.addr}) && l.host.hidesMarks() {
 		l.stopTaking()
 	}
 	if m.transport == TCP {
@@ -207,7 +198,7 @@ func (l *listener) serveOffer(transport Transport, s *stream.Stream) {
 	l.mu.Lock()
 	o, _ := decodeOffer(s.Tag()) // takeOffer has checked it
 	m := l.claim(r, err)
-	l.endOffer(transport, o)
+	l.endOffer(transport, o, addrPortOf(s.Names().Remote).Port())
 	l.mu.Unlock()
 
 	if err == nil {

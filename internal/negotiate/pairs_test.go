@@ -99,7 +99,7 @@ func TestOnlyTheFabricsFailuresCountAgainstAPair(t *testing.T) {
 	for _, err := range []error{syscall.EHOSTUNREACH, context.DeadlineExceeded, &faultError{size: 1}} {
 		assert.True(t, blamesPair(err), err)
 	}
-	for _, err := range []error{syscall.ENOBUFS, wire.RefusedResources, wire.RefusedJoin, errNotAttached} {
+	for _, err := range []error{syscall.ENOBUFS, wire.RefusedResources, wire.RefusedJoin, anchor.ErrNotAttached} {
 		assert.False(t, blamesPair(fmt.Errorf("join: %w", err)), err)
 	}
 }

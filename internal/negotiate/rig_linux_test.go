@@ -128,7 +128,7 @@ func requireNoNegotiation(t *testing.T, l *listener) {
 	require.Eventually(t, func() bool {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		return l.negotiating+l.awaitingTCP+len(l.surplus)+len(l.late)+len(l.parked) == 0
+		return l.negotiating+l.lines.held+len(l.lines.of)+len(l.late)+len(l.parked) == 0
 	}, patience, time.Millisecond)
 }
 

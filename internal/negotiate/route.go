@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"syscall"
@@ -17,8 +16,6 @@ import (
 )
 
 const errOtherNamespace = restriction("the connection was dialed in another network namespace than the process's")
-
-var errNotAttached = errors.New("the connection cannot take a new path")
 
 // A route is what a dialer keeps to make later paths. One attempt uses it at a time.
 type route struct {
@@ -117,7 +114,7 @@ func (r *route) findPath(ctx context.Context, conn *anchor.Conn, current pair, b
 
 // blamesPair reports whether an attempt on RDMA that failed so is held against its pair of ports.
 func blamesPair(err error) bool {
-	return !lacksRoom(err) && !errors.Is(err, wire.RefusedJoin) && !errors.Is(err, errNotAttached)
+	return !lacksRoom(err) && !errors.Is(err, wire.RefusedJoin) && !errors.Is(err, anchor.ErrNotAttached)
 }
 
 // lacksRoom reports whether either end is out of queue pairs or memory.
@@ -147,20 +144,14 @@ func (r *route) dial(ctx context.Context, over pair, ticket []byte, makeRoom fun
 }
 
 // attach joins s to conn, or resets it.
-func (r *route) attach(ctx context.Context, conn *anchor.Conn, s *stream.Stream) (err error) {
+func (r *route) attach(ctx context.Context, conn *anchor.Conn, s *stream.Stream) error {
 	var asked terms
 	if r.transport == RDMA && !r.host.pairs.proven(pairOf(s)) {
 		asked = termCheck
 	}
 	ctx, cancel := context.WithTimeout(ctx, r.timeout)
 	defer cancel()
-	conn.Expect(true)
-	defer conn.Expect(false)
-	if err = join(ctx, s, r.transport, &r.secret, r.serial, asked); err == nil {
-		if err = conn.Attach(s); err != nil {
-			err = fmt.Errorf("%w: %w", errNotAttached, err)
-		}
-	}
+	err := conn.Join(s, func() error { return join(ctx, s, r.transport, &r.secret, r.serial, asked) })
 	if err != nil {
 		s.Reset()
 	}

@@ -17,7 +17,7 @@ import (
 const joinTimeout = 2 * time.Second
 
 // A join is a byte each way. As with the negotiation's proofs, the listening
-// end attaches first, and the dialer may never learn of it.
+// end may take a path, and the dialer never learn of it.
 var preamble = stream.Preamble{Sent: 1, Received: 1}
 
 // A Door takes the paths that join the listening ends of connections.
@@ -33,7 +33,7 @@ func OpenDoor(on *stack.Stack, addr netip.AddrPort, cfg stack.ListenConfig, find
 	go func() {
 		for s, err := listener.Accept(); err == nil; s, err = listener.Accept() {
 			go func() {
-				if awaitByte(s) != nil || s.TryWrite([]byte{0}) == 0 || find(s.Tag()[0]).Attach(s) != nil {
+				if awaitByte(s) != nil || find(s.Tag()[0]).Join(s, func() error { return answer(s) }) != nil {
 					s.Reset()
 				}
 			}()
@@ -42,39 +42,36 @@ func OpenDoor(on *stack.Stack, addr netip.AddrPort, cfg stack.ListenConfig, find
 	return Door{listener}, nil
 }
 
-// Dial returns a stream that the listening end of a connection has attached, or is about to.
+// Dial returns a stream to the door, for the connection that has a number.
 func (d Door) Dial(from *stack.Stack, cfg stack.DialConfig, number byte) (*stream.Stream, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), joinTimeout)
 	defer cancel()
 	cfg.Tag, cfg.Preamble = []byte{number}, preamble
-	s, err := from.Dial(ctx, d.Addr().(*net.TCPAddr).AddrPort(), cfg)
-	if err != nil {
-		return nil, err
+	return from.Dial(ctx, d.Addr().(*net.TCPAddr).AddrPort(), cfg)
+}
+
+// Prove is the dialing end's part in a join. The listening end then has the path, or is about to.
+func Prove(s *stream.Stream) error {
+	_ = s.SetWriteDeadline(time.Now().Add(joinTimeout)) // the connection sets its own
+	if _, err := s.Write([]byte{0}); err != nil {
+		return err
 	}
-	_ = s.SetWriteDeadline(time.Now().Add(joinTimeout)) // Attach sets its own
-	if _, err = s.Write([]byte{0}); err == nil {
-		err = awaitByte(s)
+	return awaitByte(s)
+}
+
+func answer(s *stream.Stream) error {
+	if s.TryWrite([]byte{0}) == 0 {
+		return io.ErrShortWrite
 	}
-	if err != nil {
-		s.Reset()
-		return nil, err
-	}
-	return s, nil
+	return nil
 }
 
 // Join gives conn, the dialing end, a new path.
-func (d Door) Join(from *stack.Stack, cfg stack.DialConfig, number byte, conn *anchor.Conn) (*stream.Stream, error) {
-	conn.Expect(true)
-	defer conn.Expect(false)
+func (d Door) Join(from *stack.Stack, cfg stack.DialConfig, number byte, conn *anchor.Conn) {
 	s, err := d.Dial(from, cfg, number)
-	if err != nil {
-		return nil, err
-	}
-	if err := conn.Attach(s); err != nil {
+	if err == nil && conn.Join(s, func() error { return Prove(s) }) != nil {
 		s.Reset()
-		return nil, err
 	}
-	return s, nil
 }
 
 func awaitByte(s *stream.Stream) error {

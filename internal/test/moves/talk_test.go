@@ -44,7 +44,7 @@ func (w *world) addTalk(plan talkPlan) {
 	t.ends[0].peer, t.ends[1].peer = t.ends[1], t.ends[0]
 	t.keeper.Start(t.ends[0].conn, func() {
 		if h := w.hosts[0]; !t.link.Ends[0].Closed() {
-			_, _ = w.door.Join(h.stack, stack.DialConfig{Config: h.conn}, byte(t.number), t.ends[0].conn) // traffic asks again
+			w.door.Join(h.stack, stack.DialConfig{Config: h.conn}, byte(t.number), t.ends[0].conn) // traffic asks again
 		}
 	})
 }

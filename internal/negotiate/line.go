@@ -1,0 +1,60 @@
+package negotiate
+
+import "slices"
+
+// lines has each client's open offers, and its connections that are held for one, in
+// the order of their arrival. An offer names no connection, but comes before its own.
+// So a connection is held for as long as some offer is ahead of it. Comparing their
+// counts would not do: an abandoned dial's two halves end at different times.
+type lines struct {
+	of map[client][]place
+	// held counts the connections.
+	held int
+}
+
+// A place is a connection's, or else that of the offer whose stream comes from port.
+type place struct {
+	member *member
+	port   uint16
+}
+
+func (l *lines) hasOffer(c client) bool { return len(l.of[c]) > 0 }
+
+func (l *lines) addOffer(c client, port uint16) { l.of[c] = append(l.of[c], place{port: port}) }
+
+// removeOffer returns the connections that have no offer left to wait for. The
+// caller removes them.
+func (l *lines) removeOffer(c client, port uint16) (stranded []*member) {
+	l.remove(c, place{port: port})
+	for _, p := range l.of[c] {
+		if p.member == nil {
+			break
+		}
+		stranded = append(stranded, p.member)
+	}
+	return stranded
+}
+
+func (l *lines) addMember(m *member) {
+	l.of[m.client] = append(l.of[m.client], place{member: m})
+	l.held++
+}
+
+func (l *lines) removeMember(m *member) {
+	l.remove(m.client, place{member: m})
+	l.held--
+}
+
+// remove takes the last of places that look alike, which strands nobody too soon.
+func (l *lines) remove(c client, p place) {
+	line := l.of[c]
+	for i := range slices.Backward(line) {
+		if line[i] == p {
+			line = slices.Delete(line, i, i+1)
+			break
+		}
+	}
+	if l.of[c] = line; len(line) == 0 {
+		delete(l.of, c)
+	}
+}
