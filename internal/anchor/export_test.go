@@ -6,3 +6,18 @@ func (c *Conn) Ticking() bool {
 	defer c.mu.Unlock()
 	return c.tickLength != 0
 }
+
+// StopSending leaves the connection as others find it while Close waits for its carriers.
+func (c *Conn) StopSending() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closing.closed = true
+	c.stopSending()
+}
+
+// CloseCarriers does the rest.
+func (c *Conn) CloseCarriers() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closeCarriers()
+}

@@ -86,3 +86,14 @@ func TestPathThatCannotBeTakenIsNotProved(t *testing.T) {
 		require.ErrorIs(t, anchortest.Prove(s), syscall.ECONNRESET)
 	})
 }
+
+func TestKeeperMayLookAtAConnectionAmidItsClose(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		p := r.connect()
+		r.write(p.ends[0], []byte("still in the log"))
+		p.conn(0).StopSending()
+		assert.False(t, p.conn(0).NeedsPath())
+		p.conn(0).CloseCarriers()
+		r.expect(p.ends[1], []byte("still in the log"))
+	})
+}

@@ -143,6 +143,8 @@ func (c *Conn) checkPath() (status stream.Status) {
 	defer c.nameTransport()
 	if c.path == nil {
 		c.noteNoPath()
+	}
+	if c.path == nil || c.closing.done {
 		return status
 	}
 	status = c.path.Status()

@@ -14,16 +14,12 @@ const firstPoll, maxPoll = 20 * time.Millisecond, time.Second
 func (c *Conn) closeCarriers() {
 	reset := c.closing.reset || c.out.AtRisk()
 	endsOnPath, paths, newest := c.out.allOnPath(), slices.Clone(c.paths), c.path
-	if c.closing.done = true; c.timer != nil {
-		c.timer.Stop()
-	}
-	if reset {
+	if c.stopSending(); reset {
 		c.closeSocket(true)
 	}
 	if c.health.silent && !c.anchor.failed {
 		newest = nil
 	}
-	c.out.log = bytes.Buffer{}
 	c.mu.Unlock()
 	delivered := false
 	for _, path := range paths {
@@ -39,6 +35,13 @@ func (c *Conn) closeCarriers() {
 		go c.outlastDuplicates()
 	} else {
 		c.closeSocket(false)
+	}
+}
+
+// stopSending drops the log. The sender's rules still count it, so they hear nothing more.
+func (c *Conn) stopSending() {
+	if c.closing.done, c.out.log = true, (bytes.Buffer{}); c.timer != nil {
+		c.timer.Stop()
 	}
 }
 
