@@ -76,6 +76,16 @@ func (l *Link) Kill(end int, errno syscall.Errno) {
 
 func (l *Link) delay() time.Duration { return time.Duration(l.random.Int64N(int64(l.maxDelay) + 1)) }
 
+// after makes no timer that is due at once. In a bubble Go runs that on its caller's
+// thread, and two at a time crash the race detector (go.dev/issue/78156).
+func after(delay time.Duration, run func()) {
+	if delay <= 0 {
+		go run()
+	} else {
+		time.AfterFunc(delay, run)
+	}
+}
+
 func (l *Link) send(to *Socket, seg segment) {
 	seg.due = time.Now().Add(l.delay())
 	to.inFlight = append(to.inFlight, seg)
@@ -88,7 +98,7 @@ func (l *Link) deliverLater(to *Socket) {
 		return
 	}
 	to.delivering = true
-	time.AfterFunc(time.Until(to.inFlight[0].due), func() {
+	after(time.Until(to.inFlight[0].due), func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		for len(to.inFlight) > 0 && l.outages == 0 && !l.dead && time.Until(to.inFlight[0].due) <= 0 {

@@ -65,7 +65,7 @@ func (s *Socket) signal() {
 		return
 	}
 	s.reporting = true
-	time.AfterFunc(s.link.delay(), func() {
+	after(s.link.delay(), func() {
 		s.link.mu.Lock()
 		s.reporting = false
 		hungUp, closed := s.finReceived || s.aborted || s.orphaned, s.closed
