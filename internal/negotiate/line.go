@@ -26,6 +26,20 @@ func (l *lines) addOffer(c client, port uint16) { l.of[c] = append(l.of[c], plac
 // caller removes them.
 func (l *lines) removeOffer(c client, port uint16) (stranded []*member) {
 	l.remove(c, place{port: port})
+	return l.stranded(c)
+}
+
+// passOver forgets the offers ahead of m, which have kept it waiting in vain, so that
+// they hold up nobody else. It returns what removeOffer does, m among them.
+func (l *lines) passOver(m *member) (stranded []*member) {
+	line := l.of[m.client]
+	i := slices.Index(line, place{member: m})
+	ahead := slices.DeleteFunc(line[:i], func(p place) bool { return p.member == nil })
+	l.of[m.client] = slices.Concat(ahead, line[i:])
+	return l.stranded(m.client)
+}
+
+func (l *lines) stranded(c client) (stranded []*member) {
 	for _, p := range l.of[c] {
 		if p.member == nil {
 			break
@@ -38,6 +52,11 @@ func (l *lines) removeOffer(c client, port uint16) (stranded []*member) {
 func (l *lines) addMember(m *member) {
 	l.of[m.client] = append(l.of[m.client], place{member: m})
 	l.held++
+}
+
+// oldestMember is for a client that has one.
+func (l *lines) oldestMember(c client) *member {
+	return l.of[c][slices.IndexFunc(l.of[c], func(p place) bool { return p.member != nil })].member
 }
 
 func (l *lines) removeMember(m *member) {

@@ -136,6 +136,9 @@ func TestOfferWhoseStreamNeverOpensFreesItsTCPConnection(t *testing.T) {
 	server := accept(t, l)
 	require.ErrorIs(t, FallbackOf(server), errNoRequest)
 	requireExactStreams(t, tcp, server)
+
+	dialMarked(t, l, mark{transport: RDMA})
+	require.ErrorIs(t, FallbackOf(accept(t, l)), errNoOffer, "the offer holds up no other")
 }
 
 // A connection whose offer has been withdrawn must not stand in for the next dial's.
@@ -181,10 +184,14 @@ func TestConnectionIsNotHeldForALaterOffer(t *testing.T) {
 func TestBacklogBoundsTheConnectionsThatAreHeld(t *testing.T) {
 	l := negotiator(newProcess(t, HostConfig{RDMA: newAdapter(t)}).untimed().listen(ListenConfig{Backlog: 2}))
 	requireOfferTaken(t, l)
-	for range 3 {
+	oldest := dialMarked(t, l, mark{transport: RDMA})
+	readGreeting(t, oldest)
+	for range 2 {
 		dialMarked(t, l, mark{transport: RDMA})
 	}
-	require.ErrorIs(t, FallbackOf(accept(t, l)), wire.RefusedBacklog)
+	server := accept(t, l)
+	require.ErrorIs(t, FallbackOf(server), wire.RefusedBacklog)
+	requireExactStreams(t, oldest, server)
 	requireNothingQueued(t, l)
 }
 

@@ -69,21 +69,23 @@ func (l *listener) greet(tcp *net.TCPConn, c client) {
 	if l.members[m.secret.id] = m; !l.lines.hasOffer(c) {
 		m.release(errNoOffer)
 		return
-	} else if l.lines.held >= l.backlog {
-		m.release(wire.RefusedBacklog)
-		return
 	}
 	l.lines.addMember(m)
 	m.hold = l.poll(l.host.joinGrace, func(expired bool) (done bool) {
 		switch {
 		case m.hold == nil:
 		case expired:
-			m.release(errNoRequest)
+			for _, stranded := range l.lines.passOver(m) {
+				stranded.release(errNoRequest)
+			}
 		case !isIdle(tcp):
 			m.release(errWentOn)
 		}
 		return m.hold == nil
 	})
+	if l.lines.held > l.backlog { // a dial that is under way claims its own at once
+		l.lines.oldestMember(c).release(wire.RefusedBacklog)
+	}
 }
 
 func fallbackOfOffer(transport Transport, err error) *Fallback {
