@@ -133,6 +133,13 @@ func (k *keeper) attempt() {
 	var joined pair
 	var wait time.Duration
 	var err error
+	if wanted && !needs {
+		if wanted = k.host.pairs.spreading.CompareAndSwap(false, true); wanted {
+			defer k.host.pairs.spreading.Store(false)
+		} else {
+			wait = trialWait
+		}
+	}
 	if wanted {
 		joined, wait, err = k.findPath(ctx, k.conn, current, busy)
 	}

@@ -226,6 +226,19 @@ func (r separateRails) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv
 	return r.Host.Resolve(ctx, dst, opts)
 }
 
+// slowJoins is an adapter whose later paths take long enough to overlap.
+type slowJoins struct {
+	*ibvtest.Host
+	listener net.Listener
+}
+
+func (s slowJoins) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.DialOptions) (ibv.Endpoint, error) {
+	if dst.Port() != addrPortOf(s.listener.Addr()).Port() {
+		time.Sleep(150 * time.Millisecond)
+	}
+	return s.Host.Resolve(ctx, dst, opts)
+}
+
 // requireSpread requires that connections come to rest evenly on these ports of each end, and on no others.
 func (l link) requireSpread(t *testing.T, clientPorts, serverPorts []string) {
 	echoes := make([]echo, 12)
@@ -264,7 +277,7 @@ func TestConnectionsSpreadOverThePairsThatWork(t *testing.T) {
 	devices, ports, first := []string{"sim0/1", "sim1/1"}, []string{"sim0/1", "sim0/2"}, []string{"sim0/1"}
 	for name, c := range map[string]struct {
 		ports            int
-		separate         bool
+		separate, slow   bool
 		dial, listen     ibv.Path
 		local            net.Addr
 		clients, servers []string
@@ -273,6 +286,7 @@ func TestConnectionsSpreadOverThePairsThatWork(t *testing.T) {
 		"two ports":               {ports: 2, clients: ports, servers: ports},
 		"rails that do not cross": {separate: true, clients: devices, servers: devices},
 		"the dialer's Device":     {dial: ibv.Path{Device: "sim0"}, clients: first, servers: devices},
+		"slow joins":              {slow: true, dial: ibv.Path{Device: "sim0"}, clients: first, servers: devices},
 		"the dialer's Port":       {ports: 2, dial: ibv.Path{Device: "sim0", Port: 1}, clients: first, servers: ports},
 		"LocalAddr":               {local: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}, clients: first, servers: devices},
 		"the listener's Device":   {listen: ibv.Path{Device: "sim0"}, clients: devices, servers: first},
@@ -288,7 +302,11 @@ func TestConnectionsSpreadOverThePairsThatWork(t *testing.T) {
 			dial, listen := patient, ListenConfig{Options: between(client, server)}
 			dial.Options = listen.Options
 			dial.Stream.Path, dial.Net.LocalAddr, listen.Stream.Path = c.dial, c.local, c.listen
-			link{client, server, server.listen(listen), dial}.requireSpread(t, c.clients, c.servers)
+			ln := server.listen(listen)
+			if c.slow {
+				client.process = newProcess(t, HostConfig{RDMA: slowJoins{client.adapter, ln}})
+			}
+			link{client, server, ln, dial}.requireSpread(t, c.clients, c.servers)
 		})
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/anchor"
@@ -40,6 +41,10 @@ type pairState struct {
 
 // pairs is what a process knows of its ways through the fabric. It holds at most maxRemembered.
 type pairs struct {
+	// spreading lets one connection at a time look for less load. One that is changing
+	// pairs counts on both, and others would follow it until the load had tipped over.
+	spreading atomic.Bool
+
 	mu    sync.Mutex
 	table map[pair]*pairState
 	// load counts the connections that use, or are about to use, each address.
