@@ -92,7 +92,11 @@ func (p process) breakPaths(transport Transport) {
 		if transport == RDMA {
 			path.Drop()
 		}
-		require.Eventually(p.t, func() bool { return path.Status().Cause != nil }, patience, time.Millisecond)
+		select {
+		case <-path.Released(): // one that is still joining has no Status
+		case <-time.After(patience):
+			p.t.Fatal("a path has not ended")
+		}
 	}
 }
 
