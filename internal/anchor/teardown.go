@@ -38,7 +38,8 @@ func (c *Conn) closeCarriers() {
 	}
 }
 
-// stopSending drops the log. The sender's rules still count it, so they hear nothing more.
+// stopSending drops the log. The sender's rules still count it, so from now on they take
+// no step and hear nothing of the path.
 func (c *Conn) stopSending() {
 	if c.closing.done, c.out.log = true, (bytes.Buffer{}); c.timer != nil {
 		c.timer.Stop()

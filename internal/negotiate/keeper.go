@@ -134,10 +134,10 @@ func (k *keeper) attempt() {
 	var wait time.Duration
 	var err error
 	if wanted && !needs {
-		if wanted = k.host.pairs.spreading.CompareAndSwap(false, true); wanted {
-			defer k.host.pairs.spreading.Store(false)
+		if endTurn, ok := k.host.pairs.takeTurn(time.Now()); ok {
+			defer endTurn()
 		} else {
-			wait = trialWait
+			wanted, wait = false, trialWait
 		}
 	}
 	if wanted {

@@ -4,7 +4,7 @@ import "slices"
 
 // lines has each client's open offers, and its connections that are held for one, in
 // the order of their arrival. An offer names no connection, but comes before its own.
-// So a connection is held for as long as some offer is ahead of it. Comparing their
+// So a connection is held only while some offer is ahead of it. Comparing their
 // counts would not do: an abandoned dial's two halves end at different times.
 type lines struct {
 	of map[client][]place
@@ -16,30 +16,22 @@ type lines struct {
 type place struct {
 	member *member
 	port   uint16
+	// stale says that the offer has kept a connection waiting in vain.
+	stale bool
 }
 
 func (l *lines) hasOffer(c client) bool { return len(l.of[c]) > 0 }
+
+func (l *lines) hasFreshOffer(c client) bool {
+	return slices.ContainsFunc(l.of[c], func(p place) bool { return p.member == nil && !p.stale })
+}
 
 func (l *lines) addOffer(c client, port uint16) { l.of[c] = append(l.of[c], place{port: port}) }
 
 // removeOffer returns the connections that have no offer left to wait for. The
 // caller removes them.
 func (l *lines) removeOffer(c client, port uint16) (stranded []*member) {
-	l.remove(c, place{port: port})
-	return l.stranded(c)
-}
-
-// passOver forgets the offers ahead of m, which have kept it waiting in vain, so that
-// they hold up nobody else. It returns what removeOffer does, m among them.
-func (l *lines) passOver(m *member) (stranded []*member) {
-	line := l.of[m.client]
-	i := slices.Index(line, place{member: m})
-	ahead := slices.DeleteFunc(line[:i], func(p place) bool { return p.member == nil })
-	l.of[m.client] = slices.Concat(ahead, line[i:])
-	return l.stranded(m.client)
-}
-
-func (l *lines) stranded(c client) (stranded []*member) {
+	l.remove(c, nil, port)
 	for _, p := range l.of[c] {
 		if p.member == nil {
 			break
@@ -47,6 +39,14 @@ func (l *lines) stranded(c client) (stranded []*member) {
 		stranded = append(stranded, p.member)
 	}
 	return stranded
+}
+
+// blameOffers marks those ahead of m as stale.
+func (l *lines) blameOffers(m *member) {
+	line := l.of[m.client]
+	for i := 0; line[i].member != m; i++ {
+		line[i].stale = true
+	}
 }
 
 func (l *lines) addMember(m *member) {
@@ -60,15 +60,15 @@ func (l *lines) oldestMember(c client) *member {
 }
 
 func (l *lines) removeMember(m *member) {
-	l.remove(m.client, place{member: m})
+	l.remove(m.client, m, 0)
 	l.held--
 }
 
 // remove takes the last of places that look alike, which strands nobody too soon.
-func (l *lines) remove(c client, p place) {
+func (l *lines) remove(c client, m *member, port uint16) {
 	line := l.of[c]
-	for i := range slices.Backward(line) {
-		if line[i] == p {
+	for i, p := range slices.Backward(line) {
+		if p.member == m && p.port == port {
 			line = slices.Delete(line, i, i+1)
 			break
 		}

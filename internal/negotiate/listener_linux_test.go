@@ -137,8 +137,14 @@ func TestOfferWhoseStreamNeverOpensFreesItsTCPConnection(t *testing.T) {
 	require.ErrorIs(t, FallbackOf(server), errNoRequest)
 	requireExactStreams(t, tcp, server)
 
-	dialMarked(t, l, mark{transport: RDMA})
-	require.ErrorIs(t, FallbackOf(accept(t, l)), errNoOffer, "the offer holds up no other")
+	// The offer still draws connections from the kernel's queue, and holds them only briefly.
+	l.mu.Lock()
+	p.joinGrace = time.Hour
+	l.mu.Unlock()
+	for range 2 {
+		readGreeting(t, dialMarked(t, l, mark{transport: RDMA}))
+	}
+	require.ErrorIs(t, FallbackOf(accept(t, l)), errNoRequest)
 }
 
 // A connection whose offer has been withdrawn must not stand in for the next dial's.

@@ -15,8 +15,8 @@ import (
 
 // joinGrace bounds how long a connection that has been greeted is kept from
 // Accept for its dialer's request, and again for the check. The path can join
-// later all the same.
-const joinGrace = 2 * time.Second
+// later all the same. staleGrace takes its place behind offers that are all stale.
+const joinGrace, staleGrace = 2 * time.Second, 100 * time.Millisecond
 
 var (
 	errNoOffer   = errors.New("it has no offer open")
@@ -68,23 +68,30 @@ func (l *listener) greet(tcp *net.TCPConn, c client) {
 	m := &member{listener: l, client: c, secret: g.secret, tcp: tcp}
 	if l.members[m.secret.id] = m; !l.lines.hasOffer(c) {
 		m.release(errNoOffer)
-		return
+	} else {
+		m.holdForRequest()
+	}
+}
+
+func (m *member) holdForRequest() {
+	l, grace := m.listener, staleGrace
+	if l.lines.hasFreshOffer(m.client) {
+		grace = l.host.joinGrace
 	}
 	l.lines.addMember(m)
-	m.hold = l.poll(l.host.joinGrace, func(expired bool) (done bool) {
+	m.hold = l.poll(grace, func(expired bool) (done bool) {
 		switch {
 		case m.hold == nil:
 		case expired:
-			for _, stranded := range l.lines.passOver(m) {
-				stranded.release(errNoRequest)
-			}
-		case !isIdle(tcp):
+			l.lines.blameOffers(m)
+			m.release(errNoRequest)
+		case !isIdle(m.tcp):
 			m.release(errWentOn)
 		}
 		return m.hold == nil
 	})
 	if l.lines.held > l.backlog { // a dial that is under way claims its own at once
-		l.lines.oldestMember(c).release(wire.RefusedBacklog)
+		l.lines.oldestMember(m.client).release(wire.RefusedBacklog)
 	}
 }
 

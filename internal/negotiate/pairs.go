@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/anchor"
@@ -16,6 +15,8 @@ const (
 	doubtTime = time.Minute
 	// trialWait is how long others wait while one connection tries a pair.
 	trialWait = 250 * time.Millisecond
+	// maxTurn keeps a peer that does not answer from holding up the spreading to others.
+	maxTurn = 500 * time.Millisecond
 	// maxJoins bounds a process's attempts under way to one peer.
 	maxJoins = 8
 )
@@ -41,15 +42,13 @@ type pairState struct {
 
 // pairs is what a process knows of its ways through the fabric. It holds at most maxRemembered.
 type pairs struct {
-	// spreading lets one connection at a time look for less load. One that is changing
-	// pairs counts on both, and others would follow it until the load had tipped over.
-	spreading atomic.Bool
-
 	mu    sync.Mutex
 	table map[pair]*pairState
 	// load counts the connections that use, or are about to use, each address.
 	load  map[netip.Addr]int
 	joins map[netip.Addr]chan struct{}
+	// turnEnds is when the turn to spread lapses.
+	turnEnds time.Time
 }
 
 func (p *pairs) state(key pair) *pairState {
@@ -115,6 +114,25 @@ func (p *pairs) countLocked(key pair, n int) {
 			delete(p.load, addr)
 		}
 	}
+}
+
+// takeTurn lets one connection at a time look for less load. One that is changing pairs
+// counts on both, and others would follow it until the load had tipped over.
+func (p *pairs) takeTurn(now time.Time) (end func(), ok bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if now.Before(p.turnEnds) {
+		return nil, false
+	}
+	lapses := now.Add(maxTurn)
+	p.turnEnds = lapses
+	return func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if p.turnEnds.Equal(lapses) {
+			p.turnEnds = time.Time{}
+		}
+	}, true
 }
 
 // A choice is a pair to try now, or else a time to wait, or neither.

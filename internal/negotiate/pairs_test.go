@@ -114,3 +114,21 @@ func TestFaultIsRememberedForAWhile(t *testing.T) {
 	p.noteCheck(firstRail, nil, now)
 	assert.NoError(t, p.recentFault(firstRail, now))
 }
+
+func TestTurnToSpreadLapses(t *testing.T) {
+	var p pairs
+	start := time.Now()
+	endFirst, ok := p.takeTurn(start)
+	require.True(t, ok)
+	_, ok = p.takeTurn(start.Add(maxTurn / 2))
+	require.False(t, ok)
+
+	endSecond, ok := p.takeTurn(start.Add(maxTurn))
+	require.True(t, ok)
+	endFirst()
+	_, ok = p.takeTurn(start.Add(maxTurn))
+	require.False(t, ok, "a late end frees no other's turn")
+	endSecond()
+	_, ok = p.takeTurn(start.Add(maxTurn))
+	require.True(t, ok)
+}
