@@ -226,7 +226,9 @@ func TestWriteThatWaitsToCutLeavesASilentPath(t *testing.T) {
 		data := testbed.Bytes(1, p.conn(0).Stats().SendWindow)
 		release := p.link.Hold()
 		r.write(p.ends[0], data)
-		r.expect(p.ends[1], data[:1])
+		front, err := p.ends[1].Peek() // it invites, and unlike a Read frees none of the window
+		require.NoError(t, err)
+		require.NoError(t, front.Release(0))
 		release()
 		r.await("idleness", func() bool { return !p.conn(0).Ticking() })
 		require.Zero(t, p.conn(0).Stats().SendWindow)
@@ -234,7 +236,7 @@ func TestWriteThatWaitsToCutLeavesASilentPath(t *testing.T) {
 		r.hosts[0].Silence(simulatedAddrs[0], true)
 		require.NoError(t, p.ends[0].SetWriteDeadline(time.Now().Add(2*time.Second)))
 		r.write(p.ends[0], []byte("more"))
-		r.expect(p.ends[1], append(data[1:], "more"...))
+		r.expect(p.ends[1], append(data, "more"...))
 	})
 }
 
