@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/anchor"
@@ -19,7 +21,8 @@ import (
 // the offer still stands.
 const withdrawalPoll = 20 * time.Millisecond
 
-var errWithdrawn = errors.New("it gave the offer up")
+// errWithdrawn is a reset, as is the end of the TCP connection that may follow it.
+var errWithdrawn = fmt.Errorf("it gave the offer up: %w", syscall.ECONNRESET)
 
 // finish makes the connection that the program gets.
 func (a *attempt) finish(ctx context.Context) (net.Conn, error) {

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 )
@@ -328,5 +329,24 @@ func TestOffersAndDirectDialsDoNotMix(t *testing.T) {
 		closing(t, direct, err)
 		_, err = client.makeOffer(transport, addrPortOf(direct.Addr()), offerTo(direct))
 		require.ErrorIs(t, err, wire.RefusedOffer)
+	})
+}
+
+// A listener that closes resets both, and a dial that forbids TCP reports whichever it sees first.
+func TestOfferThatIsGivenUpCountsAsAReset(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
+		tcp := listenPlain(t)
+		offers, err := spawn().stack(transport).Listen(addrPortOf(tcp.Addr()), stack.ListenConfig{
+			Screen: func(stack.Request) (func(), error) { return nil, nil },
+		})
+		closing(t, offers, err)
+		dialed := background(t, func() (net.Conn, error) { return spawn().dial(tcp, patient), nil })
+		accept(t, tcp)
+		s, err := offers.Accept()
+		require.NoError(t, err)
+		s.Reset()
+		conn, _ := dialed()
+		require.ErrorIs(t, FallbackOf(conn), errWithdrawn)
+		require.ErrorIs(t, FallbackOf(conn), syscall.ECONNRESET)
 	})
 }
