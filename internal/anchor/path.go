@@ -73,8 +73,11 @@ func (c *Conn) Join(s *stream.Stream, prove func() error) error {
 }
 
 // expectsPath reports whether a join is under way that can still succeed.
-func (c *Conn) expectsPath() bool {
-	return c.health.joins > 0 && !c.closing.closed && !c.health.peerClosed && c.anchor.fatal == nil && !c.out.Broken()
+func (c *Conn) expectsPath() bool { return c.health.joins > 0 && c.isOpen() }
+
+// isOpen reports whether neither end has closed the connection, and it has not broken.
+func (c *Conn) isOpen() bool {
+	return !c.closing.closed && !c.health.peerClosed && !c.out.Broken() && c.anchor.fatal == nil
 }
 
 // refusal returns why the connection can take no new path, if it cannot.
@@ -242,9 +245,7 @@ func (c *Conn) wantPath() {
 	}
 }
 
-func (c *Conn) needsPath() bool {
-	return !c.pathWorks() && !c.closing.closed && !c.health.peerClosed && !c.out.Broken() && c.anchor.fatal == nil
-}
+func (c *Conn) needsPath() bool { return !c.pathWorks() && c.isOpen() }
 
 // NeedsPath reports whether the connection is open, and has no path that works.
 func (c *Conn) NeedsPath() bool {
