@@ -82,7 +82,7 @@ func (a *attempt) connect(ctx context.Context) error {
 	} else {
 		a.chooseMark(ctx, nil, a.excluded)
 	}
-	conn, err := kernel.DialContext(ctx, a.network.tcp(), literal(a.addr))
+	conn, err := a.DialConfig.connect(ctx, &kernel, a.network.tcp(), literal(a.addr))
 	a.tcp, _ = conn.(*net.TCPConn)
 	return bare(err)
 }

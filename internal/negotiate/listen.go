@@ -128,7 +128,7 @@ func (l *listener) listen(ctx context.Context, address string, kernel net.Listen
 		}
 		return nil
 	}
-	ln, err := kernel.Listen(ctx, l.network.name, address)
+	ln, err := l.cfg.bind(ctx, &kernel, l.network.name, address)
 	if err != nil {
 		return nil, err
 	}

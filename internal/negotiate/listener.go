@@ -60,6 +60,7 @@ func newListener(h *Host, nw network, cfg ListenConfig, keepsTCP bool) *listener
 }
 
 func (l *listener) start(tcp *net.TCPListener) timedListener {
+	l.cfg.Bind = nil // it may refer to the handle
 	l.tcp, l.queue = tcp, acceptqueue.New[net.Conn](l.network.name, tcp.Addr())
 	if raw, err := tcp.SyscallConn(); err == nil {
 		l.netns = namespaceOf(raw)

@@ -1,6 +1,7 @@
 package negotiate
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -39,6 +40,8 @@ type DialConfig struct {
 	Net                net.Dialer
 	PreferSubnet       netip.Prefix
 	NegotiationTimeout time.Duration
+	// Connect, if set, makes each kernel connection in place of kernel.DialContext.
+	Connect func(ctx context.Context, kernel *net.Dialer, network, address string) (net.Conn, error)
 }
 
 // ListenConfig tunes [Listen]. The zero value works.
@@ -48,6 +51,22 @@ type ListenConfig struct {
 	Net     net.ListenConfig
 	Backlog int
 	Admit   func(peer netip.AddrPort) bool
+	// Bind, if set, makes the kernel's listener in place of kernel.Listen.
+	Bind func(ctx context.Context, kernel *net.ListenConfig, network, address string) (net.Listener, error)
+}
+
+func (c *DialConfig) connect(ctx context.Context, kernel *net.Dialer, network, address string) (net.Conn, error) {
+	if c.Connect != nil {
+		return c.Connect(ctx, kernel, network, address)
+	}
+	return kernel.DialContext(ctx, network, address)
+}
+
+func (c *ListenConfig) bind(ctx context.Context, kernel *net.ListenConfig, network, address string) (net.Listener, error) {
+	if c.Bind != nil {
+		return c.Bind(ctx, kernel, network, address)
+	}
+	return kernel.Listen(ctx, network, address)
 }
 
 // exclusions says, for each transport, what forbids it. Nil allows it.
