@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"os"
 	"syscall"
 	"time"
 
@@ -11,7 +12,8 @@ import (
 )
 
 // Listener is what every listener of the networks tcp, rdma and shm implements.
-// Assert this type where a program asserted *net.TCPListener.
+// Assert this type where a program asserted *net.TCPListener. Those of network
+// tcp also have its methods SyscallConn and File.
 type Listener interface {
 	net.Listener
 	// SetDeadline sets the deadline of Accept. The zero time means none.
@@ -78,6 +80,37 @@ func Listen(network, address string) (net.Listener, error) {
 // resolution and not the listener. Errors are *net.OpError.
 func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (net.Listener, error) {
 	return negotiate.Listen(ctx, network, address, lc.config())
+}
+
+// FileListener is [net.FileListener] followed by [Adopt]. Closing the listener
+// does not affect f, nor closing f the listener.
+func FileListener(f *os.File) (net.Listener, error) {
+	ln, err := net.FileListener(f)
+	if err != nil {
+		return nil, err
+	}
+	adopted, err := Adopt(ln)
+	if err != nil {
+		_ = ln.Close()
+	}
+	return adopted, err
+}
+
+// Adopt is [ListenConfig.Adopt] with no options.
+func Adopt(ln net.Listener) (net.Listener, error) { return new(ListenConfig).Adopt(ln) }
+
+// Adopt gives a *net.TCPListener the fast paths of network tcp, even if other
+// processes accept from its socket too. Use the result in place of ln: it has no
+// deadline, and closes ln when it is closed. After an error ln is still the caller's.
+//
+// A listener of this package, or of another network than tcp, is returned as it
+// is. A wrapper, such as that of crypto/tls, is an error: adopt first, and then wrap.
+//
+// Control is not called. An option of the socket that steers, signs or defers
+// connections keeps them on kernel TCP. If KeepAlive and KeepAliveConfig are
+// zero, connections get the probes that ln gives them.
+func (lc *ListenConfig) Adopt(ln net.Listener) (net.Listener, error) {
+	return negotiate.Adopt(ln, lc.config())
 }
 
 func (lc *ListenConfig) config() negotiate.ListenConfig {

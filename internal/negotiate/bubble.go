@@ -3,8 +3,10 @@ package negotiate
 import (
 	"cmp"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/rsock-go/rnet/internal/leaf/bubble"
 )
@@ -79,6 +81,26 @@ func (l *lease) conn(conn net.Conn) net.Conn {
 	}
 	return &holdingConn{bareStream(conn), release}
 }
+
+// listener makes a listener of the host one of its users. l may be nil.
+func (l *lease) listener(ln timedListener) net.Listener {
+	if l == nil {
+		return ln
+	}
+	leased := &leasedListener{ln, l, l.hold()}
+	if socket, ok := ln.(socketListener); ok {
+		return &leasedSocketListener{leased, socket}
+	}
+	return leased
+}
+
+type leasedSocketListener struct {
+	*leasedListener
+	socket socketListener
+}
+
+func (l *leasedSocketListener) SyscallConn() (syscall.RawConn, error) { return l.socket.SyscallConn() }
+func (l *leasedSocketListener) File() (*os.File, error)               { return l.socket.File() }
 
 type leasedListener struct {
 	timedListener

@@ -1,6 +1,7 @@
 package negotiate
 
 import (
+	"os"
 	"syscall"
 	"unsafe"
 
@@ -69,4 +70,29 @@ func watchControl(raw syscall.RawConn, run func() error) (needsTCP, err error) {
 		}
 	})
 	return needsTCP, nil
+}
+
+// inspectAdopted says what keeps the connections of a listening socket on kernel TCP.
+// It compares the socket with a new one of its kind.
+func inspectAdopted(raw syscall.RawConn) (needsTCP error) {
+	_ = raw.Control(func(adopted uintptr) {
+		fd := int(adopted)
+		family, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DOMAIN)
+		protocol, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PROTOCOL)
+		fresh, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, protocol)
+		if err != nil {
+			needsTCP = os.NewSyscallError("socket", err)
+			return
+		}
+		defer unix.Close(fresh)
+		if namespaceOfSocket(fd) != namespaceOfSocket(fresh) {
+			needsTCP = restriction("the socket is in another network namespace")
+		}
+		for _, option := range tcpOnlyOptions {
+			if needsTCP == nil && option.read(fd) != option.read(fresh) {
+				needsTCP = restriction("the socket has " + option.name)
+			}
+		}
+	})
+	return needsTCP
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -85,6 +86,9 @@ type tcpMethods interface {
 // given up waiting. The greeting may still come, and is dropped.
 type lateGreetingConn struct {
 	tcpMethods
+	fileWait time.Duration
+	// settled follows the reader's, for calls that must not wait behind a Read.
+	settled atomic.Bool
 
 	mu       sync.Mutex
 	greeting *greetingReader
@@ -96,6 +100,7 @@ func (c *lateGreetingConn) dropGreeting() error {
 	if err := c.greeting.settle(); err != nil {
 		return &net.OpError{Op: "read", Net: "tcp", Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: bare(err)}
 	}
+	c.settled.Store(true)
 	return nil
 }
 
@@ -123,12 +128,7 @@ func (c *lateGreetingConn) WriteBuffers(buffers [][]byte) (int64, error) {
 // Close keeps the greeting from resetting the connection, which would cost the
 // bytes that the peer has yet to acknowledge.
 func (c *lateGreetingConn) Close() error {
-	settled := false
-	if c.mu.TryLock() { // a Read that holds the lock still waits for the greeting
-		settled = c.greeting.settled
-		c.mu.Unlock()
-	}
-	if !settled {
+	if !c.settled.Load() {
 		outlastGreeting(c.greeting.tcp)
 	}
 	return c.greeting.tcp.Close()

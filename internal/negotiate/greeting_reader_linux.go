@@ -3,6 +3,7 @@ package negotiate
 import (
 	"bytes"
 	"net"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -50,4 +51,15 @@ func safeToClose(fd int) bool {
 	}
 	unacknowledged, err := unix.IoctlGetInt(fd, unix.SIOCOUTQ)
 	return err != nil || unacknowledged == 0
+}
+
+// onEmptySocket runs f on an open socket that has nothing to read.
+func onEmptySocket(f func(fd uintptr) bool) (bool, error) {
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false, os.NewSyscallError("socketpair", err)
+	}
+	defer unix.Close(ends[0])
+	defer unix.Close(ends[1])
+	return f(uintptr(ends[0])), nil
 }

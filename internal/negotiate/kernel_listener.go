@@ -9,7 +9,7 @@ import (
 // A kernelListener serves network tcp where no other transport is bound. It
 // needs no goroutine.
 type kernelListener struct {
-	timedListener // a *net.TCPListener, without the methods that would bypass Admit
+	socketListener // a *net.TCPListener, without the methods that would bypass Admit
 
 	host *Host
 	cfg  ListenConfig
@@ -18,12 +18,13 @@ type kernelListener struct {
 
 func (l *kernelListener) Accept() (net.Conn, error) {
 	for {
-		conn, err := l.timedListener.Accept()
+		conn, err := l.socketListener.Accept()
 		if err != nil {
 			return nil, err
 		}
 		tcp, _ := conn.(*net.TCPConn)
 		if l.cfg.admits(addrPortOf(tcp.RemoteAddr())) {
+			l.cfg.tune(tcp)
 			l.host.recordFallback(tcp, l.why, logging.Now)
 			return tcp, nil
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"strconv"
 	"syscall"
 	"time"
@@ -24,6 +25,13 @@ var errUnannounced = errors.New("the client did not offer it")
 type timedListener interface {
 	net.Listener
 	SetDeadline(t time.Time) error
+}
+
+// A socketListener is a listener of network tcp, which has the kernel's socket.
+type socketListener interface {
+	timedListener
+	syscall.Conn
+	File() (*os.File, error)
 }
 
 // Listen is net.ListenConfig.Listen over every transport.
@@ -48,13 +56,10 @@ func Listen(ctx context.Context, networkName, address string, cfg ListenConfig) 
 	} else {
 		ln, err = at.host.listenDirect(ctx, nw, address, cfg)
 	}
-	switch {
-	case err != nil:
+	if err != nil {
 		return nil, err
-	case at.lease != nil:
-		return &leasedListener{ln, at.lease, at.lease.hold()}, nil
 	}
-	return ln, nil
+	return at.lease.listener(ln), nil
 }
 
 func listenError(nw network, addr net.Addr, err error) error {
@@ -84,25 +89,38 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 			l.discard()
 			return nil, err
 		}
-		retry := anyPort && pick < portPicks && errors.Is(l.unannounced, syscall.EADDRINUSE)
-		if retry || len(l.streams) == 0 && !l.keepsTCP {
+		if anyPort && pick < portPicks && errors.Is(l.unannounced, syscall.EADDRINUSE) {
 			l.discard()
-			if _ = tcp.Close(); retry {
-				continue
-			}
-			return nil, listenError(nw, tcp.Addr(), l.unannounced.forbidden(excluded[TCP]))
+			_ = tcp.Close()
+			continue
 		}
-		for _, c := range l.unannounced.causes {
-			if c.reason != ReasonUnannounced {
-				logFailedBind(tcp.Addr(), c)
-			}
+		ln, err := l.serve(tcp, excluded)
+		if err != nil {
+			_ = tcp.Close()
 		}
-		if len(l.streams) == 0 {
-			l.discard()
-			return &kernelListener{tcp, h, l.cfg, l.unannounced}, nil
-		}
-		return l.start(tcp), nil
+		return ln, err
 	}
+}
+
+// serve starts l on the transports that it has bound. After an error tcp is still the caller's.
+func (l *listener) serve(tcp *net.TCPListener, excluded exclusions) (timedListener, error) {
+	if len(l.streams) == 0 && !l.keepsTCP {
+		l.discard()
+		return nil, listenError(l.network, tcp.Addr(), l.unannounced.forbidden(excluded[TCP]))
+	}
+	for _, c := range l.unannounced.causes {
+		if c.reason != ReasonUnannounced {
+			logFailedBind(tcp.Addr(), c)
+		}
+	}
+	if l.cfg.Backlog > 0 {
+		setKernelBacklog(tcp, l.cfg.Backlog)
+	}
+	if len(l.streams) == 0 {
+		l.discard()
+		return &kernelListener{tcp, l.host, l.cfg, l.unannounced}, nil
+	}
+	return l.start(tcp), nil
 }
 
 // listen binds a port that has a number on the other transports first. So a dial
@@ -133,9 +151,6 @@ func (l *listener) listen(ctx context.Context, address string, kernel net.Listen
 		return nil, err
 	}
 	tcp, _ := ln.(*net.TCPListener)
-	if l.cfg.Backlog > 0 {
-		setKernelBacklog(tcp, l.cfg.Backlog)
-	}
 	// The last listener may have let go of the port in between.
 	l.bindStreams(addrPortOf(tcp.Addr()), ipv6Only, excluded.onlyTCP(needsTCP))
 	return tcp, nil

@@ -70,7 +70,7 @@ func (l *listener) start(tcp *net.TCPListener) timedListener {
 		l.workers.Go(func() { l.acceptOffers(transport, ln) })
 	}
 	close(l.started)
-	return l.queue.HandOver(l)
+	return &listenerHandle{l.queue.HandOver(l), l}
 }
 
 // discard ends a listener that has not started.
@@ -97,6 +97,7 @@ func (l *listener) acceptTCP() {
 			reset(tcp)
 			continue
 		}
+		l.cfg.tune(tcp)
 		ttl := l.host.arrivalTTL(tcp, source.Addr().Is4())
 		l.mu.Lock()
 		l.takeTCP(tcp, source, ttl)

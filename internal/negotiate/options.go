@@ -53,6 +53,9 @@ type ListenConfig struct {
 	Admit   func(peer netip.AddrPort) bool
 	// Bind, if set, makes the kernel's listener in place of kernel.Listen.
 	Bind func(ctx context.Context, kernel *net.ListenConfig, network, address string) (net.Listener, error)
+
+	// keepAlive is for the connections of an adopted listener, which package net has set up.
+	keepAlive *net.KeepAliveConfig
 }
 
 func (c *DialConfig) connect(ctx context.Context, kernel *net.Dialer, network, address string) (net.Conn, error) {

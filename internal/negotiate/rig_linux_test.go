@@ -15,7 +15,6 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/ibv/shm"
-	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
 	"github.com/rsock-go/rnet/internal/engine/stack"
 )
 
@@ -108,7 +107,7 @@ func (p process) listen(cfg ListenConfig) net.Listener {
 
 // negotiator returns the state of a listener that serves more than TCP.
 func negotiator(ln net.Listener) *listener {
-	return ln.(*acceptqueue.Listener[net.Conn]).Producer().(*listener)
+	return ln.(*listenerHandle).listener
 }
 
 // These let a test use a negotiator in place of its listener.

@@ -34,6 +34,10 @@ func namespaceOf(syscall.RawConn) uint64 { return 0 }
 
 func watchControl(_ syscall.RawConn, run func() error) (needsTCP, err error) { return nil, run() }
 
+func inspectAdopted(syscall.RawConn) (needsTCP error) { return nil }
+
+func onEmptySocket(func(uintptr) bool) (bool, error) { return false, errors.ErrUnsupported }
+
 func outlastGreeting(*net.TCPConn) {}
 
 func underIPsec(*routes.Table, *net.TCPConn) bool { return false }

@@ -27,9 +27,6 @@ func (q *Queue[C]) HandOver(producer io.Closer) *Listener[C] {
 	return l
 }
 
-// Producer is what HandOver was given.
-func (l *Listener[C]) Producer() io.Closer { return l.producer }
-
 // Accept, and the methods after it, are those of a net.TCPListener.
 func (l *Listener[C]) Accept() (C, error) {
 	defer runtime.KeepAlive(l)

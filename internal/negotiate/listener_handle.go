@@ -1,0 +1,40 @@
+package negotiate
+
+import (
+	"net"
+	"os"
+	"runtime"
+	"syscall"
+
+	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
+)
+
+// A listenerHandle is a program's hold on a listener.
+type listenerHandle struct {
+	*acceptqueue.Listener[net.Conn]
+	listener *listener
+}
+
+func (h *listenerHandle) File() (*os.File, error) {
+	defer runtime.KeepAlive(h)
+	return h.listener.tcp.File()
+}
+
+func (h *listenerHandle) SyscallConn() (syscall.RawConn, error) {
+	raw, err := h.listener.tcp.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	return &rawListener{raw, h}, nil
+}
+
+// A rawListener keeps its handle from the collector, which would close the socket.
+type rawListener struct {
+	syscall.RawConn
+	handle *listenerHandle
+}
+
+func (r *rawListener) Control(f func(fd uintptr)) error {
+	defer runtime.KeepAlive(r.handle)
+	return r.RawConn.Control(f)
+}
