@@ -46,6 +46,7 @@ func (c *Conn) Reset() {
 
 // close waits until every byte is on the anchor or acknowledged. The kernel does the rest.
 func (c *Conn) close() error {
+	c.detachIfTaken()
 	linger, err := c.stopCalls()
 	if err != nil {
 		return err
@@ -55,6 +56,13 @@ func (c *Conn) close() error {
 	c.readers.Lock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.handover.detached { // the socket may live on elsewhere, so the kernel decides
+		c.readers.Unlock()
+		c.stopSending()
+		c.group.remove(c)
+		c.closeSocket(false)
+		return nil
+	}
 	c.closing.unread = linger != 0 && c.hasUnread()
 	c.readers.Unlock()
 	if c.closing.reset = linger == 0 || c.closing.unread; !c.closing.reset {
@@ -95,10 +103,11 @@ func (c *Conn) stopCalls() (linger int, err error) {
 	}
 	c.readable.send()
 	c.writable.send()
+	c.settled.send()
 	if c.keeper != nil {
 		c.keeper.Closed()
 	}
-	if c.anchor.closed {
+	if c.anchor.closed || c.handover.detached {
 		return 0, nil
 	}
 	if linger = c.socket.Linger(); linger > 0 {

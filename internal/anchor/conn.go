@@ -76,7 +76,11 @@ type Conn struct {
 	options options
 	closing closing
 	counts  counts
-	timer   *time.Timer
+	// exposure, notes and handover serve a program that takes the descriptor.
+	exposure exposure
+	notes    notes
+	handover handover
+	timer    *time.Timer
 	// tickLength is that of the tick under way, or zero.
 	tickLength time.Duration
 }

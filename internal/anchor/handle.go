@@ -3,7 +3,9 @@ package anchor
 import (
 	"io"
 	"net"
+	"os"
 	"runtime"
+	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/engine/relay"
@@ -141,6 +143,40 @@ func (h *Handle) SetKeepAlivePeriod(d time.Duration) error {
 			o.keepAliveIdle = &d
 		}
 	}))
+}
+
+// File makes the connection plain TCP for good, and returns a copy of its descriptor.
+func (h *Handle) File() (*os.File, error) {
+	file, err := h.conn.file()
+	return file, h.result("file", err)
+}
+
+// SyscallConn never fails. As on TCP, the calls of its result do once the connection is closed.
+func (h *Handle) SyscallConn() (syscall.RawConn, error) { return rawConn{h, false}, nil }
+
+// DivertedSyscallConn is SyscallConn for a program whose syscall.Read asks
+// [ReadDiverted]. A wait in its Read counts as one in [Handle.Read].
+func (h *Handle) DivertedSyscallConn() syscall.RawConn { return rawConn{h, true} }
+
+type rawConn struct {
+	h        *Handle
+	diverted bool
+}
+
+func (r rawConn) Control(f func(fd uintptr)) error {
+	defer runtime.KeepAlive(r.h)
+	if err := r.h.conn.control(f); err != nil {
+		return &net.OpError{Op: "raw-control", Net: r.h.conn.names.Network, Addr: r.h.conn.names.Local, Err: err}
+	}
+	return nil
+}
+
+func (r rawConn) Read(f func(fd uintptr) (done bool)) error {
+	return r.h.result("raw-read", r.h.conn.rawRead(f, r.diverted))
+}
+
+func (r rawConn) Write(f func(fd uintptr) (done bool)) error {
+	return r.h.result("raw-write", r.h.conn.rawWrite(f))
 }
 
 // sendLender and recvLender take a Handle's loans back.

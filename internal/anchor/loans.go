@@ -81,7 +81,7 @@ func (c *Conn) peek(lender loan.Lender) (loan.Loan, error) {
 		}
 		var err error
 		c.mu.Lock()
-		from, err = c.awaitSource()
+		from, err = c.awaitSource(0, c.findSource)
 		c.mu.Unlock()
 		if err != nil {
 			return loan.Loan{}, err

@@ -75,9 +75,9 @@ func (c *Conn) Join(s *stream.Stream, prove func() error) error {
 // expectsPath reports whether a join is under way that can still succeed.
 func (c *Conn) expectsPath() bool { return c.health.joins > 0 && c.isOpen() }
 
-// isOpen reports whether neither end has closed the connection, and it has not broken.
+// isOpen reports whether neither end has closed or detached the connection, and it has not broken.
 func (c *Conn) isOpen() bool {
-	return !c.closing.closed && !c.health.peerClosed && !c.out.Broken() && c.anchor.fatal == nil
+	return !c.closing.closed && !c.health.peerClosed && !c.out.Broken() && c.anchor.fatal == nil && !c.handover.over()
 }
 
 // refusal returns why the connection can take no new path, if it cannot.
@@ -89,6 +89,8 @@ func (c *Conn) refusal() error {
 		return fmt.Errorf("%w: %w", ErrNotAttached, net.ErrClosed)
 	case c.out.Broken() || c.anchor.fatal != nil:
 		return fmt.Errorf("%w: %w", ErrNotAttached, syscall.ECONNRESET)
+	case c.handover.over():
+		return fmt.Errorf("%w: %w", ErrNotAttached, ErrDetached)
 	case len(c.paths) == maxPaths:
 		return fmt.Errorf("%w: too many of its paths hold unread bytes", ErrNotAttached)
 	}
@@ -152,6 +154,11 @@ func (c *Conn) checkPath() (status stream.Status) {
 	}
 	status = c.path.Status()
 	h.peerClosed, h.asking = h.peerClosed || status.PeerClosed, status.Asking
+	if status.HasNotes {
+		if c.takeNotes(); c.path == nil {
+			return stream.Status{}
+		}
+	}
 	if status.Cause != nil {
 		c.endPath(status)
 		return stream.Status{}
@@ -169,7 +176,7 @@ func (c *Conn) checkPath() (status stream.Status) {
 		h.endSilence()
 	}
 	// With the anchor gone there is nothing better than to wait.
-	if c.anchor.failed || !h.silent && !c.closing.avoidsPath && (h.notBefore.IsZero() || time.Now().After(h.notBefore)) {
+	if c.anchor.failed || !h.silent && !c.avoidsPath() && (h.notBefore.IsZero() || time.Now().After(h.notBefore)) {
 		c.out.SetPath(rules.PathLive)
 	} else {
 		c.out.SetPath(rules.PathSilent)
@@ -179,6 +186,11 @@ func (c *Conn) checkPath() (status stream.Status) {
 		c.out.dropDelivered()
 	}
 	return status
+}
+
+// avoidsPath reports whether the sender keeps off a path that works.
+func (c *Conn) avoidsPath() bool {
+	return c.closing.avoidsPath || c.handover.barred || c.handover.leaving > 0 || c.handover.detached || c.exposure.writesItself
 }
 
 func (c *Conn) endPath(status stream.Status) {
@@ -206,6 +218,8 @@ func (c *Conn) losePath(cause Cause, why error) {
 		c.recall()
 	}
 	c.path, c.counts.lostPath = nil, true
+	c.notes, c.handover.barred = notes{}, false
+	c.out.Lapse()
 	c.noteNoPath()
 }
 
@@ -234,7 +248,7 @@ func (c *Conn) pathWorks() bool { return c.path != nil && !c.health.stalled }
 // nameTransport leaves a connection that is over with the transport that it had.
 func (c *Conn) nameTransport() {
 	if !c.closing.closed {
-		c.onPath.Store(c.pathWorks() || c.counts.hadPath && c.peerHasGone())
+		c.onPath.Store(c.pathWorks() || c.counts.hadPath && c.peerHasGone() && !c.handover.over())
 	}
 }
 
@@ -281,5 +295,7 @@ func (c *Conn) Why() error {
 func (c *Conn) SetWhy(why error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.health.why = why
+	if !c.handover.over() {
+		c.health.why = why
+	}
 }

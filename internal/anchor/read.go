@@ -21,7 +21,7 @@ func (c *Conn) readByRules(p []byte) (int, error) {
 		return 0, nil
 	}
 	for {
-		from, err := c.awaitSource()
+		from, err := c.awaitSource(len(p), c.findSource)
 		if err != nil {
 			return 0, err
 		}
@@ -42,18 +42,31 @@ func (c *Conn) readByRules(p []byte) (int, error) {
 	}
 }
 
-// awaitSource waits until a source is ready. A path then takes the next calls too.
-func (c *Conn) awaitSource() (source, error) {
-	for c.in.direct = nil; ; {
-		switch {
-		case c.closing.closed:
-			return source{}, net.ErrClosed
-		case expired(c.options.readDeadline):
-			return source{}, os.ErrDeadlineExceeded
-		case c.in.lent.Standing() != 0:
-			return source{}, loan.ErrBorrowed
+// readError returns nil if a read may go on. It may release both locks meanwhile.
+func (c *Conn) readError() error {
+	c.standAside()
+	c.in.direct, c.exposure.fresh, c.counts.hasRead = nil, false, true
+	switch {
+	case c.closing.closed:
+		return net.ErrClosed
+	case expired(c.options.readDeadline):
+		return os.ErrDeadlineExceeded
+	case c.in.lent.Standing() != 0:
+		return loan.ErrBorrowed
+	}
+	return nil
+}
+
+// awaitSource waits until find has a source that is ready, for want bytes or else for
+// any number. A path then takes the next calls too.
+func (c *Conn) awaitSource(want int, find func() (source, error)) (source, error) {
+	for {
+		if err := c.readError(); err != nil {
+			return source{}, err
 		}
-		from, err := c.findSource()
+		c.in.want = want
+		from, err := find()
+		c.in.want = 0
 		switch {
 		case err != nil:
 			return from, err

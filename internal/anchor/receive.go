@@ -13,6 +13,9 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
+// gatherStep is the least room that gather makes for a path's bytes.
+const gatherStep = 4 << 10
+
 var errPathLost = fmt.Errorf("%w: the path has lost bytes", syscall.ECONNRESET)
 
 // incoming is the receiver's rules, and the bytes that wait outside its carriers.
@@ -23,9 +26,14 @@ type incoming struct {
 	// stash has been read from the anchor, into block.
 	stash []byte
 	block *buffers.Block
-	// again has been given to the program, and put back.
+	// want is the length of the Read under way, or zero.
+	want int
+	// again has been taken from the carriers: for the program, which has put it back, or ahead of it.
 	again []byte
 	lent  recvLoan
+	// engaged says that the reader has looked at a path. Until then the anchor has the whole stream.
+	engaged bool
+	raw     rawReader
 }
 
 // A source is where the next bytes are: on a path, or else in data. With neither,
@@ -36,14 +44,22 @@ type source struct {
 	ready bool
 }
 
-// findSource takes the receiver's steps until it has bytes, an end, or a wait.
-// The caller holds c.readers and c.mu.
+// findSource is nextSource, but for bytes that come first since they were put back.
 func (c *Conn) findSource() (source, error) {
+	if len(c.in.again) > 0 {
+		return source{data: c.in.again, ready: true}, nil
+	}
+	return c.nextSource()
+}
+
+// nextSource takes the receiver's steps until it has bytes, an end, or a wait.
+// The caller holds c.readers and c.mu.
+func (c *Conn) nextSource() (source, error) {
 	in := &c.in
-	for len(in.again) == 0 {
+	for {
 		path, front := c.look()
 		anchor := c.anchorFront()
-		if path != nil && !c.closing.closed && in.Invite(anchor) {
+		if path != nil && !c.closing.closed && c.handover.request == nil && in.Invite(anchor) {
 			path.Invite()
 		}
 		step, err := in.Next(front, anchor)
@@ -76,14 +92,13 @@ func (c *Conn) findSource() (source, error) {
 			return source{}, c.brokenError("read")
 		}
 	}
-	return source{data: in.again, ready: true}, nil
 }
 
 // look returns the oldest path and its front, and takes the cuts there.
 func (c *Conn) look() (*stream.Stream, rules.Front) {
 	if len(c.paths) == 0 && c.expectsPath() {
 		return nil, rules.FrontEmpty
-	} else if len(c.paths) == 0 {
+	} else if len(c.paths) == 0 || !c.in.engaged && !c.engage() {
 		return nil, rules.NoPath
 	}
 	path := c.paths[0]
@@ -148,15 +163,25 @@ func (c *Conn) readAnchor() (data []byte) {
 func (c *Conn) fillStash() {
 	in, a := &c.in, &c.anchor
 	in.block = buffers.GetBlock(buffers.MaxBlock)
-	n, err := c.socket.Read(in.block.Bytes)
-	in.stash = in.block.Bytes[:n]
-	c.dropStashed(0)
-	switch {
-	case err == nil:
-		// A short read has emptied the socket, and more bytes bring another event.
-		a.readable = n == buffers.MaxBlock || a.hungUp
-		c.wantPath()
-		c.doubtPath()
+	room := in.block.Bytes
+	if in.want > 0 && in.Plain() { // the rest stays where the descriptor shows it
+		room = room[:min(len(room), in.want)]
+	}
+	n, err := c.socket.Read(room)
+	in.stash = room[:n]
+	c.counts.anchorTaken += uint64(n)
+	if c.dropStashed(0); err != nil {
+		c.noteReadError(err)
+		return
+	}
+	// A short read has emptied the socket, and more bytes bring another event.
+	a.readable = n == len(room) || a.hungUp
+	c.wantPath()
+	c.doubtPath()
+}
+
+func (c *Conn) noteReadError(err error) {
+	switch a := &c.anchor; {
 	case errors.Is(err, ErrWouldBlock):
 		a.readable = false
 	case errors.Is(err, io.EOF) && (a.err == nil || errors.Is(a.err, syscall.EPIPE)):
@@ -178,14 +203,41 @@ func (c *Conn) dropStashed(n int) {
 
 // took consumes n bytes of a source's data.
 func (c *Conn) took(n int) {
-	in := &c.in
-	if len(in.again) > 0 {
-		in.again = in.again[n:]
-	} else if n > 0 {
-		in.TookAnchor(n)
+	if in := &c.in; len(in.again) == 0 {
+		c.tookStashed(n)
+	} else if in.again = in.again[n:]; len(in.again) == 0 {
+		in.again = nil
+	}
+}
+
+func (c *Conn) tookStashed(n int) {
+	if n > 0 {
+		c.in.TookAnchor(n)
 		c.dropStashed(n)
 		c.counts.anchorReceived += uint64(n)
 	}
+}
+
+// gather moves what has arrived to the end of in.again, until that has limit bytes.
+// Its error is the end of the stream, which follows them.
+func (c *Conn) gather(limit int) error {
+	in := &c.in
+	for in.direct = nil; len(in.again) < limit; {
+		from, err := c.nextSource()
+		if !from.ready {
+			return err
+		}
+		if from.path == nil {
+			in.again = append(in.again, from.data...)
+			c.tookStashed(len(from.data))
+			continue
+		}
+		in.again = slices.Grow(in.again, gatherStep)
+		n := from.path.Take(in.again[len(in.again):cap(in.again)])
+		in.again = in.again[:len(in.again)+n]
+		in.TookPath(n)
+	}
+	return nil
 }
 
 // dropPath forgets one of c.paths that has ended.
@@ -198,6 +250,11 @@ func (c *Conn) dropPath(i int) {
 		c.fail(lossOf(status))
 	}
 	path.Leave()
+	c.forgetPath(i)
+}
+
+func (c *Conn) forgetPath(i int) {
+	path := c.paths[i]
 	counters := path.Stats().Counters
 	counters.BytesReceived, _ = path.Intake() // Close may have dropped the rest
 	c.counts.past.Add(counters)

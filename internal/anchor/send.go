@@ -7,6 +7,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/anchor/rules"
 	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/leaf/guarded"
 )
 
 // minTrim is the length from which the log is worth asking TCP what it has delivered.
@@ -43,11 +44,15 @@ func (c *Conn) steps(writing bool) rules.SendStep {
 	}
 	defer c.keepTicking()
 	c.checkPath()
+	c.sendNotes()
 	if c.out.Ended() {
 		c.settle()
 	}
 	for c.out.stuck = false; ; {
 		step := c.out.Next(writing)
+		if c.exposure.known && countsOnPosition(step) && c.countForeignWrites() {
+			continue
+		}
 		if step == rules.WriteAnchor || step == rules.WritePath || step == rules.ProposeCut && c.out.Logged() == 0 {
 			return step
 		}
@@ -88,7 +93,7 @@ func (c *Conn) take(step rules.SendStep) bool {
 		o.WroteHeader(n)
 		return ok
 	case rules.Flush:
-		n, ok, _ := c.writeSocket(o.log.Bytes()[o.Logged()-o.Unsent():])
+		n, ok, _ := c.writeData(o.log.Bytes()[o.Logged()-o.Unsent():])
 		o.Flushed(n)
 		c.wroteAnchor(n)
 		return ok
@@ -134,6 +139,18 @@ func (c *Conn) settle() {
 			c.out.Settled(offset)
 		}
 	}
+}
+
+// writeData is writeSocket for the stream's bytes.
+func (c *Conn) writeData(p []byte) (n int, ok bool, err error) {
+	if marker, doubted := c.out.Doubt(); doubted {
+		var first [1]byte
+		if _, ok := guarded.Copy(first[:], p); ok && first[0] == marker {
+			c.fail(ErrDoubt)
+			return 0, true, nil
+		}
+	}
+	return c.writeSocket(p)
 }
 
 // writeSocket reports false if it would block. Its only error is EFAULT.

@@ -3,6 +3,7 @@ package anchor
 import (
 	"errors"
 	"net"
+	"os"
 	"time"
 )
 
@@ -17,6 +18,8 @@ type Socket interface {
 	Watch(report func(Events)) error
 	// Read gives io.EOF after the peer's FIN, and also after an error has been reported.
 	Read(p []byte) (int, error)
+	// Peek is Read, but leaves the bytes there.
+	Peek(p []byte) (int, error)
 	Write(p []byte) (int, error)
 	CloseWrite() error
 	// TakeError returns the failure that no call has reported yet.
@@ -28,6 +31,21 @@ type Socket interface {
 	Linger() int
 	SetLinger(sec int) error
 	Close() error
+
+	// Control runs f with the descriptor. It alone may overlap the other methods.
+	Control(f func(fd uintptr)) error
+	// RecheckLinger follows a Control, which may have set it.
+	RecheckLinger()
+	Traffic() Traffic
+	File() (*os.File, error)
+}
+
+// Traffic is the kernel's count of the bytes that anybody has taken from a socket,
+// and given to it. Only its changes have a meaning.
+type Traffic struct {
+	Read, Written int64
+	// Over says that the connection has ended. Read may then count the peer's FIN.
+	Over bool
 }
 
 // Options are the methods that a Socket has from its *net.TCPConn.

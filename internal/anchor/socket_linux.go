@@ -6,28 +6,31 @@ import (
 	"math"
 	"net"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
-// A kernelSocket uses its descriptor directly. Nobody else has the connection,
-// so the number stays valid until Close.
+// A kernelSocket uses its descriptor directly. Nobody else has the connection, so the
+// number stays valid until Close. Whoever shares the socket may make it block.
 type kernelSocket struct {
 	Options
 	tcp     *net.TCPConn
+	raw     syscall.RawConn
 	fd      int
 	unwatch func()
 	// linger is the program's, if lingerKnown. The kernel has it too, unless guarded.
 	guarded, lingerKnown bool
 	linger               int
+	finished             bool
 }
 
 // NewSocket takes over tcp.
 func NewSocket(tcp *net.TCPConn) (Socket, error) {
 	s := &kernelSocket{Options: tcp, tcp: tcp}
-	raw, err := tcp.SyscallConn()
-	if err == nil {
-		err = raw.Control(func(fd uintptr) { s.fd = int(fd) })
+	var err error
+	if s.raw, err = tcp.SyscallConn(); err == nil {
+		err = s.Control(func(fd uintptr) { s.fd = int(fd) })
 	}
 	return s, err
 }
@@ -52,8 +55,14 @@ func transfer(name string, call func() (int, error)) (int, error) {
 	}
 }
 
-func (s *kernelSocket) Read(p []byte) (int, error) {
-	n, err := transfer("read", func() (int, error) { return unix.Read(s.fd, p) })
+func (s *kernelSocket) Read(p []byte) (int, error) { return s.receive(p, 0) }
+func (s *kernelSocket) Peek(p []byte) (int, error) { return s.receive(p, unix.MSG_PEEK) }
+
+func (s *kernelSocket) receive(p []byte, flags int) (int, error) {
+	n, err := transfer("read", func() (int, error) {
+		n, _, err := unix.Recvfrom(s.fd, p, flags|unix.MSG_DONTWAIT)
+		return n, err
+	})
 	if n == 0 && err == nil {
 		return 0, io.EOF
 	}
@@ -61,11 +70,13 @@ func (s *kernelSocket) Read(p []byte) (int, error) {
 }
 
 func (s *kernelSocket) Write(p []byte) (int, error) {
-	return transfer("write", func() (int, error) { return unix.Write(s.fd, p) })
+	return transfer("write", func() (int, error) { return unix.SendmsgN(s.fd, p, nil, nil, unix.MSG_DONTWAIT) })
 }
 
 func (s *kernelSocket) CloseWrite() error {
-	return os.NewSyscallError("shutdown", unix.Shutdown(s.fd, unix.SHUT_WR))
+	err := unix.Shutdown(s.fd, unix.SHUT_WR)
+	s.finished = err == nil
+	return os.NewSyscallError("shutdown", err)
 }
 
 func (s *kernelSocket) TakeError() error {
@@ -94,12 +105,59 @@ func (s *kernelSocket) Guard(on bool) {
 // Linger asks the kernel once, since Control or the listener may have set it.
 func (s *kernelSocket) Linger() int {
 	if !s.lingerKnown {
-		s.linger, s.lingerKnown = -1, true
-		if linger, err := unix.GetsockoptLinger(s.fd, unix.SOL_SOCKET, unix.SO_LINGER); err == nil && linger.Onoff != 0 {
-			s.linger = int(linger.Linger)
-		}
+		s.linger, s.lingerKnown = s.kernelLinger(), true
 	}
 	return s.linger
+}
+
+func (s *kernelSocket) kernelLinger() int {
+	if linger, err := unix.GetsockoptLinger(s.fd, unix.SOL_SOCKET, unix.SO_LINGER); err == nil && linger.Onoff != 0 {
+		return int(linger.Linger)
+	}
+	return -1
+}
+
+func (s *kernelSocket) RecheckLinger() {
+	if !s.guarded {
+		s.lingerKnown = false
+	} else if linger := s.kernelLinger(); linger != 0 {
+		s.linger = linger
+		s.Guard(true)
+	}
+}
+
+func (s *kernelSocket) Control(f func(fd uintptr)) error { return bare(s.raw.Control(f)) }
+
+func (s *kernelSocket) File() (*os.File, error) {
+	file, err := s.tcp.File()
+	return file, bare(err)
+}
+
+// Traffic takes the queues from the sequence numbers, in which a FIN counts as a byte.
+func (s *kernelSocket) Traffic() Traffic {
+	info := s.info()
+	for {
+		unread, _ := unix.IoctlGetInt(s.fd, unix.SIOCINQ)
+		unacknowledged, _ := unix.IoctlGetInt(s.fd, unix.SIOCOUTQ)
+		before := info
+		if info = s.info(); info.Bytes_received != before.Bytes_received || info.Bytes_acked != before.Bytes_acked {
+			continue
+		}
+		t := Traffic{int64(info.Bytes_received) - int64(unread), int64(info.Bytes_acked) + int64(unacknowledged), info.State == unix.BPF_TCP_CLOSE}
+		bothFinished := info.State == unix.BPF_TCP_CLOSING || info.State == unix.BPF_TCP_LAST_ACK
+		if bothFinished || info.State == unix.BPF_TCP_CLOSE_WAIT {
+			t.Read--
+		}
+		if bothFinished || s.finished || info.State == unix.BPF_TCP_FIN_WAIT1 || info.State == unix.BPF_TCP_FIN_WAIT2 {
+			t.Written--
+		}
+		return t
+	}
+}
+
+func (s *kernelSocket) info() *unix.TCPInfo {
+	info, _ := unix.GetsockoptTCPInfo(s.fd, unix.IPPROTO_TCP, unix.TCP_INFO) // zeros after an error
+	return info
 }
 
 func (s *kernelSocket) SetLinger(sec int) error {

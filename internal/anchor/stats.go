@@ -14,9 +14,13 @@ type counts struct {
 	// anchorSent includes bytes that a path was given too, and duplicates are those
 	// that a path brought after the anchor had.
 	anchorSent, anchorReceived, duplicates uint64
-	moves                                  uint64
-	lastMove                               string
-	hadPath, lostPath                      bool
+	// anchorTaken counts the bytes that have gone from the socket to the stash.
+	anchorTaken uint64
+	// hasRead says that the program has read through this connection.
+	hasRead           bool
+	moves             uint64
+	lastMove          string
+	hadPath, lostPath bool
 }
 
 // intake counts the bytes that the program has read, and those that have arrived.
@@ -30,14 +34,20 @@ func (c *Conn) intake() (read, received uint64) {
 	return read, max(read, received)
 }
 
+// sent counts the bytes that the program has written.
+func (c *Conn) sent() uint64 {
+	sent := c.out.First() + uint64(c.out.Logged())
+	if c.out.OnPath() {
+		return max(sent, c.path.Offset())
+	}
+	return sent
+}
+
 // Stats describes the connection and its newest path. It works after Close too.
 func (c *Conn) Stats() rsock.ConnStats {
 	c.mu.Lock()
 	counts, paths, onPath := c.counts, slices.Clone(c.paths), c.out.OnPath()
-	sent := c.out.First() + uint64(c.out.Logged())
-	if onPath {
-		sent = max(sent, c.path.Offset())
-	}
+	sent := c.sent()
 	read, received := c.intake()
 	c.mu.Unlock()
 

@@ -25,7 +25,7 @@ func (c *Conn) tickSoon() {
 
 func (c *Conn) hasWork() bool {
 	o := &c.out
-	return !c.closing.done && (c.closing.closed || !o.Broken() && (o.Unsettled() || o.Logged() > 0 || o.stuck || c.awaitsVerdict()))
+	return !c.closing.done && (c.closing.closed || !o.Broken() && (o.Unsettled() || o.Logged() > 0 || o.stuck || o.Held() || c.awaitsVerdict()))
 }
 
 func (c *Conn) startTick(after time.Duration) {
@@ -42,6 +42,7 @@ func (c *Conn) tick() {
 	if c.closing.done {
 		return
 	}
+	c.watchHold()
 	c.trimLog()
 	c.settle()
 	progressed, next := c.watchPath()

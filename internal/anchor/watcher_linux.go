@@ -64,6 +64,7 @@ func startWatcher() (*watcher, error) {
 		return nil, err
 	}
 	w := &watcher{fd: fd, file: file, reports: map[int32]func(Events){}}
+	keepStandIns(true)
 	go w.run()
 	return w, nil
 }
@@ -72,6 +73,7 @@ func (w *watcher) stopIfUnused() {
 	if len(w.reports) == 0 {
 		watching.watcher = nil
 		_ = w.file.Close()
+		keepStandIns(false)
 	}
 }
 

@@ -105,8 +105,8 @@ func (c *Conn) liftGuard() {
 
 func (c *Conn) writeAnchor(p []byte) (int, error) {
 	p = p[:min(len(p), maxAnchorWrite)]
-	n, ok, err := c.writeSocket(p)
-	if !c.local {
+	n, ok, err := c.writeData(p)
+	if c.out.Keeps() {
 		c.out.log.Write(p[:n])
 	}
 	c.out.WroteAnchor(n)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
 )
 
@@ -77,7 +78,7 @@ func causeOf(transport Transport, err error) cause {
 	switch {
 	case errors.As(err, new(*faultError)):
 		reason = ReasonFaulty
-	case errors.As(err, new(restriction)), errors.Is(err, ibv.ErrTCPPorts):
+	case errors.As(err, new(restriction)), errors.Is(err, ibv.ErrTCPPorts), errors.Is(err, anchor.ErrDetached):
 		reason = ReasonRestricted
 	case errors.Is(err, errRemote):
 		reason = ReasonRemote

@@ -1,8 +1,10 @@
 package anchortest
 
 import (
+	"errors"
 	"io"
 	"net"
+	"os"
 	"slices"
 	"syscall"
 	"time"
@@ -77,11 +79,16 @@ func (s *Socket) signal() {
 	})
 }
 
-func (s *Socket) Read(p []byte) (int, error) {
+func (s *Socket) Read(p []byte) (int, error) { return s.receiveInto(p, true) }
+func (s *Socket) Peek(p []byte) (int, error) { return s.receiveInto(p, false) }
+
+func (s *Socket) receiveInto(p []byte, consume bool) (int, error) {
 	defer s.lock()()
 	switch {
 	case s.orphaned:
 		return 0, syscall.ECONNABORTED
+	case len(s.unread) > 0 && !consume:
+		return copy(p, s.unread), nil
 	case len(s.unread) > 0:
 		n := copy(p, s.unread)
 		if s.unread = s.unread[n:]; !s.aborted && !s.finReceived {
@@ -270,6 +277,12 @@ func (s *Socket) receive(seg segment) {
 
 func (s *Socket) LocalAddr() net.Addr  { return &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: s.port} }
 func (s *Socket) RemoteAddr() net.Addr { return s.peer.LocalAddr() }
+
+// A simulated socket has no descriptor, and so nobody else who could use it.
+func (*Socket) Control(func(uintptr)) error { return errors.ErrUnsupported }
+func (*Socket) File() (*os.File, error)     { return nil, errors.ErrUnsupported }
+func (*Socket) Traffic() anchor.Traffic     { return anchor.Traffic{} }
+func (*Socket) RecheckLinger()              {}
 
 func (*Socket) SetNoDelay(bool) error                        { return nil }
 func (*Socket) SetKeepAlivePeriod(time.Duration) error       { return nil }

@@ -82,6 +82,8 @@ type Sender struct {
 	invited, uninvited bool
 	pathFinished       bool
 
+	handover
+
 	ended, anchorFinished, anchorFailed, guarded bool
 }
 
@@ -100,13 +102,17 @@ func (s *Sender) Next(writing bool) SendStep {
 		return Guard
 	case anchorOpen && !guard && s.guarded:
 		return Unguard
+	case s.held && s.headerLeft > 0:
+		return WriteHeader
+	case s.held:
+		return Idle
 	case anchorOpen && s.ended && !s.AtRisk():
 		return FinishAnchor
 	case s.onPath:
 		return s.nextOnPath(writing)
 	case s.path == PathLive && s.maySeek() && s.wantsPath(writing):
 		return Seek
-	case !anchorOpen || s.Unsent() == 0 && !writing:
+	case !anchorOpen || s.Unsent() == 0 && !writing && !s.headerDue:
 		return Idle
 	case s.headerLeft > 0 || s.cut == cutAgreed:
 		return WriteHeader
@@ -172,6 +178,7 @@ func (s *Sender) Resendable() int {
 	return s.Logged()
 }
 
+func (s *Sender) Keeps() bool     { return s.keeps }
 func (s *Sender) OnPath() bool    { return s.onPath }
 func (s *Sender) Unsettled() bool { return s.unsettled }
 func (s *Sender) Ended() bool     { return s.ended }
@@ -184,11 +191,11 @@ func (s *Sender) Broken() bool { return s.anchorFailed && s.path == PathGone }
 func (s *Sender) End() { s.ended, s.exposed = true, s.unsettled }
 
 // FailAnchor says that the anchor will take and deliver nothing more.
-func (s *Sender) FailAnchor() { s.anchorFailed = true }
+func (s *Sender) FailAnchor() { s.anchorFailed, s.held = true, false }
 
 // AddPath gives the sender a new path. It has recalled what the last one held.
 func (s *Sender) AddPath() {
-	s.path, s.invited, s.uninvited, s.pathFinished = PathLive, false, true, false
+	s.path, s.invited, s.uninvited, s.pathFinished, s.pathVoid = PathLive, false, true, false, false
 }
 
 // SetPath says how the path fares. Only AddPath ends PathGone.
@@ -226,7 +233,7 @@ func (s *Sender) Recalled(offset uint64, unacknowledged int) {
 // PathHasAll says that the peer has every byte that the path was ever given. A path
 // that was finished can take no seek, so only this undoes a recall from it.
 func (s *Sender) PathHasAll() {
-	if s.keeps && s.pathFinished && s.path == PathLive && !s.onPath && s.AtRisk() {
+	if s.keeps && s.pathFinished && !s.pathVoid && s.path == PathLive && !s.onPath && s.AtRisk() {
 		s.first, s.cut, s.onPath = s.accepted, cutAgreed, true
 	}
 }
@@ -234,7 +241,7 @@ func (s *Sender) PathHasAll() {
 // Delivered drops from the log what TCP has delivered: all but the last
 // unacknowledged bytes that were written to the anchor.
 func (s *Sender) Delivered(unacknowledged int) {
-	if !s.onPath && s.cut == uncut && uint64(unacknowledged) < s.anchorNext-s.first {
+	if !s.onPath && !s.held && s.cut == uncut && uint64(unacknowledged) < s.anchorNext-s.first {
 		s.first = s.anchorNext - uint64(unacknowledged)
 	}
 }
@@ -245,7 +252,7 @@ func (s *Sender) FinishedPath()    { s.pathFinished = true }
 func (s *Sender) OpenedPath()      { s.unsettled = true }
 
 func (s *Sender) Sought() {
-	s.onPath, s.uninvited, s.invited = true, s.uninvited && s.invited, false
+	s.onPath, s.uninvited, s.invited, s.headerDue = true, s.uninvited && s.invited, false, false
 }
 
 // NextCut returns the cut to propose, given the byte that will follow it.
@@ -278,7 +285,10 @@ func (s *Sender) Header() []byte {
 	return s.header[HeaderSize-s.headerLeft:]
 }
 
-func (s *Sender) WroteHeader(n int) { s.headerLeft -= uint8(n) }
+func (s *Sender) WroteHeader(n int) {
+	s.headerLeft -= uint8(n)
+	s.headerDue = s.headerDue && s.headerLeft > 0
+}
 
 func (s *Sender) Flushed(n int) {
 	s.anchorNext += uint64(n)

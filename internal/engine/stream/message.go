@@ -26,9 +26,10 @@ const (
 	msgData
 	msgUpdate
 	msgFin
-	// msgSeek and msgCut are only for a stream with a tag.
+	// The rest are only for a stream with a tag.
 	msgSeek
 	msgCut
+	msgNote
 	msgUnknown // and all after it
 )
 
@@ -61,12 +62,13 @@ const (
 
 // parseMessage decodes the header of a message, and checks it against its type.
 func parseMessage(h *wire.Header, message []byte) error {
-	switch err := h.Parse(message); {
+	err := h.Parse(message)
+	switch anyLength := h.Type == msgData || h.Type == msgNote; {
 	case err != nil:
 		return err
 	case h.Type < msgOpen || h.Type >= msgUnknown:
 		return fmt.Errorf("unknown message type %d", h.Type)
-	case h.Type == msgData && h.Length == 0, h.Type != msgData && h.Length != payloadSizes[h.Type]:
+	case anyLength && h.Length == 0, !anyLength && h.Length != payloadSizes[h.Type]:
 		return fmt.Errorf("bad length %d for message type %d", h.Length, h.Type)
 	}
 	return nil
@@ -92,7 +94,7 @@ func (s *Stream) OnMessage(message []byte, b *buffers.Buffer) (kept bool, err er
 	switch {
 	case (h.Type == msgOpen) != (s.backlog != nil):
 		err = fmt.Errorf("message type %d out of turn: the dialer opens, first and once", h.Type)
-	case s.in.finReceived && h.Type != msgUpdate:
+	case s.in.finReceived && h.Type != msgUpdate && h.Type != msgNote:
 		err = fmt.Errorf("message type %d after FIN", h.Type)
 	case h.Type == msgOpen:
 		s.opened()
@@ -105,6 +107,8 @@ func (s *Stream) OnMessage(message []byte, b *buffers.Buffer) (kept bool, err er
 		kept, err = s.in.takeData(message[wire.HeaderSize:], h.Flags&flagBlocked != 0, b, &s.qp)
 	case s.tie == nil:
 		err = fmt.Errorf("unknown message type %d", h.Type)
+	case h.Type == msgNote:
+		err = s.takeNote(message[wire.HeaderSize:])
 	default:
 		err = s.takeMark(h.Type == msgSeek, message[wire.HeaderSize:])
 	}

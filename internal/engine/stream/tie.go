@@ -11,7 +11,7 @@ import (
 
 // A stream that was dialed with a tag can be tied to an anchor. It is then one
 // carrier of a connection of network tcp, whose calls are those of this file,
-// tiedread.go and tiedwrite.go. docs/anchor.md says what they send.
+// tiedread.go, tiedwrite.go and notes.go. docs/anchor.md says what they send.
 
 // ErrDiverted ends a call on a tied stream that its connection must take over.
 var ErrDiverted = errors.New("the path cannot serve the call")
@@ -26,6 +26,8 @@ type tie struct {
 	// seeks and cuts wait for the reader.
 	seeks []seek
 	cuts  []Cut
+	// notes wait for the connection.
+	notes []byte
 	// latest is the last seek to have arrived, if sought, and reached the highest offset before it.
 	latest  seek
 	reached uint64
@@ -94,6 +96,7 @@ type Status struct {
 	PeerClosed, PeerYielded bool
 	// Invited and PortDown are each reported once.
 	Invited, PortDown bool
+	HasNotes          bool
 
 	// Progress changes whenever the peer or its device confirms something, and
 	// Offset whenever bytes are posted.
@@ -114,7 +117,7 @@ func (s *Stream) Status() Status {
 	t, blocked := s.tie, s.tie.wantsRoom || s.writer.Waiting()
 	status := Status{
 		Lost: t.lost, Draining: s.qp.State() == queuepair.Draining,
-		PeerClosed: s.closing.peerClosed, PeerYielded: t.peerYielded, Invited: t.invited, PortDown: t.portDown,
+		PeerClosed: s.closing.peerClosed, PeerYielded: t.peerYielded, Invited: t.invited, PortDown: t.portDown, HasNotes: len(t.notes) > 0,
 		Progress: s.out.answered() + t.deliveries, Offset: s.out.kept.offset, Waiting: blocked || !s.out.settled(),
 		Starved: blocked && s.out.credits.Spare() == 0, Asking: t.asked != 0, DeviceBusy: s.qp.InFlight().Signaled > 0,
 	}

@@ -183,6 +183,18 @@ func (s *Stream) ReadTied(p []byte) (n int, err error) {
 	return n, err
 }
 
+// Take is ReadTied that never waits, whatever the deadline. It gives 0 if p faults.
+func (s *Stream) Take(p []byte) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	n := s.in.copyOut(p[:s.beforeSeek(len(p))], &s.mu.Mutex)
+	s.reopenWindow()
+	return n
+}
+
+// CatchUp takes in what the device has delivered, though nobody waits for it.
+func (s *Stream) CatchUp() { s.qp.CatchUp() }
+
 // Skip drops up to limit of the bytes at the front, whatever the deadline.
 func (s *Stream) Skip(limit uint64) int {
 	s.mu.Lock()

@@ -175,11 +175,16 @@ func (s *Stream) roomForMark() bool {
 	if s.out.coalesced != nil {
 		s.out.sendCoalesced()
 	}
-	room := s.out.canPost() && s.out.credits.Spare() >= 2 && s.qp.FreeSlots() > dataReserve+1
+	room := s.hasSpareRoom()
 	if s.tie.wantsRoom = !room; !room {
 		s.ask() // the peer need not return a single credit unasked
 	}
 	return room
+}
+
+// hasSpareRoom reports whether two messages can go now.
+func (s *Stream) hasSpareRoom() bool {
+	return s.out.canPost() && s.out.credits.Spare() >= 2 && s.qp.FreeSlots() > dataReserve+1
 }
 
 // trimKept drops what the peer now has, and wakes whoever waits for that.

@@ -41,11 +41,14 @@ type end struct {
 	written            atomic.Int64
 	writeErr, closeErr error
 	// These are the reader's.
-	readDice        dice
-	read            int
-	readErr         error
-	sawEOF, corrupt bool
-	longestPause    time.Duration
+	readDice              dice
+	read                  int
+	readErr               error
+	sawEOF, corrupt       bool
+	longestPause          time.Duration
+	reads, refusals       int
+	detached, peerHadLeft bool
+	detachErr             error
 
 	// left says that the program has begun to end its direction, with leftAt bytes written.
 	left   atomic.Bool
@@ -71,9 +74,9 @@ func newEnd(t *talk, host int, conn *anchor.Conn) *end {
 
 func (e *end) String() string {
 	s := e.conn.Stats()
-	return fmt.Sprintf("wrote %d (%v), read %d (%v, EOF %v), closed (%v), longest pause %v; TCP sent %d and received %d, %d moves (%s), why: %v",
+	return fmt.Sprintf("wrote %d (%v), read %d (%v, EOF %v), closed (%v), longest pause %v; TCP sent %d and received %d, %d moves (%s), why: %v; detached %v (%v)",
 		e.written.Load(), e.writeErr, e.read, e.readErr, e.sawEOF, e.closeErr, e.longestPause,
-		s.TCPBytesSent, s.TCPBytesReceived, s.Moves, s.LastMove, e.conn.Why())
+		s.TCPBytesSent, s.TCPBytesReceived, s.Moves, s.LastMove, e.conn.Why(), e.detached, e.detachErr)
 }
 
 func (e *end) leave() {
@@ -214,6 +217,7 @@ func (e *end) readUpTo(total int) {
 	var began time.Time
 	buffer := make([]byte, min(e.maxRead, e.peer.size+1))
 	for timeouts := 0; e.readErr == nil && !e.sawEOF && e.read < total; {
+		e.mayDetach()
 		if e.prepare(e.readDice, timeouts, e.handle.SetReadDeadline); timeouts == 0 {
 			began = time.Now()
 		}
@@ -228,6 +232,19 @@ func (e *end) readUpTo(total int) {
 			e.readErr = err
 		}
 	}
+}
+
+// mayDetach tries a few times. A connection that is detached only passes the socket's bytes on.
+func (e *end) mayDetach() {
+	if e.reads++; e.detachFrom == 0 || e.detached || e.refusals == 3 || e.reads < e.detachFrom+4*e.refusals {
+		return
+	}
+	e.talk.w.step()
+	if e.detachErr = e.conn.Detach(); e.detachErr != nil {
+		e.refusals++
+		e.peerHadLeft = e.peerHadLeft || e.peer.left.Load()
+	}
+	e.detached = e.detachErr == nil
 }
 
 func (e *end) readOnce(p []byte) (int, error) {

@@ -111,6 +111,8 @@ func (c *coverage) add(w *world) {
 			"whole after a move":    whole && moved,
 			"whole with no anchor":  whole && w.anchorEnds(),
 			"heard of a failure":    moved && min(t.ends[0].pauseLimit(), t.ends[1].pauseLimit()) == heardPause,
+			"whole after Detach":    whole && t.ends[0].detached,
+			"whole after a refusal": whole && t.ends[0].refusals > 0,
 			"paths replaced":        t.replaced.Load(),
 			"EOF after an exit":     t.ends[0].sawEOF && w.hosts[1].exited.Load(),
 			"broken":                errors.Is(t.ends[0].readErr, syscall.ECONNRESET),

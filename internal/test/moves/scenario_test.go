@@ -64,6 +64,8 @@ type endPlan struct {
 	ending                        ending
 	// cutAfter, if set, brings the ending about under the end's blocked calls.
 	cutAfter time.Duration
+	// detachFrom, if set, is the count of reads from which the reader tries for the descriptor.
+	detachFrom int
 }
 
 func (p endPlan) abrupt() bool { return p.ending != halfClose && p.ending != fullClose }
@@ -119,7 +121,9 @@ func newScenario(seed uint64) *scenario {
 	for range pick(d, 1, 1, 1, 2) {
 		s.talks = append(s.talks, s.newTalk(d))
 	}
-	s.addFaults(d)
+	if first := s.talks[0].ends; first[0].detachFrom+first[1].detachFrom == 0 || !d.oneIn(3) {
+		s.addFaults(d)
+	}
 	for i := range s.hosts {
 		s.hosts[i] = s.newHost(d, tight)
 	}
@@ -177,6 +181,11 @@ func (s *scenario) newTalk(d dice) talkPlan {
 			e.stall = d.wait(pick(d, 100*tick, 800*time.Millisecond, 4*time.Second))
 		}
 		p.ends[i] = e
+	}
+	if d.oneIn(4) {
+		for range pick(d, 1, 1, 2) {
+			p.ends[d.IntN(2)].detachFrom = d.upTo(40)
+		}
 	}
 	if d.oneIn(4) {
 		e := &p.ends[d.IntN(2)]

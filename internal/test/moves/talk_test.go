@@ -53,9 +53,20 @@ func (t *talk) String() string {
 	return fmt.Sprintf("connection %d\n  dialer: %v\n  listener: %v", t.number, t.ends[0], t.ends[1])
 }
 
-func (t *talk) pathHarmed() bool { return t.pathless || t.w.harmsPaths() }
+func (t *talk) pathHarmed() bool { return t.pathless || t.w.harmsPaths() || t.detaches() }
+
+func (t *talk) detaches() bool { return t.plan.ends[0].detachFrom+t.plan.ends[1].detachFrom > 0 }
+
+// mustDetach says that nothing has kept e's peer from doing its part.
+func (e *end) mustDetach() bool {
+	t := e.talk
+	return t.mustBeWhole() && len(t.w.faults) == 0 && !t.pathless && e.peer.detachFrom == 0 && !e.peerHadLeft
+}
 
 func (t *talk) mustBeWhole() bool {
+	if t.w.harmsPaths() && errors.Is(errors.Join(t.ends[0].writeErr, t.ends[1].writeErr), anchor.ErrDoubt) {
+		return false
+	}
 	return !t.plan.ends[0].abrupt() && !t.plan.ends[1].abrupt() && !t.w.exits() && (!t.w.anchorEnds() || !t.pathHarmed())
 }
 
@@ -65,7 +76,7 @@ func (t *talk) oneCarrierWorks() bool { return !t.w.harmsAnchors() || !t.pathHar
 // pauseLimit is for the bytes that e writes. Zero means none.
 func (e *end) pauseLimit() time.Duration {
 	switch t := e.talk; {
-	case !t.mustBeWhole() || !t.oneCarrierWorks():
+	case !t.mustBeWhole() || !t.oneCarrierWorks() || t.detaches():
 		return 0
 	case t.w.allReported():
 		return heardPause
@@ -97,10 +108,12 @@ func (e *end) complaint() string {
 		return ""
 	case e.readErr != nil || e.writeErr != nil:
 		return "a call failed"
-	case e.closeErr != nil && (t.oneCarrierWorks() && peer.stall < closeTimeout || !errors.Is(e.closeErr, failure.ErrUndelivered)):
+	case e.closeErr != nil && (t.oneCarrierWorks() && peer.refusals == 0 && peer.stall < closeTimeout || !errors.Is(e.closeErr, failure.ErrUndelivered)):
 		return "Close failed"
 	case e.read != peer.size*t.plan.rounds || e.ending == halfClose && !e.sawEOF:
 		return "bytes are missing"
+	case e.refusals > 0 && e.mustDetach():
+		return "Detach failed"
 	case limit > 0 && e.longestPause > limit:
 		return fmt.Sprintf("a byte waited for over %v", limit)
 	case stats.BytesSent != uint64(e.written.Load()) || stats.BytesReceived != uint64(e.read):

@@ -1,0 +1,45 @@
+package stream
+
+import "errors"
+
+// Notes are a second sequence of bytes on a tied stream, between the two ends'
+// connections. They need no window, and go on after FIN.
+
+// MaxNotes bounds the bytes of notes that wait for TakeNotes.
+const MaxNotes = 32 << 20
+
+func (s *Stream) takeNote(payload []byte) error {
+	t := s.tie
+	if len(t.notes)+len(payload) > MaxNotes {
+		return errors.New("too many notes")
+	}
+	t.notes = append(t.notes, payload...)
+	t.notify()
+	return nil
+}
+
+// TakeNotes returns the bytes that have come since the last call.
+func (s *Stream) TakeNotes() (notes []byte) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	notes, s.tie.notes = s.tie.notes, nil
+	return notes
+}
+
+// TryNote sends as much of p as there is room for now. If that is not all, more room is news.
+func (s *Stream) TryNote(p []byte) (n int) {
+	s.mu.Lock()
+	defer s.unlockAfterWrite()
+	if s.out.coalesced != nil && s.out.canPost() {
+		s.out.sendCoalesced()
+	}
+	for n < len(p) && !s.out.disconnect && s.hasSpareRoom() {
+		part := p[n:min(len(p), n+s.out.maxShort)]
+		s.out.sendMark(msgNote, part)
+		n += len(part)
+	}
+	if n < len(p) {
+		s.ask()
+	}
+	return n
+}
