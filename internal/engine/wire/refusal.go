@@ -21,6 +21,8 @@ const (
 	RefusedJoin
 	RefusedOfferSource
 	RefusedMarks
+	RefusedShared
+	RefusedSharedBare
 )
 
 var refusalTexts = map[Refusal]string{
@@ -34,6 +36,8 @@ var refusalTexts = map[Refusal]string{
 	RefusedJoin:        "the listener has no such connection",
 	RefusedOfferSource: "the listener cannot tell that the offer comes from the TCP client's host",
 	RefusedMarks:       "the listener's kernel does not show the mark of a TCP connection",
+	RefusedShared:      "the listener shares its port, so the process that accepts gives the path",
+	RefusedSharedBare:  "the listener shares its port and forbids TCP, so the process that accepts gives the path",
 }
 
 func (r Refusal) Error() string {
