@@ -27,6 +27,16 @@ type Config struct {
 	Why error
 	// Keeper may be nil.
 	Keeper Keeper
+	// Preface may be nil.
+	Preface Preface
+}
+
+// A Preface may come before the stream. The Socket's own methods drop it, but its descriptor shows it.
+type Preface interface {
+	// Due reports whether it may still come. It does not block.
+	Due() bool
+	// RuleOut precedes giving the descriptor to the program. It may wait for the peer.
+	RuleOut() error
 }
 
 // A Keeper finds a connection its paths. Its methods are called with the
@@ -43,6 +53,7 @@ type Keeper interface {
 type Conn struct {
 	group   *Group
 	keeper  Keeper
+	preface Preface
 	names   stream.Names
 	started time.Time
 	// transport is that of its paths, and local says that they stay within the host.
@@ -103,7 +114,7 @@ type anchorState struct {
 // New returns a connection that has no path. After an error the socket is still the caller's.
 func New(cfg Config) (*Conn, error) {
 	c := &Conn{
-		group: cfg.Group, keeper: cfg.Keeper, started: time.Now(), transport: cfg.Transport, local: cfg.Local,
+		group: cfg.Group, keeper: cfg.Keeper, preface: cfg.Preface, started: time.Now(), transport: cfg.Transport, local: cfg.Local,
 		readable: make(signal, 1), writable: make(signal, 1), settled: make(signal, 1),
 		socket: cfg.Socket, out: outgoing{Sender: rules.NewSender(!cfg.Local)}, health: health{why: cfg.Why},
 	}

@@ -59,6 +59,9 @@ func (c *Conn) file() (*os.File, error) {
 // Detach makes the connection plain TCP for good: the socket holds exactly the unread
 // stream, and takes the next bytes as they are. After an error the connection goes on.
 func (c *Conn) Detach() error {
+	if err := c.ruleOutPreface(); err != nil {
+		return err
+	}
 	r := c.beginRequest()
 	c.readers.Lock()
 	defer c.readers.Unlock()

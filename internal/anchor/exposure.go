@@ -49,7 +49,19 @@ func (c *Conn) control(f func(fd uintptr)) error {
 	return c.socket.Control(f)
 }
 
+func (c *Conn) prefaceDue() bool { return c.preface != nil && c.preface.Due() }
+
+func (c *Conn) ruleOutPreface() error {
+	if c.preface == nil {
+		return nil
+	}
+	return c.preface.RuleOut()
+}
+
 func (c *Conn) beforeControl() error {
+	if err := c.ruleOutPreface(); err != nil {
+		return err
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
