@@ -36,6 +36,7 @@ var layers = [][]string{
 	{"examples", "cmd/rnet", "bench", "integration"},
 	{"rnetgrpc", "rnethttp", "rnetprom"},
 	{"."},
+	{"internal/beneath"},
 	{"internal/negotiate", "internal/lending"},
 	{"internal/anchor"},
 	{"rsock"},
@@ -54,7 +55,7 @@ var layers = [][]string{
 // forbidden are imports that point down, and are wrong all the same.
 var forbidden = []struct{ from, to, why string }{
 	{`^examples/`, `^internal/`, "an example shows what any program can do"},
-	{`^(cmd/|bench|integration|rnet)`, `^internal/(negotiate|lending|anchor|engine)`, "programs stand on the public API"},
+	{`^(cmd/|bench|integration|rnet)`, `^internal/(beneath|negotiate|lending|anchor|engine)`, "programs stand on the public API"},
 	{`^(rsock|internal/(engine|anchor))`, `^ibv/`, "the engine asks what a device can do, never what it is"},
 	{`^(internal/(engine/(wire|stats)|anchor/rules)|rsock/)`, `^(ibv|internal/leaf)`, "these are pure"},
 	{`^internal/leaf/`, `.`, "a leaf imports nothing of ours"},

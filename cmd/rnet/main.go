@@ -1,5 +1,6 @@
 // Command rnet diagnoses, measures and bridges the transports of package rnet.
 //
+//	rnet go         build a Go program with rnet beneath package net
 //	rnet doctor     find what keeps this host from RDMA, and how to fix it
 //	rnet perf       measure latency, throughput and message rate
 //	rnet cat        join standard input and output to a connection
@@ -40,11 +41,13 @@ type command struct {
 	help string
 	// define adds the command's flags, and returns what runs once they are parsed.
 	define func(*flag.FlagSet) action
+	// verbatim takes the place of define for a command whose arguments are another program's.
+	verbatim func(args []string) error
 }
 
 type action func(inv *invocation, args []string) error
 
-var commands = []command{doctorCommand, perfCommand, catCommand, proxyCommand, selftestCommand, versionCommand}
+var commands = []command{goCommand, doctorCommand, perfCommand, catCommand, proxyCommand, selftestCommand, versionCommand}
 
 // An invocation is what every command is given.
 type invocation struct {
@@ -121,6 +124,12 @@ Run 'rnet help COMMAND' for its flags.
 }
 
 func (c command) run(args []string) error {
+	if c.verbatim != nil && asksForHelp(args) {
+		_, err := fmt.Println(c.help)
+		return err
+	} else if c.verbatim != nil {
+		return c.verbatim(args)
+	}
 	inv := new(invocation)
 	flags := flag.NewFlagSet(c.name, flag.ContinueOnError)
 	flags.SetOutput(io.Discard)

@@ -23,7 +23,7 @@ func TestHelpAndVersion(t *testing.T) {
 		assert.Contains(t, overview, c.summary)
 		help := rnetCommand(t, "help", c.name).exits(0).stdout.String()
 		assert.Contains(t, help, "Usage: rnet "+c.name)
-		assert.Contains(t, help, "-json")
+		assert.Equal(t, c.verbatim == nil, strings.Contains(help, "-json"))
 		assert.Equal(t, help, rnetCommand(t, c.name, "--help").exits(0).stdout.String())
 	}
 	assert.Contains(t, rnetCommand(t, "version").exits(0).stdout.String(), runtime.Version())

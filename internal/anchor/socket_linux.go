@@ -35,6 +35,8 @@ func NewSocket(tcp *net.TCPConn) (Socket, error) {
 	return s, err
 }
 
+func (s *kernelSocket) kernelConn() *net.TCPConn { return s.tcp }
+
 func (s *kernelSocket) Watch(report func(Events)) (err error) {
 	s.unwatch, err = watch(s.fd, report)
 	return err

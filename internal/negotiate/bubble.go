@@ -77,9 +77,9 @@ func (l *lease) hold() (release func()) {
 func (l *lease) conn(conn net.Conn) net.Conn {
 	release := l.hold()
 	if held, ok := conn.(*holdingConn); ok {
-		return &holdingConn{held.Conn, func() { held.release(); release() }}
+		return &holdingConn{held.Conn, held.tcp, func() { held.release(); release() }}
 	}
-	return &holdingConn{bareStream(conn), release}
+	return &holdingConn{bareStream(conn), nil, release}
 }
 
 // listener makes a listener of the host one of its users. l may be nil.

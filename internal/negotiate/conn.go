@@ -113,7 +113,8 @@ func fallbackOfAnchored(conn *anchor.Conn) *Fallback {
 // A holdingConn is a bare path that holds something else until Close.
 type holdingConn struct {
 	*rsock.Conn
-	release func() // may be called twice
+	tcp     *net.TCPConn // on network tcp
+	release func()       // may be called twice
 }
 
 func (c *holdingConn) Close() error {

@@ -229,7 +229,7 @@ func holdAddresses(s *stream.Stream, nw network, tcp *net.TCPConn) *holdingConn 
 	conn := (*rsock.Conn)(s.HandOver())
 	// The stream, unlike its wrapper, is in use for as long as a call is blocked.
 	cleanup := runtime.AddCleanup(conn, func(tcp *net.TCPConn) { _ = tcp.Close() }, tcp)
-	return &holdingConn{conn, func() {
+	return &holdingConn{conn, tcp, func() {
 		cleanup.Stop()
 		_ = tcp.Close()
 	}}

@@ -37,6 +37,28 @@ func (s *Stream) Read(p []byte) (n int, err error) {
 	return n, err
 }
 
+// Readable reports whether Read would return at once, and with what error. With
+// wait it returns only when that is so.
+func (s *Stream) Readable(wait bool) (bool, error) {
+	if !wait {
+		s.CatchUp()
+	}
+	s.readers.Lock()
+	defer s.readers.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.in.reading = wait
+	defer func() { s.in.reading = false }()
+	for {
+		if err := s.readError(); err != errWouldBlock { //nolint:errorlint // never wrapped
+			return true, err
+		} else if !wait {
+			return false, nil
+		}
+		s.wait(&s.reader)
+	}
+}
+
 var errWouldBlock = errors.New("no bytes have arrived")
 
 // readError returns nil if the inbox has bytes for the caller.

@@ -1,0 +1,98 @@
+package beneath
+
+import (
+	"context"
+	"net"
+	"slices"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/leaf/settings"
+	"github.com/rsock-go/rnet/internal/negotiate"
+)
+
+// A Control is net.Dialer.ControlContext.
+type Control = func(ctx context.Context, network, address string, raw syscall.RawConn) error
+
+// anyDiverted says that the process has had a connection that is not the kernel's alone.
+var anyDiverted atomic.Bool
+
+// Serves reports whether the dial or listen that package net has been asked for is ours to make.
+func Serves() bool {
+	allowed, _ := settings.Transports.Read()
+	switchedOff := len(allowed) > 0 && !slices.ContainsFunc(allowed, func(name string) bool { return name != "tcp" })
+	return !switchedOff && !calledByLibrary()
+}
+
+// Dial connects to one address. connect makes the kernel's connection with the
+// given control, which may be nil, in place of d's. contextError is how package net
+// reports the end of a context.
+//
+// It returns the kernel's connection, and a [*Conn] unless that stays plain.
+func Dial(ctx context.Context, network string, addr *net.TCPAddr, d *net.Dialer,
+	connect func(context.Context, Control) (*net.TCPConn, error), contextError func(error) error,
+) (*net.TCPConn, *Conn, error) {
+	conn, err := negotiate.DialAddr(ctx, network, addr, negotiate.DialConfig{
+		Options: options(d.KeepAlive, d.KeepAliveConfig),
+		Net:     *d,
+		Connect: func(ctx context.Context, kernel *net.Dialer, _, _ string) (net.Conn, error) {
+			tcp, err := connect(ctx, kernel.ControlContext)
+			if err != nil {
+				return nil, err
+			}
+			return tcp, nil
+		},
+	})
+	if ended := negotiate.ContextErrorOf(bare(err)); ended != nil {
+		return nil, nil, contextError(ended)
+	}
+	return sorted(conn, err)
+}
+
+// sorted tells a plain connection from one whose calls must be diverted.
+func sorted(conn net.Conn, err error) (*net.TCPConn, *Conn, error) {
+	if tcp, plain := conn.(*net.TCPConn); plain || err != nil {
+		return tcp, nil, bare(err)
+	}
+	anyDiverted.Store(true)
+	c := &Conn{stream: conn.(connection)}
+	tcp, path := negotiate.PartsOf(conn)
+	if anchored, ok := conn.(*anchor.Handle); ok {
+		c.raw = anchored.DivertedSyscallConn()
+	} else if path != nil {
+		c.raw = &bareRawConn{path: path, tcp: tcp}
+	} else {
+		c.raw, _ = conn.(syscall.Conn).SyscallConn() // it fails only for a nil connection
+	}
+	return tcp, c, nil
+}
+
+func options(keepAlive time.Duration, config net.KeepAliveConfig) negotiate.Options {
+	return negotiate.Options{Stream: stack.Config{KeepAlive: keepAlive, KeepAliveConfig: config}}
+}
+
+// bare strips the *net.OpError from err.
+func bare(err error) error {
+	if op, ok := err.(*net.OpError); ok { //nolint:errorlint // only the outermost layer is ours
+		return op.Err
+	}
+	return err
+}
+
+// BeforeExit does what the kernel does for the sockets of a process that exits.
+func BeforeExit() {
+	if anyDiverted.Load() {
+		negotiate.Default().Anchored().Flush()
+	}
+}
+
+// ReadDescriptor is what syscall.Read asks first. It keeps no reference to p.
+func ReadDescriptor(fd int, p []byte) (n int, err error, handled bool) { //nolint:staticcheck // as package net orders them
+	if fd >= firstToken {
+		return readBare(fd, p)
+	}
+	return anchor.ReadDiverted(fd, p)
+}

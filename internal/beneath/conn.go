@@ -1,0 +1,92 @@
+package beneath
+
+import (
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/engine/relay"
+)
+
+// connection is what every connection of network tcp has that is no *net.TCPConn.
+type connection interface {
+	net.Conn
+	WriteBuffers(buffers [][]byte) (int64, error)
+	CloseRead() error
+	CloseWrite() error
+	SetNoDelay(noDelay bool) error
+	SetKeepAlive(keepalive bool) error
+	SetKeepAlivePeriod(d time.Duration) error
+	SetKeepAliveConfig(config net.KeepAliveConfig) error
+	SetLinger(sec int) error
+	SetReadBuffer(bytes int) error
+	SetWriteBuffer(bytes int) error
+}
+
+// A Conn takes the calls of a *net.TCPConn that has a path, or may get one. Its
+// loss closes the connection.
+type Conn struct {
+	stream connection
+	raw    syscall.RawConn
+}
+
+func (c *Conn) Read(p []byte) (int, error) {
+	n, err := c.stream.Read(p)
+	return n, bare(err)
+}
+
+func (c *Conn) Write(p []byte) (int, error) {
+	n, err := c.stream.Write(p)
+	return n, bare(err)
+}
+
+// WriteBuffers is one write, which no other interleaves.
+func (c *Conn) WriteBuffers(buffers [][]byte) (int64, error) {
+	n, err := c.stream.WriteBuffers(buffers)
+	return n, bare(err)
+}
+
+// Shutdown takes SHUT_RD or SHUT_WR.
+func (c *Conn) Shutdown(how int) error {
+	if how == syscall.SHUT_RD {
+		return bare(c.stream.CloseRead())
+	}
+	return bare(c.stream.CloseWrite())
+}
+
+func (c *Conn) Close() error                       { return bare(c.stream.Close()) }
+func (c *Conn) SetDeadline(t time.Time) error      { return bare(c.stream.SetDeadline(t)) }
+func (c *Conn) SetReadDeadline(t time.Time) error  { return bare(c.stream.SetReadDeadline(t)) }
+func (c *Conn) SetWriteDeadline(t time.Time) error { return bare(c.stream.SetWriteDeadline(t)) }
+func (c *Conn) SetLinger(sec int) error            { return bare(c.stream.SetLinger(sec)) }
+func (c *Conn) SetNoDelay(noDelay bool) error      { return bare(c.stream.SetNoDelay(noDelay)) }
+func (c *Conn) SetReadBuffer(bytes int) error      { return bare(c.stream.SetReadBuffer(bytes)) }
+func (c *Conn) SetWriteBuffer(bytes int) error     { return bare(c.stream.SetWriteBuffer(bytes)) }
+func (c *Conn) SetKeepAlive(keepalive bool) error  { return bare(c.stream.SetKeepAlive(keepalive)) }
+
+func (c *Conn) SetKeepAlivePeriod(d time.Duration) error { return bare(c.stream.SetKeepAlivePeriod(d)) }
+
+func (c *Conn) SetKeepAliveConfig(config net.KeepAliveConfig) error {
+	return bare(c.stream.SetKeepAliveConfig(config))
+}
+
+func (c *Conn) Control(f func(fd uintptr)) error       { return bare(c.raw.Control(f)) }
+func (c *Conn) RawRead(f func(fd uintptr) bool) error  { return bare(c.raw.Read(f)) }
+func (c *Conn) RawWrite(f func(fd uintptr) bool) error { return bare(c.raw.Write(f)) }
+
+func (c *Conn) File() (*os.File, error) {
+	filer, ok := c.stream.(interface{ File() (*os.File, error) })
+	if !ok {
+		return nil, errBare
+	}
+	f, err := filer.File()
+	return f, bare(err)
+}
+
+// ReadFrom takes the place of splice and sendfile. As they do, it leaves in a file what conn has not taken.
+func ReadFrom(conn io.Writer, r io.Reader) (int64, error) { return relay.ReadFrom(conn, r) }
+
+// WriteTo takes the place of splice.
+func WriteTo(w io.Writer, conn io.Reader) (int64, error) { return relay.Copy(w, conn) }

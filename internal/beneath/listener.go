@@ -1,0 +1,72 @@
+package beneath
+
+import (
+	"context"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/negotiate"
+)
+
+type listener interface {
+	net.Listener
+	syscall.Conn
+	SetDeadline(t time.Time) error
+	File() (*os.File, error)
+}
+
+// A Listener takes the calls of a *net.TCPListener. Its loss closes the listener.
+type Listener struct{ listener listener }
+
+// Listen listens on one address. bind makes the kernel's listener with the given
+// control in place of lc's. It may be called again, if the port that the kernel has
+// picked is taken on another transport.
+func Listen(ctx context.Context, network, address string, lc *net.ListenConfig,
+	bind func(control func(network, address string, raw syscall.RawConn) error) (*net.TCPListener, error),
+) (*Listener, error) {
+	ln, err := negotiate.Listen(ctx, network, address, negotiate.ListenConfig{
+		Options: options(lc.KeepAlive, lc.KeepAliveConfig),
+		Net:     *lc,
+		Bind: func(_ context.Context, kernel *net.ListenConfig, _, _ string) (net.Listener, error) {
+			tcp, err := bind(kernel.Control)
+			if err != nil {
+				return nil, err
+			}
+			return tcp, nil
+		},
+	})
+	if err != nil {
+		return nil, bare(err)
+	}
+	return &Listener{ln.(listener)}, nil
+}
+
+// Adopt takes over a listener that was made elsewhere. After an error that is still the caller's.
+func Adopt(tcp *net.TCPListener) (*Listener, error) {
+	ln, err := negotiate.Adopt(tcp, negotiate.ListenConfig{})
+	if err != nil {
+		return nil, bare(err)
+	}
+	return &Listener{ln.(listener)}, nil
+}
+
+// Accept returns what [Dial] does.
+func (l *Listener) Accept() (*net.TCPConn, *Conn, error) { return sorted(l.listener.Accept()) }
+
+func (l *Listener) Close() error                  { return bare(l.listener.Close()) }
+func (l *Listener) SetDeadline(t time.Time) error { return bare(l.listener.SetDeadline(t)) }
+
+func (l *Listener) File() (*os.File, error) {
+	f, err := l.listener.File()
+	return f, bare(err)
+}
+
+func (l *Listener) Control(f func(fd uintptr)) error {
+	raw, err := l.listener.SyscallConn()
+	if err == nil {
+		err = raw.Control(f)
+	}
+	return bare(err)
+}
