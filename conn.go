@@ -17,7 +17,9 @@ import (
 // a path is no *net.TCPConn, even while [TransportOf] gives [TCP].
 //
 // On network "tcp" the options apply to the TCP connection and to each of its
-// paths, and after a positive SetLinger, Close waits as TCP's does.
+// paths, and after a positive SetLinger, Close waits as TCP's does. Unless TCP is
+// forbidden, such a connection also has the methods SyscallConn and File. File
+// puts it on kernel TCP for good, and needs the peer's help for bytes that are unread.
 type Conn interface {
 	net.Conn
 	io.ReaderFrom

@@ -8,6 +8,10 @@
 // waits in closewait.go, and lets go of the carriers in teardown.go.
 // While the path serves, a Read or a Write goes straight to its stream.
 //
+// A program may also want the descriptor. detach.go and reclaim.go give it away,
+// with the help of the peer's hold.go. exposure.go counts what the program does
+// there, and rawread.go and rawwrite.go show it the stream on a stand-in.
+//
 // An idle connection has no goroutine and no timer. One watcher for the process
 // reports the anchors' events. Whoever made the connection finds it a new path.
 //

@@ -21,3 +21,6 @@ func (c *Conn) CloseCarriers() {
 	defer c.mu.Unlock()
 	c.closeCarriers()
 }
+
+// Flush is Group.Flush for one connection, since a rig has both ends in one group.
+func (c *Conn) Flush() { c.flush() }

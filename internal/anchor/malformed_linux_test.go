@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"math"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -22,6 +23,12 @@ import (
 
 func header(marker byte, offset uint64) []byte {
 	return binary.BigEndian.AppendUint64([]byte{marker}, offset)
+}
+
+const hold, resume = 1, 5
+
+func note(kind byte, offset, count uint64) []byte {
+	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64([]byte{kind, 0, 0, 0, 0, 1}, offset), count)
 }
 
 func TestMalformedPeerEndsItsConnectionOnly(t *testing.T) {
@@ -57,6 +64,16 @@ func TestMalformedPeerEndsItsConnectionOnly(t *testing.T) {
 			peer.path.TryWrite([]byte("a")) // only a Read finds that no seek came before it
 			r.await("the path's end", func() bool { return !peer.path.Seek(0) && !anchor.ConnOf(h).OnPath() })
 		}, "too many seeks or cuts"},
+		"unknown note": {func(_ *rig, peer rawPeer, _ *anchor.Handle) { peer.path.TryNote(note(99, 0, 0)) }, "unknown note"},
+		"too many bytes given back": {func(_ *rig, peer rawPeer, _ *anchor.Handle) {
+			peer.path.TryNote(note(resume, 0, 1<<40))
+		}, "over the limit"},
+		"bytes given back that were never sent": {func(_ *rig, peer rawPeer, _ *anchor.Handle) {
+			peer.path.TryNote(slices.Concat(note(hold, 1, 0), note(resume, 0, 1), []byte("a")))
+		}, "do not fit"},
+		"a run that resumes past the end": {func(_ *rig, peer rawPeer, _ *anchor.Handle) {
+			peer.path.TryNote(slices.Concat(note(hold, 1, 0), note(resume, 1, 0)))
+		}, "do not fit"},
 		"flood of seeks": {func(r *rig, peer rawPeer, h *anchor.Handle) {
 			r.await("the path's end", func() bool { return !peer.path.Seek(0) && !anchor.ConnOf(h).OnPath() })
 		}, "too many seeks or cuts"},

@@ -1,6 +1,11 @@
 package stream
 
-import "errors"
+import (
+	"errors"
+
+	"github.com/rsock-go/rnet/internal/engine/sizing"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+)
 
 // Notes are a second sequence of bytes on a tied stream, between the two ends'
 // connections. They need no window, and go on after FIN.
@@ -34,7 +39,7 @@ func (s *Stream) TryNote(p []byte) (n int) {
 		s.out.sendCoalesced()
 	}
 	for n < len(p) && !s.out.disconnect && s.hasSpareRoom() {
-		part := p[n:min(len(p), n+s.out.maxShort)]
+		part := p[n:min(len(p), n+min(s.out.maxShort, sizing.MaxInline-wire.HeaderSize))]
 		s.out.sendMark(msgNote, part)
 		n += len(part)
 	}

@@ -208,8 +208,8 @@ func wildcardServesBothFamilies(t *testing.T, n *testbed.Network) {
 func noWayPastTheConn(t *testing.T, n *testbed.Network) {
 	client, server := n.Pair(t)
 	for _, conn := range []net.Conn{client, server} {
-		for _, method := range []string{"SyscallConn", "NetConn", "File"} {
-			assert.False(t, reflect.ValueOf(conn).MethodByName(method).IsValid(), "%T has %s", conn, method)
-		}
+		assert.False(t, reflect.ValueOf(conn).MethodByName("NetConn").IsValid(), "%T has NetConn", conn)
+		_, hasDescriptor := conn.(syscall.Conn)
+		assert.Equal(t, n.Is(testbed.Anchored), hasDescriptor, "%T", conn)
 	}
 }

@@ -109,6 +109,27 @@ func TestTCPConnMethods(t *testing.T) {
 	})
 }
 
+func TestDescriptor(t *testing.T) {
+	// Where paths keep failing, File may too. The seeds of package moves cover that.
+	const bare, unsteady = testbed.Bare, testbed.Bare | testbed.Variant
+	run(t, []behaviour{
+		{check: lookTellsADeadConnection, except: bare},
+		{check: lookLeavesAHealthyConnectionAlone, except: unsteady},
+		{check: rawCallsCarryTheStream, except: bare},
+		{check: rawReadWaitsForMoreThanItPeeked, except: bare},
+		{check: rawFunctionsMayBlock, except: bare},
+		{check: rawCallsObeyDeadlinesAndClose, except: bare},
+		{check: timedOutRawWriteLosesNothing, except: bare},
+		{check: controlReachesTheSocket, except: bare},
+		{check: eventLoopKeepsTheNumber, except: unsteady},
+		{check: eventLoopCopiesTheDescriptor, except: unsteady},
+		{check: childContinuesTheStream, except: unsteady},
+		{check: fileLeavesTheConnectionWorking, except: unsteady},
+		{check: fileAfterThePeersEnd, except: unsteady},
+		{check: bothEndsTakeTheirFiles, except: unsteady},
+	})
+}
+
 func TestNothingIsLost(t *testing.T) {
 	run(t, []behaviour{
 		{check: fileCopyResumesAfterADeadline, except: testbed.Variant},

@@ -47,6 +47,16 @@ func (r row) network(t testing.TB) *Network {
 var kernelRow = row{"kernel", Kernel, kernel}
 
 func table() []row {
+	rows := rowsOfThisRun()
+	for i := range rows {
+		if rows[i].traits&(Kernel|Anchored) == 0 {
+			rows[i].traits |= Bare
+		}
+	}
+	return rows
+}
+
+func rowsOfThisRun() []row {
 	if AdapterPromised() {
 		return []row{
 			{"rdma", Adapter | Distant, adapter},

@@ -56,6 +56,8 @@ const (
 	IPv4Only
 	// DataOnly is worth its time only for tests that move a lot of data.
 	DataOnly
+	// Bare is neither Kernel nor Anchored, and so has no descriptor.
+	Bare
 )
 
 // A Network makes listeners and connections of one kind.
