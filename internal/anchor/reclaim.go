@@ -86,7 +86,7 @@ func (c *Conn) giveBack(r *request) error {
 	case len(in.again) > maxReturned:
 		return errTooMany
 	case errors.Is(err, io.EOF): // of the path, so the anchor has only duplicates
-		c.lookAhead(held.count)
+		_, _ = c.lookAhead(held.count)
 	case err != nil:
 		return err
 	}
