@@ -94,5 +94,6 @@ func StatsOf(conn net.Conn) (ConnStats, bool) { return negotiate.StatsOf(conn) }
 
 // SetLogger sends the library's log to logger: fallbacks, refused requests and
 // ordinary moves at level Info; failed binds, failed connections and paths, and the
-// moves that they cause at Warn. The default, nil, logs nothing.
+// moves that they cause at Warn. Nil logs nothing, and so does the default unless
+// RNET_LOG is set.
 func SetLogger(logger *slog.Logger) { logging.Set(logger) }

@@ -2,6 +2,7 @@ package beneath
 
 import (
 	"context"
+	"log/slog"
 	"net"
 	"slices"
 	"sync/atomic"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
 	"github.com/rsock-go/rnet/internal/negotiate"
 )
@@ -60,6 +62,11 @@ func sorted(conn net.Conn, err error) (*net.TCPConn, *Conn, error) {
 	anyDiverted.Store(true)
 	c := &Conn{stream: conn.(connection)}
 	tcp, path := negotiate.PartsOf(conn)
+	// rnet.TransportOf is out of the program's reach. A connection that has no path is logged already.
+	if !logging.Silent() && negotiate.TransportOf(conn) != negotiate.TCP {
+		logging.Now(slog.LevelInfo, "connection has a path", slog.String("transport", negotiate.TransportOf(conn).String()),
+			slog.String("local", conn.LocalAddr().String()), slog.String("remote", conn.RemoteAddr().String()))
+	}
 	if anchored, ok := conn.(*anchor.Handle); ok {
 		c.raw = anchored.DivertedSyscallConn()
 	} else if path != nil {

@@ -36,6 +36,7 @@ func (o *Options) place(nw network) (placement, error) {
 	if err != nil {
 		return placement{}, err
 	}
+	processEnvironment().complete(o)
 	o.Stream.Path.AvoidTCPPorts = nw.transport == TCP
 	if o.Host != nil {
 		return placement{host: o.Host, excluded: excluded}, nil

@@ -2,6 +2,8 @@ package negotiate
 
 import (
 	"cmp"
+	"log/slog"
+	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -9,6 +11,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/rdmacore"
 	"github.com/rsock-go/rnet/ibv/shm"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -17,21 +20,39 @@ import (
 type environment struct {
 	shmUsers                 []int
 	memoryLimit, unreadLimit int64
+	device                   settings.Adapter
+	fabric                   settings.FabricMap
 	// malformed holds, for each transport, the error of a variable that it needs.
 	malformed [transportCount]error
 }
 
 func readEnvironment() *environment {
 	env := new(environment)
-	var errUsers, errMemory, errUnread error
+	var errUsers, errMemory, errUnread, errDevice, errFabric error
 	env.shmUsers, errUsers = settings.SHMUsers.Read()
 	env.memoryLimit, errMemory = settings.MemoryLimit.Read()
 	env.unreadLimit, errUnread = settings.UnreadLimit.Read()
+	env.device, errDevice = settings.Device.Read()
+	env.fabric, errFabric = settings.Fabric.Read()
+	level, errLog := settings.Log.Read()
+	if settings.Log.IsSet() && errLog == nil && level != settings.LogOff {
+		logging.Suggest(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})).With("from", "rnet"))
+	}
 	if runtime.GOOS == "linux" { // elsewhere neither transport exists
-		env.malformed[SHM] = cmp.Or(errUsers, errUnread)
-		env.malformed[RDMA] = cmp.Or(errMemory, errUnread)
+		env.malformed[SHM] = cmp.Or(errUsers, errUnread, errLog)
+		env.malformed[RDMA] = cmp.Or(errMemory, errUnread, errLog, errDevice, errFabric)
 	}
 	return env
+}
+
+// complete gives o what the variables say and the program does not.
+func (env *environment) complete(o *Options) {
+	if path := &o.Stream.Path; path.Device == "" {
+		path.Device, path.Port = env.device.Name, cmp.Or(path.Port, env.device.Port)
+	}
+	if o.FabricAddr == nil && len(env.fabric) > 0 {
+		o.FabricAddr = env.fabric.Addr
+	}
 }
 
 func (env *environment) newHost() *Host {

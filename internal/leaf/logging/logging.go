@@ -5,16 +5,35 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"sync"
 	"sync/atomic"
 )
 
 var (
 	current atomic.Pointer[slog.Logger]
 	silent  = slog.New(slog.DiscardHandler)
+	choice  struct {
+		sync.Mutex
+		made bool
+	}
 )
 
 // Set replaces the logger. Nil silences the library.
-func Set(logger *slog.Logger) { current.Store(logger) }
+func Set(logger *slog.Logger) {
+	choice.Lock()
+	defer choice.Unlock()
+	choice.made = true
+	current.Store(logger)
+}
+
+// Suggest sets the logger, unless the program has chosen one, or none.
+func Suggest(logger *slog.Logger) {
+	choice.Lock()
+	defer choice.Unlock()
+	if !choice.made {
+		current.Store(logger)
+	}
+}
 
 // Logger is never nil. Call it with no lock held: the handler is the program's.
 func Logger() *slog.Logger { return cmp.Or(current.Load(), silent) }

@@ -5,6 +5,7 @@ package settings
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"math"
 	"strconv"
 	"strings"
@@ -58,6 +59,26 @@ func OneOf[T any](choices ...T) func(string) (T, error) {
 		last := len(names) - 1
 		return none, fmt.Errorf("%q is not %s or %s", s, strings.Join(names[:last], ", "), names[last])
 	}
+}
+
+// LogOff is the level that lets nothing through.
+const LogOff = slog.Level(math.MaxInt32)
+
+// LogLevel reads the lowest level to log, or a word for on or off.
+func LogLevel(s string) (slog.Level, error) {
+	switch strings.ToLower(Trim(s)) {
+	case "debug":
+		return slog.LevelDebug, nil
+	case "info", "on", "1", "true", "yes":
+		return slog.LevelInfo, nil
+	case "warn", "warning":
+		return slog.LevelWarn, nil
+	case "error":
+		return slog.LevelError, nil
+	case "off", "0", "false", "no", "none":
+		return LogOff, nil
+	}
+	return 0, fmt.Errorf("%q is not info, warn or off", s)
 }
 
 // Count reads a whole number.

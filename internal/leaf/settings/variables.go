@@ -2,6 +2,7 @@ package settings
 
 import (
 	"fmt"
+	"log/slog"
 	"os"
 	"strings"
 )
@@ -18,10 +19,13 @@ var (
 	SHMUsers    = Variable[[]int]{"RNET_SHM_USERS", Words(User)}
 	MemoryLimit = Variable[int64]{"RNET_MEMORY_LIMIT", Size}
 	UnreadLimit = Variable[int64]{"RNET_UNREAD_LIMIT", Size}
+	Device      = Variable[Adapter]{"RNET_DEVICE", ParseAdapter}
+	Fabric      = Variable[FabricMap]{"RNET_FABRIC", ParseFabricMap}
+	Log         = Variable[slog.Level]{"RNET_LOG", LogLevel}
 )
 
 // Names lists the variables.
-var Names = []string{Transports.Name, SHMUsers.Name, MemoryLimit.Name, UnreadLimit.Name}
+var Names = []string{Transports.Name, SHMUsers.Name, MemoryLimit.Name, UnreadLimit.Name, Device.Name, Fabric.Name, Log.Name}
 
 // IsSet reports whether the variable holds more than spaces and quotes.
 func (v Variable[T]) IsSet() bool { return strings.TrimFunc(os.Getenv(v.Name), isWrapping) != "" }

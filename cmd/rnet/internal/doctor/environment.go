@@ -42,6 +42,17 @@ func (r *Report) checkEnvironment() {
 	}
 	r.checkLimit(settings.MemoryLimit, anyAllowed("rdma"))
 	r.checkLimit(settings.UnreadLimit, anyAllowed("shm", "rdma"))
+	if adapter, ok := read(r, settings.Device, anyAllowed("rdma")); ok {
+		r.checkAdapter(adapter)
+	}
+	if fabric, ok := read(r, settings.Fabric, anyAllowed("rdma")); ok {
+		r.passVariable(settings.Fabric.Name, "maps "+strings.Trim(fmt.Sprint([]settings.Mapping(fabric)), "[]"))
+	}
+	if level, ok := read(r, settings.Log, anyAllowed("shm", "rdma")); ok && level == settings.LogOff {
+		r.passVariable(settings.Log.Name, "logs nothing")
+	} else if ok {
+		r.passVariable(settings.Log.Name, "logs from level "+level.String()+" up")
+	}
 	r.checkNames()
 }
 
@@ -67,6 +78,18 @@ func (r *Report) checkLimit(v settings.Variable[int64], inUse bool) {
 	} else if ok {
 		r.passVariable(v.Name, "is "+units.ExactBytes(limit))
 	}
+}
+
+func (r *Report) checkAdapter(a settings.Adapter) {
+	for _, d := range r.Devices {
+		if d.Name == a.Name && (a.Port == 0 || slices.ContainsFunc(d.Ports, func(p Port) bool { return p.Number == a.Port })) {
+			r.passVariable(settings.Device.Name, "keeps RDMA to that adapter")
+			return
+		}
+	}
+	r.problem(environmentCheck, Warn, Environment,
+		fmt.Sprintf("%s=%q names no adapter or port of this host, so nothing uses RDMA", settings.Device.Name, os.Getenv(settings.Device.Name)),
+		"unset "+settings.Device.Name)
 }
 
 // checkNames leaves out the values, since a report is for sharing and they may
