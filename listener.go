@@ -23,9 +23,9 @@ type Listener interface {
 // A ListenConfig holds options for listening. The zero value works. The fields
 // up to KeepAliveConfig mean what they mean in [net.ListenConfig].
 type ListenConfig struct {
-	// Control sees the kernel's socket before it is bound. After SO_REUSEPORT,
-	// or an option that steers, signs or defers connections, the listener serves
-	// kernel TCP only. On the networks rdma and shm it is not called.
+	// Control sees the kernel's socket before it is bound. After an option that
+	// steers, signs or defers connections, the listener serves kernel TCP only.
+	// On the networks rdma and shm it is not called.
 	Control func(network, address string, c syscall.RawConn) error
 	// KeepAlive and KeepAliveConfig set the probes of accepted connections.
 	KeepAlive       time.Duration

@@ -21,11 +21,23 @@ func Adopt(ln net.Listener, cfg ListenConfig) (net.Listener, error) {
 	switch ln := ln.(type) {
 	case *net.TCPListener:
 		return adopt(ln, nw, cfg)
-	case *listenerHandle, *kernelListener, *leasedListener, *leasedSocketListener, *rsock.Listener:
+	case *listenerHandle:
+		return unlessClosed(ln, ln.listener.tcp, nw)
+	case *kernelListener:
+		return unlessClosed(ln, ln.socketListener, nw)
+	case *leasedListener, *leasedSocketListener, *rsock.Listener:
 		return ln, nil
 	}
 	if _, isTCP := ln.Addr().(*net.TCPAddr); isTCP {
 		return nil, listenError(nw, ln.Addr(), fmt.Errorf("cannot adopt a %T: adopt the *net.TCPListener, and then wrap that", ln))
+	}
+	return ln, nil
+}
+
+func unlessClosed(ln net.Listener, socket syscall.Conn, nw network) (net.Listener, error) {
+	open := false
+	if control(socket, func(int) { open = true }); !open {
+		return nil, listenError(nw, ln.Addr(), net.ErrClosed)
 	}
 	return ln, nil
 }
@@ -47,6 +59,8 @@ func adopt(tcp *net.TCPListener, nw network, cfg ListenConfig) (net.Listener, er
 	}
 	cfg.keepAlive = keepAliveOf(&cfg.Net)
 	l := newListener(at.host, nw, cfg, at.excluded[TCP] == nil)
+	l.reusesPort = reusesPort(raw)
+	l.shared.Store(true)
 	l.bindStreams(addrPortOf(tcp.Addr()), servesIPv6Only(raw), at.excluded.onlyTCP(inspectAdopted(raw)))
 	ln, err := l.serve(tcp, at.excluded)
 	if err != nil {

@@ -2,6 +2,7 @@ package negotiate
 
 import (
 	"crypto/tls"
+	"errors"
 	"net"
 	"path/filepath"
 	"syscall"
@@ -66,10 +67,12 @@ func TestAdoptOfWhatIsNoOpenTCPListener(t *testing.T) {
 	}
 
 	closed, open := listenPlain(t), listenPlain(t)
-	require.NoError(t, closed.Close())
+	closedOfOurs := p.listen(ListenConfig{})
+	require.NoError(t, errors.Join(closed.Close(), closedOfOurs.Close()))
 	for ln, want := range map[net.Listener]string{
 		nil: "invalid argument", (*net.TCPListener)(nil): "invalid argument", new(net.TCPListener): "invalid argument",
-		closed: net.ErrClosed.Error(), tls.NewListener(open, nil): "adopt the *net.TCPListener",
+		closed: net.ErrClosed.Error(), closedOfOurs: net.ErrClosed.Error(),
+		tls.NewListener(open, nil): "adopt the *net.TCPListener",
 	} {
 		adopted, err := Adopt(ln, ListenConfig{Options: Options{Host: p.Host}})
 		assert.Nil(t, adopted)

@@ -39,6 +39,8 @@ type attempt struct {
 	greeted, plain, hurried bool
 
 	mark mark
+	// shared is set if several processes may accept at the destination.
+	shared *sharedPort
 	// stream is set while an offer stands.
 	stream *stream.Stream
 }
@@ -127,7 +129,7 @@ func (a *attempt) prepare(ctx context.Context, raw syscall.RawConn, needsTCP err
 	switch {
 	case contextError(ctx) != nil:
 		return contextError(ctx)
-	case a.stream == nil && a.excluded[TCP] != nil:
+	case a.stream == nil && a.shared == nil && a.excluded[TCP] != nil:
 		return a.why.forbidden(a.excluded[TCP])
 	}
 	return nil

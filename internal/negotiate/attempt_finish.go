@@ -28,7 +28,9 @@ var errWithdrawn = fmt.Errorf("it gave the offer up: %w", syscall.ECONNRESET)
 func (a *attempt) finish(ctx context.Context) (net.Conn, error) {
 	conn, err := a.settle(ctx)
 	if err != nil {
-		a.abandon()
+		if a.abandon(); a.mayRedial() {
+			return a.redial(ctx)
+		}
 		return nil, a.opError(a.addr, err)
 	}
 	// A listener that has no room may forbid TCP, and then it is the one that keeps connections brief.
@@ -42,15 +44,23 @@ func (a *attempt) finish(ctx context.Context) (net.Conn, error) {
 }
 
 func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
-	if a.mark == (mark{}) || a.mark.late && !a.offerLate(ctx) {
+	switch {
+	case a.mark == (mark{}) || a.mark.kind == late && !a.offerLate(ctx):
 		return a.stayOnTCP(nil)
+	case a.shared != nil && !a.shared.bare:
+		return a.settleShared(ctx)
+	case a.mark.invites():
+		defer invite(a.tcp).withdraw()
 	}
 	reader := &greetingReader{tcp: a.tcp}
 	g, err := a.awaitGreeting(ctx, reader)
 	if fatal := cmp.Or(contextError(ctx), a.tcpErr); err != nil && fatal != nil {
 		return nil, fatal
 	}
-	a.host.habits.update(a.dst, func(k *habit) { k.greeted, k.plain = err == nil, err != nil })
+	a.host.habits.update(a.dst, func(k *habit) { k.greeted, k.plain, k.shared = err == nil, err != nil, TCP })
+	if err != nil && a.shared != nil {
+		a.why.replace(causeOfUnproven(a.mark.transport, "the port is shared, and no process greeted the connection", err))
+	}
 	if err != nil {
 		return a.stayOnTCP(reader)
 	}
@@ -61,6 +71,9 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 	}
 	if a.mark.transport == RDMA && a.underIPsec() {
 		asked |= termIPsec
+	}
+	if a.shared != nil && asked&termIPsec == 0 {
+		a.dialDoor(ctx, &g)
 	}
 	if a.stream != nil {
 		a.join(ctx, &g, asked)
@@ -102,10 +115,10 @@ func (a *attempt) awaitGreeting(ctx context.Context, reader *greetingReader) (g 
 	defer wait.cancel()
 	waiting, giveUp := context.WithCancelCause(wait)
 	defer giveUp(nil)
-	if s := a.stream; s == nil {
+	if s := a.stream; s == nil && a.shared == nil {
 		// With no offer open, the listener answers only if its program is in Accept.
 		defer afterRunning(a.host.firstAnswerWait, func() { giveUp(nil) })()
-	} else {
+	} else if s != nil {
 		defer repeat.Every(withdrawalPoll, func() bool {
 			select {
 			case <-s.Released():
@@ -153,9 +166,13 @@ func (a *attempt) join(ctx context.Context, g *greeting, asked terms) {
 	if checks {
 		asked |= termCheck
 	}
+	var serial uint32
+	if a.shared != nil {
+		serial = 1
+	}
 	err := errIPsec
 	if g.terms&termIPsec == 0 {
-		err = join(wait, a.stream, a.mark.transport, &g.secret, 0, asked)
+		err = join(wait, a.stream, a.mark.transport, &g.secret, serial, asked)
 	}
 	// A wait that the caller has cut short says nothing of the path.
 	if _, faulty := errors.AsType[*faultError](err); checks && (err == nil || faulty && wait.length >= firstAnswerWait && ctx.Err() == nil) {
@@ -196,7 +213,11 @@ func (h *Host) anchor(tcp *net.TCPConn, nw network, transport Transport, keeper 
 	if err != nil {
 		return nil, err
 	}
-	return anchor.New(anchor.Config{
+	return anchor.New(h.anchorConfig(socket, nw, transport, keeper, why))
+}
+
+func (h *Host) anchorConfig(socket anchor.Socket, nw network, transport Transport, keeper anchor.Keeper, why *Fallback) anchor.Config {
+	return anchor.Config{
 		Socket: socket, Group: &h.anchored, Network: nw.name, Transport: transport.String(), Local: transport == SHM, Why: why, Keeper: keeper,
-	})
+	}
 }

@@ -36,12 +36,15 @@ func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded 
 			a.mark = mark{transport: transport}
 			return
 		}
+		if a.markShared(transport) {
+			return
+		}
 		switch c := a.why.causes[len(a.why.causes)-1]; {
 		case a.mark != (mark{}):
 		case c.willPass(a.greeted):
 			a.mark = mark{transport: transport}
 		case c.foundNobody() && !a.plain:
-			a.mark = mark{transport, true}
+			a.mark = mark{transport, late}
 		}
 	}
 }
@@ -99,7 +102,7 @@ func (a *attempt) offerLate(ctx context.Context) bool {
 			a.host.habits.update(a.dst, func(k *habit) { k.greeted, k.plain = false, true })
 			return false
 		}
-		return true
+		return !c.foundShared()
 	}
 	a.why.causes = slices.DeleteFunc(a.why.causes, func(c cause) bool { return c.transport == transport })
 	return true

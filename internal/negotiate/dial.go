@@ -21,6 +21,7 @@ type dialer struct {
 	network network
 	trace   connectTrace
 	local   *net.TCPAddr // Net.LocalAddr, or nil
+	redials int
 }
 
 // Dial is net.Dialer.DialContext over every transport.

@@ -9,6 +9,9 @@
 //  3. The listener greets a marked connection with a secret (offers.go, members.go).
 //  4. Each end proves on the stream that it has the secret (join.go).
 //
+// Where several processes may accept (shared*.go, attempt_shared.go), the offer is
+// refused, and the path joins at the door of the one that greets.
+//
 // The dialer's keeper (keeper.go, race.go, pairs.go) joins later paths with the same
 // secret, at the listener's door (door.go). wire.go has the formats.
 package negotiate

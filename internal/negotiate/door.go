@@ -44,7 +44,7 @@ func (l *listener) newDoor(transport Transport) *door {
 	if err != nil || l.netns != processNamespace() {
 		return nil
 	}
-	d := &door{transport: transport, own: addrPortOf(l.streams[transport].Addr()).Addr()}
+	d := &door{transport: transport, own: l.cfg.addrOn(transport, l.addr).Addr()}
 	bind := d.own
 	if transport == RDMA && !bind.IsLoopback() {
 		if bind = netip.IPv6Unspecified(); d.own.Is4() {
@@ -99,7 +99,7 @@ func (l *listener) serveTicket(d *door, s *stream.Stream) {
 	l.mu.Lock()
 	m := l.members[t.id]
 	l.mu.Unlock()
-	proven := err == nil && r.check(s) == nil && m != nil && r.terms&^termCheck == 0 && r.proves(&m.secret)
+	proven := err == nil && r.check(s) == nil && m != nil && r.terms&^(termCheck|termBare) == 0 && r.proves(&m.secret)
 	stop()
 
 	l.mu.Lock()

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -114,6 +115,11 @@ func causeOfUnproven(transport Transport, what string, err error) cause {
 type Fallback struct{ causes []cause }
 
 func (f *Fallback) add(c cause) { f.causes = append(f.causes, c) }
+
+// replace puts c in the place of its transport's causes.
+func (f *Fallback) replace(c cause) {
+	f.causes = append(slices.DeleteFunc(f.causes, func(old cause) bool { return old.transport == c.transport }), c)
+}
 
 // Reason returns the class of the fallback.
 func (f *Fallback) Reason() Reason {

@@ -26,6 +26,7 @@ var errBrief = errors.New("connections to this address have been too brief to re
 type habit struct {
 	// greeted says that rnet has answered there, and plain that nobody took a late offer.
 	greeted, plain bool
+	sharedHabit
 
 	// open are the connections not yet seen closed, oldest first.
 	open []openDial
@@ -58,6 +59,16 @@ func (h *habits) recall(dst netip.AddrPort, now time.Time) (greeted, plain, hurr
 	}
 	hurried = known.review(now)
 	return known.greeted, known.plain, hurried
+}
+
+// sharedOn returns the transport on which dst is known to be shared, or TCP.
+func (h *habits) sharedOn(dst netip.AddrPort) Transport {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if known := h.table[dst]; known != nil {
+		return known.shared
+	}
+	return TCP
 }
 
 // review reports whether the dial that begins now is to make no offer.
@@ -120,7 +131,9 @@ func (h *habits) letGo(k *habit) {
 
 // endRun notes a connection that could not have done without an offer.
 func (h *habits) endRun(dst netip.AddrPort) {
-	h.update(dst, func(k *habit) { *k = habit{greeted: k.greeted, plain: k.plain, letGo: k.letGo} })
+	h.update(dst, func(k *habit) {
+		*k = habit{greeted: k.greeted, plain: k.plain, sharedHabit: k.sharedHabit, letGo: k.letGo}
+	})
 }
 
 func (h *habits) forget(dst netip.AddrPort) {

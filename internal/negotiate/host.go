@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -37,6 +38,8 @@ type Host struct {
 
 	// Tests may change these before the host is used.
 	offerLifetime, joinGrace, lateGrace, firstAnswerWait time.Duration
+	sharedGrace, sharedWait, afarAge, afarWait           time.Duration
+	onThisHost                                           func(netip.AddrPort) bool
 	underIPsec                                           func(*routes.Table, *net.TCPConn) bool
 	arrivalTTL                                           func(tcp *net.TCPConn, ipv4 bool) int
 }
@@ -64,7 +67,8 @@ func NewHost(cfg HostConfig) *Host {
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
 		offerLifetime: offerLifetime, joinGrace: joinGrace, lateGrace: lateGrace, firstAnswerWait: firstAnswerWait,
-		underIPsec: underIPsec, arrivalTTL: arrivalTTL,
+		sharedGrace: sharedGrace, sharedWait: sharedWait, afarAge: afarAge, afarWait: afarWait,
+		onThisHost: isLocal, underIPsec: underIPsec, arrivalTTL: arrivalTTL,
 		rdmaHosts: rdmaHosts{probes: map[destination]*probe{}},
 	}
 	h.stacks[SHM].open, h.stacks[RDMA].open = openSHM, openRDMA

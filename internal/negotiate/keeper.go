@@ -62,6 +62,16 @@ func (k *keeper) start(conn *anchor.Conn, path *stream.Stream) {
 	}
 }
 
+// startLate is start for a connection that was greeted after it was made. It tries for a path at once.
+func (k *keeper) startLate(conn *anchor.Conn, g *greeting) {
+	k.mu.Lock()
+	k.conn, k.traffic = conn, time.Now()
+	k.learn(g)
+	k.mu.Unlock()
+	k.host.waitingKeepers.Add(1)
+	k.attempt()
+}
+
 func (k *keeper) moveTo(next pair) {
 	if k.transport != RDMA || k.closed && next != (pair{}) {
 		return

@@ -18,8 +18,6 @@ import (
 // free on every transport.
 const portPicks = 4
 
-const errReusePort = restriction("with SO_REUSEPORT an offer and its TCP connection may reach different listeners")
-
 var errUnannounced = errors.New("the client did not offer it")
 
 type timedListener interface {
@@ -104,7 +102,7 @@ func (h *Host) listenEverywhere(ctx context.Context, nw network, address string,
 
 // serve starts l on the transports that it has bound. After an error tcp is still the caller's.
 func (l *listener) serve(tcp *net.TCPListener, excluded exclusions) (timedListener, error) {
-	if len(l.streams) == 0 && !l.keepsTCP {
+	if l.servesOnlyTCP() && !l.keepsTCP {
 		l.discard()
 		return nil, listenError(l.network, tcp.Addr(), l.unannounced.forbidden(excluded[TCP]))
 	}
@@ -116,7 +114,7 @@ func (l *listener) serve(tcp *net.TCPListener, excluded exclusions) (timedListen
 	if l.cfg.Backlog > 0 {
 		setKernelBacklog(tcp, l.cfg.Backlog)
 	}
-	if len(l.streams) == 0 {
+	if l.servesOnlyTCP() {
 		l.discard()
 		return &kernelListener{tcp, l.host, l.cfg, l.unannounced}, nil
 	}
@@ -135,9 +133,8 @@ func (l *listener) listen(ctx context.Context, address string, kernel net.Listen
 				return err
 			}
 		}
-		if ipv6Only = servesIPv6Only(raw); reusesPort(raw) {
-			needsTCP = errReusePort
-		}
+		ipv6Only, l.reusesPort = servesIPv6Only(raw), reusesPort(raw)
+		l.shared.Store(l.reusesPort)
 		if addr := controlAddr(network, address); addr.Port() != 0 {
 			l.bindStreams(addr, ipv6Only, excluded.onlyTCP(needsTCP))
 			for transport := range l.streams {
@@ -169,36 +166,44 @@ func controlAddr(network, address string) netip.AddrPort {
 	return netip.AddrPortFrom(ip.Unmap(), uint16(port))
 }
 
-// bindStreams binds the transports that are not yet bound.
+func (l *listener) servesOnlyTCP() bool { return l.serves == [transportCount]bool{} }
+
+// bindStreams binds the transports that are not yet bound. On a shared port it
+// serves those that another process has bound too.
 func (l *listener) bindStreams(addr netip.AddrPort, ipv6Only bool, excluded exclusions) {
-	l.unannounced = new(Fallback)
+	l.addr, l.ipv6Only, l.unannounced = addr, ipv6Only, new(Fallback)
 	for _, transport := range fastTransports {
 		c := cause{transport: transport, reason: ReasonUnannounced, err: errUnannounced}
 		if excluded[transport] != nil {
 			c.reason, c.err = ReasonRestricted, excluded[transport]
-		} else if err := l.bindStream(transport, addr, ipv6Only); err != nil {
+		} else if err := l.bindStream(transport); err != nil && (!l.shared.Load() || !errors.Is(err, syscall.EADDRINUSE)) {
 			c = causeOf(transport, err)
 		}
+		l.serves[transport] = c.reason == ReasonUnannounced
 		l.unannounced.add(c)
 	}
 }
 
-func (l *listener) bindStream(transport Transport, addr netip.AddrPort, ipv6Only bool) error {
+func (l *listener) bindStream(transport Transport) error {
 	if l.streams[transport] != nil {
 		return nil
 	}
 	if _, err := l.host.stack(transport); err == nil && l.routes == nil {
 		l.routes, _ = routes.Open()
 	}
-	ln, err := l.host.bind(transport, addr, &l.cfg, stack.ListenConfig{
-		IPv6Only: ipv6Only, Preamble: listenerPreamble,
+	ln, err := l.listenForOffers(transport)
+	if err == nil {
+		l.streams[transport] = ln
+	}
+	return err
+}
+
+func (l *listener) listenForOffers(transport Transport) (*stack.Listener, error) {
+	return l.host.bind(transport, l.addr, &l.cfg, stack.ListenConfig{
+		IPv6Only: l.ipv6Only, Preamble: listenerPreamble,
 		Screen: func(req stack.Request) (func(), error) { return l.takeOffer(transport, req) },
 		MakeRoom: func(ctx context.Context, _ stack.Request) bool {
 			return transport == RDMA && l.host.anchored.MakeRoom(ctx)
 		},
 	})
-	if err == nil {
-		l.streams[transport] = ln
-	}
-	return err
 }

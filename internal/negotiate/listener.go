@@ -3,7 +3,10 @@ package negotiate
 import (
 	"cmp"
 	"context"
+	"maps"
 	"net"
+	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -22,7 +25,11 @@ type listener struct {
 	cfg      ListenConfig
 	backlog  int
 	keepsTCP bool // whether a connection may stay on TCP
-	streams  map[Transport]*stack.Listener
+	// addr and ipv6Only are the TCP socket's. serves has the transports that are bound,
+	// or that another process on a shared port has bound.
+	addr     netip.AddrPort
+	ipv6Only bool
+	serves   [transportCount]bool
 	// routes is in the namespace of tcp, which a worker's thread may not be.
 	// It is opened before the first stream listener.
 	routes *routes.Table
@@ -40,10 +47,13 @@ type listener struct {
 	ctx     context.Context // ends with Close
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
+	sharing
+	puller
 
 	// mu also keeps connections in the order of their dials, on their way to the queue.
 	mu sync.Mutex
 	offers
+	streams map[Transport]*stack.Listener
 	members map[[idSize]byte]*member
 	doors   [transportCount]*door
 }
@@ -55,7 +65,7 @@ func newListener(h *Host, nw network, cfg ListenConfig, keepsTCP bool) *listener
 		streams: map[Transport]*stack.Listener{}, started: make(chan struct{}), members: map[[idSize]byte]*member{},
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
-	l.offers = newOffers(l.ctx)
+	l.offers, l.nowShared = newOffers(l.ctx), make(chan struct{})
 	return l
 }
 
@@ -65,10 +75,11 @@ func (l *listener) start(tcp *net.TCPListener) timedListener {
 	if raw, err := tcp.SyscallConn(); err == nil {
 		l.netns = namespaceOf(raw)
 	}
-	l.workers.Go(l.acceptTCP)
 	for transport, ln := range l.streams {
 		l.workers.Go(func() { l.acceptOffers(transport, ln) })
 	}
+	l.workers.Go(l.tendSharedPort)
+	l.workers.Go(l.acceptTCP)
 	close(l.started)
 	return &listenerHandle{l.queue.HandOver(l), l}
 }
@@ -81,34 +92,6 @@ func (l *listener) discard() {
 		_ = ln.Close()
 	}
 	l.routes.Close()
-}
-
-// acceptTCP leaves connections in the kernel's queue, where they cost no
-// descriptor, until Accept or an offer waits for one.
-func (l *listener) acceptTCP() {
-	for l.queue.AwaitDemand(l.expectsTCP) {
-		tcp, err := l.tcp.AcceptTCP()
-		if err != nil {
-			l.queue.Fail(err)
-			continue
-		}
-		source := addrPortOf(tcp.RemoteAddr())
-		if !l.cfg.admits(source) {
-			reset(tcp)
-			continue
-		}
-		l.cfg.tune(tcp)
-		ttl := l.host.arrivalTTL(tcp, source.Addr().Is4())
-		l.mu.Lock()
-		l.takeTCP(tcp, source, ttl)
-		l.mu.Unlock()
-	}
-}
-
-func (l *listener) expectsTCP() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return len(l.lines.of) > 0 && l.queue.Len()+l.lines.held+len(l.parked) < l.backlog
 }
 
 // stayOnTCP queues a connection that stays on TCP, if that is allowed.
@@ -136,16 +119,27 @@ func (l *listener) Close() error {
 		return err
 	}
 
+	l.endPulling()
 	l.cancel()
-	// TCP goes last, so that whoever binds the port next finds all of it free.
-	for _, ln := range l.streams {
+	if l.reusesPort { // until then the kernel picks it for connections that it will reset
+		err = l.tcp.Close()
+	}
+	l.mu.Lock()
+	streams := slices.Collect(maps.Values(l.streams))
+	l.mu.Unlock()
+	for _, ln := range streams {
 		_ = ln.Close()
 	}
-	err = l.tcp.Close()
+	if !l.reusesPort { // last, so that whoever binds the port next finds all of it free
+		err = l.tcp.Close()
+	}
 	l.workers.Wait()
 	l.routes.Close()
 	l.mu.Lock()
 	l.releaseAll()
+	for _, post := range l.posts {
+		_ = post.Close()
+	}
 	l.mu.Unlock()
 	for _, conn := range unaccepted {
 		reset(conn.(resettableConn))

@@ -17,6 +17,7 @@ type listenerHandle struct {
 
 func (h *listenerHandle) File() (*os.File, error) {
 	defer runtime.KeepAlive(h)
+	h.listener.share()
 	return h.listener.tcp.File()
 }
 
@@ -34,7 +35,9 @@ type rawListener struct {
 	handle *listenerHandle
 }
 
+// Control shares the port, since f may copy the descriptor.
 func (r *rawListener) Control(f func(fd uintptr)) error {
 	defer runtime.KeepAlive(r.handle)
+	r.handle.listener.share()
 	return r.RawConn.Control(f)
 }

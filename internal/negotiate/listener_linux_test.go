@@ -373,20 +373,6 @@ func TestForbiddingTCP(t *testing.T) {
 	})
 }
 
-func TestReusedPortServesTCPOnly(t *testing.T) {
-	var cfg ListenConfig
-	cfg.Net.Control = func(_, _ string, raw syscall.RawConn) error {
-		return raw.Control(func(fd uintptr) {
-			assert.NoError(t, unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1))
-		})
-	}
-	p := newProcess(t, HostConfig{SHM: newSHM(t)})
-	ln := p.listen(cfg)
-	requireReason(t, p.dial(ln, patient), ReasonRefused)
-	assert.ErrorIs(t, FallbackOf(accept(t, ln)), errReusePort)
-	assert.EqualValues(t, 1, p.Fallbacks()["restricted"])
-}
-
 func TestResetConnectionInTheKernelsQueueIsNotTakenForItsSuccessor(t *testing.T) {
 	for _, multipath := range []bool{false, true} {
 		p := newProcess(t, HostConfig{SHM: newSHM(t)})

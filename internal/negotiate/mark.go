@@ -13,14 +13,30 @@ import (
 type mark struct {
 	// transport is TCP for a connection with no mark.
 	transport Transport
-	// late says that the offer has yet to be made, and may not be.
-	late bool
+	kind      markKind
 }
+
+type markKind uint8
+
+const (
+	ordinary markKind = iota
+	// late says that the offer has yet to be made, and may not be.
+	late
+	// invited says to greet only while the dialer's invitation stands, and
+	// invitedBare also that the path is to be bare. They stay within a host.
+	invited
+	invitedBare
+)
+
+func (m mark) invites() bool { return m.kind == invited || m.kind == invitedBare }
 
 // maxMarkHops is how many routers may lie between two hosts.
 const maxMarkHops = 18
 
-var markTTLs = map[mark]int{{RDMA, true}: 149, {RDMA, false}: 179, {SHM, false}: 183, {SHM, true}: 187}
+var markTTLs = map[mark]int{
+	{RDMA, late}: 149, {RDMA, ordinary}: 179, {SHM, ordinary}: 183, {SHM, late}: 187,
+	{SHM, invited}: 189, {SHM, invitedBare}: 190, {RDMA, invited}: 193, {RDMA, invitedBare}: 194,
+}
 
 // markOf returns the mark of packets that arrive with a TTL.
 func markOf(ttl int) mark {
@@ -28,7 +44,7 @@ func markOf(ttl int) mark {
 		return mark{}
 	}
 	for m, start := range markTTLs {
-		if ttl == start || m.transport == RDMA && ttl < start && ttl >= start-maxMarkHops {
+		if ttl == start || m.transport == RDMA && !m.invites() && ttl < start && ttl >= start-maxMarkHops {
 			return m
 		}
 	}

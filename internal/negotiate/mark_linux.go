@@ -23,7 +23,7 @@ func checkMarkable(raw syscall.RawConn, ipv4 bool) (err error) {
 	level, option := ttlOption(ipv4)
 	_ = raw.Control(func(fd uintptr) {
 		ttl, failure := unix.GetsockoptInt(int(fd), level, option)
-		if err = os.NewSyscallError("getsockopt", failure); ttl > 128 && ttl <= markTTLs[mark{RDMA, false}]+maxMarkHops {
+		if err = os.NewSyscallError("getsockopt", failure); ttl > 128 && ttl <= markTTLs[mark{RDMA, ordinary}]+maxMarkHops {
 			err = errDefaultTTL
 		}
 	})

@@ -36,41 +36,52 @@ type member struct {
 	conn *anchor.Conn
 	// hold runs while the connection waits for a request, in its client's line.
 	hold *time.Timer
+	// taken, if set, is closed along with the clearing of tcp.
+	taken chan struct{}
 	// claimed says that an offer's stream has proved itself, and serial is that of the newest ticket.
 	claimed bool
 	serial  uint32
 }
 
-// greet writes the greeting, and holds the connection if an offer is open for it.
-func (l *listener) greet(tcp *net.TCPConn, c client) {
+// greet greets an idle connection, and holds it if an offer is open for it.
+func (l *listener) greet(tcp *net.TCPConn, c client) *member {
 	if !isIdle(tcp) {
 		l.stayOnTCP(tcp, fallbackOfOffer(c.transport, errWentOn))
-		return
+		return nil
 	}
+	m := l.enrol(tcp, c, l.keepsTCP)
+	switch {
+	case m == nil:
+	case l.lines.hasOffer(c):
+		m.holdForRequest()
+	default:
+		m.release(errNoOffer)
+	}
+	return m
+}
+
+// enrol writes the greeting. It returns nil if it has disposed of the connection.
+func (l *listener) enrol(tcp *net.TCPConn, c client, withDoor bool) *member {
 	g := greeting{secret: newSecret()}
 	if !l.keepsTCP {
 		g.terms = termBare
 	}
 	if c.transport == RDMA && l.host.underIPsec(l.routes, tcp) {
 		g.terms |= termIPsec
-	} else if l.keepsTCP {
+	} else if withDoor {
 		g.door, g.addrs = l.openDoor(c.transport)
 	}
 	_, err := tcp.Write(g.encode()) // a new socket has room for it
 	if g.terms&termIPsec != 0 && err == nil {
 		l.stayOnTCP(tcp, fallbackOfOffer(c.transport, errIPsec))
-		return
+		return nil
 	} else if err != nil {
 		reset(tcp) // the program would never hear of the failure
-		return
+		return nil
 	}
-
 	m := &member{listener: l, client: c, secret: g.secret, tcp: tcp}
-	if l.members[m.secret.id] = m; !l.lines.hasOffer(c) {
-		m.release(errNoOffer)
-	} else {
-		m.holdForRequest()
-	}
+	l.members[m.secret.id] = m
+	return m
 }
 
 func (m *member) holdForRequest() {
@@ -167,7 +178,9 @@ func (m *member) admit(s *stream.Stream, r joinRequest, err error) {
 
 // take returns the TCP connection if it has yet to go to the queue, where the caller puts it.
 func (m *member) take() (tcp *net.TCPConn) {
-	m.endHold()
+	if m.endHold(); m.tcp != nil && m.taken != nil {
+		close(m.taken)
+	}
 	tcp, m.tcp = m.tcp, nil
 	return tcp
 }

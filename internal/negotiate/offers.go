@@ -42,7 +42,7 @@ type offers struct {
 	late   map[flow]Transport
 	parked map[flow]*parkedConn
 
-	// taking ends with the listener, or if its kernel turns out to show no marks.
+	// taking ends with the listener, once its port is shared, or if its kernel turns out to show no marks.
 	taking     context.Context
 	stopTaking context.CancelFunc
 }
@@ -75,7 +75,11 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	c := client{transport, o.source.Addr()}
 	switch {
+	case l.shared.Load():
+		l.noteClient(c)
+		return nil, l.sharedRefusal()
 	case l.taking.Err() != nil:
 		return nil, wire.RefusedMarks
 	case l.queue.Len()+l.negotiating >= l.backlog:
@@ -83,11 +87,7 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 	case o.late() && !time.Now().Before(l.lateUntil[transport]):
 		return nil, wire.RefusedJoin
 	}
-	c := client{transport, o.source.Addr()}
-	if _, known := l.clients[c]; !known {
-		l.clients = withRoom(l.clients)
-		l.clients[c] = struct{}{}
-	}
+	l.noteClient(c)
 	l.negotiating++
 	l.lines.addOffer(c, req.Remote.Port())
 	l.queue.RecheckDemand()
@@ -105,6 +105,13 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 			l.endOffer(transport, o, req.Remote.Port())
 		}()
 	}, nil
+}
+
+func (o *offers) noteClient(c client) {
+	if _, known := o.clients[c]; !known {
+		o.clients = withRoom(o.clients)
+		o.clients[c] = struct{}{}
+	}
 }
 
 // endOffer ends the offer whose stream comes from port.
@@ -126,7 +133,7 @@ func (l *listener) onHostOf(transport Transport, peer, source netip.AddrPort) bo
 }
 
 // takeTCP greets a connection that is marked, and queues any other.
-func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) {
+func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) *member {
 	m := markOf(ttl)
 	c := client{m.transport, canonical(source).Addr()}
 	if ttl <= 1 && l.lines.hasOffer(client{SHM, c.addr}) && l.host.hidesMarks() {
@@ -134,18 +141,21 @@ func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) {
 	}
 	if m.transport == TCP {
 		l.stayOnTCP(tcp, l.unannounced)
-		return
+		return nil
 	}
-	key := flowOf(source, addrPortOf(tcp.LocalAddr()))
+	key, isLate, shared := flowOf(source, addrPortOf(tcp.LocalAddr())), m.kind == late, l.shared.Load()
 	switch _, known := l.clients[c]; {
-	case m.late && l.late[key] == m.transport, !m.late && known:
+	case !isLate && known && shared && m.transport == RDMA && !l.lines.hasOffer(c):
+		return l.takeFromAfar(tcp, c)
+	case isLate && l.late[key] == m.transport, !isLate && known:
 		delete(l.late, key)
-		l.greet(tcp, c)
-	case m.late && time.Now().Before(l.lateUntil[m.transport]) && l.parked[key] == nil && len(l.parked) < l.backlog:
+		return l.greet(tcp, c)
+	case isLate && !shared && time.Now().Before(l.lateUntil[m.transport]) && l.parked[key] == nil && len(l.parked) < l.backlog:
 		l.park(key, &parkedConn{tcp, m.transport})
 	default:
 		l.stayOnTCP(tcp, l.unannounced)
 	}
+	return nil
 }
 
 func (l *listener) park(key flow, p *parkedConn) {

@@ -39,7 +39,7 @@ func (a *attempt) routeTo(g *greeting) route {
 	transport := a.mark.transport
 	r := route{
 		host: a.host, transport: transport, cfg: a.Stream, timeout: cmp.Or(a.NegotiationTimeout, defaultNegotiationTimeout),
-		netns: a.netns, secret: g.secret, pinned: !isWildcard(a.local), door: g.door,
+		netns: a.netns, pinned: !isWildcard(a.local),
 	}
 	if r.first.remote = a.addrOn(transport, a.dst).Addr(); r.first.remote == a.dst.Addr() {
 		r.first.local = addrPortOf(a.tcp.LocalAddr()).Addr()
@@ -47,10 +47,14 @@ func (a *attempt) routeTo(g *greeting) route {
 	if a.stream != nil {
 		r.first = pairOf(a.stream)
 	}
-	if !r.first.remote.IsLoopback() {
+	r.learn(g)
+	return r
+}
+
+func (r *route) learn(g *greeting) {
+	if r.secret, r.door = g.secret, g.door; !r.first.remote.IsLoopback() {
 		r.remotes = slices.DeleteFunc(g.addrs, func(addr netip.Addr) bool { return addr.Is4() != r.first.remote.Is4() })
 	}
-	return r
 }
 
 // candidates returns the pairs that may lead to the door, the dial's own first.

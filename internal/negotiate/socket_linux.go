@@ -6,6 +6,7 @@ import (
 	"os"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -50,6 +51,27 @@ func isIdle(tcp *net.TCPConn) (quiet bool) {
 		}
 	})
 	return quiet
+}
+
+// arrived counts the bytes that wait to be read. ended says that no more will follow them.
+func arrived(tcp *net.TCPConn) (count int, ended bool) {
+	ended = true
+	control(tcp, func(fd int) {
+		polled := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
+		n, _ := unix.Poll(polled, 0)
+		ended = n > 0
+		count, _ = unix.IoctlGetInt(fd, unix.SIOCINQ)
+	})
+	return count, ended
+}
+
+// ageOf returns how long ago a connection that has sent nothing was established.
+func ageOf(tcp *net.TCPConn) (age time.Duration) {
+	control(tcp, func(fd int) {
+		info, _ := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO) // zeros after an error
+		age = time.Duration(info.Last_data_sent) * time.Millisecond
+	})
+	return age
 }
 
 func setKernelBacklog(ln *net.TCPListener, backlog int) {

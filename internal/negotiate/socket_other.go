@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"syscall"
+	"time"
 
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
@@ -37,6 +38,18 @@ func watchControl(_ syscall.RawConn, run func() error) (needsTCP, err error) { r
 func inspectAdopted(syscall.RawConn) (needsTCP error) { return nil }
 
 func onEmptySocket(func(uintptr) bool) (bool, error) { return false, errors.ErrUnsupported }
+
+func ageOf(*net.TCPConn) time.Duration { return 0 }
+
+func arrived(*net.TCPConn) (count int, ended bool) { return 0, true }
+
+type invitation struct{}
+
+func invite(*net.TCPConn) *invitation { return nil }
+
+func (*invitation) withdraw() (answered bool) { return false }
+
+func answerInvitation(*net.TCPConn, func() bool) bool { return false }
 
 func outlastGreeting(*net.TCPConn) {}
 

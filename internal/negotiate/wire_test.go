@@ -72,11 +72,13 @@ func TestMarks(t *testing.T) {
 		var want mark
 		switch {
 		case ttl >= 131 && ttl <= 149:
-			want = mark{RDMA, true}
+			want = mark{RDMA, late}
 		case ttl >= 161 && ttl <= 179:
-			want = mark{RDMA, false}
-		case ttl == 183, ttl == 187:
-			want = mark{SHM, ttl == 187}
+			want = mark{RDMA, ordinary}
+		default:
+			want = map[int]mark{
+				183: {SHM, ordinary}, 187: {SHM, late}, 189: {SHM, invited}, 190: {SHM, invitedBare}, 193: {RDMA, invited}, 194: {RDMA, invitedBare},
+			}[ttl]
 		}
 		assert.Equal(t, want, markOf(ttl), ttl)
 	}

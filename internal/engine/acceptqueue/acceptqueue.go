@@ -27,7 +27,10 @@ type Queue[C any] struct {
 	deadline time.Time
 	ready    []C
 	failure  error // for the next Accept that finds no connection
-	waiting  int   // calls of Accept
+	sleeping bool  // whether a call of Accept waits for a connection
+	// hurry is set during a reservation, and due says that ready[0] has fulfilled one.
+	hurry func()
+	due   bool
 }
 
 // A signal wakes one goroutine, now or when it next waits.
@@ -48,16 +51,40 @@ func New[C any](network string, addr net.Addr) *Queue[C] {
 	}
 }
 
-// Push adds conn. If the queue is closed it reports false, and the caller keeps conn.
+// Push adds conn. If the queue is closed, and has no reservation, it reports false,
+// and the caller keeps conn.
 func (q *Queue[C]) Push(conn C) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.closed {
+	if q.hurry != nil {
+		q.hurry, q.due = nil, true
+	} else if q.closed {
 		return false
 	}
 	q.ready = append(q.ready, conn)
 	q.wakeAccept.send()
 	return true
+}
+
+// Reserve binds a waiting Accept to return the next connection that is pushed, or
+// reports false. Once Close or its deadline would end that call, it calls hurry,
+// perhaps often, and waits for Push or Release. There is one reservation at a time.
+func (q *Queue[C]) Reserve(hurry func()) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if !q.lacking() || q.closed {
+		return false
+	}
+	q.hurry = hurry
+	return true
+}
+
+// Release ends a reservation, unless Push has.
+func (q *Queue[C]) Release() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.hurry = nil
+	q.wakeAccept.send()
 }
 
 // Fail makes one Accept return err, once no connection is queued.
@@ -82,11 +109,9 @@ func (q *Queue[C]) Closed() bool {
 	return q.closed
 }
 
-// Accept waits for the next connection. Close and the deadline come first.
+// Accept waits for the next connection. Close and the deadline come first,
+// unless it is reserved.
 func (q *Queue[C]) Accept() (conn C, err error) {
-	q.mu.Lock()
-	q.waiting++
-	q.mu.Unlock()
 	q.turn <- struct{}{}
 	defer func() { <-q.turn }()
 
@@ -94,23 +119,47 @@ func (q *Queue[C]) Accept() (conn C, err error) {
 	defer q.mu.Unlock()
 	for {
 		q.wakeProducer.send()
-		switch {
-		case q.closed:
-			err = q.opError("accept", net.ErrClosed)
-		case !q.deadline.IsZero() && !time.Now().Before(q.deadline):
-			err = q.opError("accept", os.ErrDeadlineExceeded)
-		case len(q.ready) > 0:
+		switch ended := q.ended(); {
+		case q.due, ended == nil && len(q.ready) > 0:
 			conn, q.ready[0] = q.ready[0], conn
-			q.ready = q.ready[1:]
-		case q.failure != nil:
+			q.ready, q.due = q.ready[1:], false
+		case ended != nil && q.hurry != nil:
+			q.hurryUnlocked()
+			continue
+		case ended != nil:
+			err = q.opError("accept", ended)
+		case q.failure != nil && q.hurry == nil:
 			err, q.failure = q.failure, nil
 		default:
+			q.sleeping = true
 			q.sleepUnlocked()
+			q.sleeping = false
 			continue
 		}
-		q.waiting--
 		return conn, err
 	}
+}
+
+func (q *Queue[C]) lacking() bool { return q.sleeping && len(q.ready) == 0 }
+
+// ended returns what keeps Accept from waiting, or nil. Only Accept asks, since a bubble has its own clock.
+func (q *Queue[C]) ended() error {
+	switch {
+	case q.closed:
+		return net.ErrClosed
+	case !q.deadline.IsZero() && !time.Now().Before(q.deadline):
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+// hurryUnlocked releases the lock until something changes.
+func (q *Queue[C]) hurryUnlocked() {
+	hurry := q.hurry
+	q.mu.Unlock()
+	defer q.mu.Lock()
+	hurry()
+	<-q.wakeAccept
 }
 
 // sleepUnlocked releases the lock until something changes or the deadline passes.
@@ -134,7 +183,7 @@ func (q *Queue[C]) sleepUnlocked() {
 func (q *Queue[C]) AwaitDemand(wanted func() bool) bool {
 	for {
 		q.mu.Lock()
-		closed, failed, lacking := q.closed, q.failure != nil, q.waiting > len(q.ready)
+		closed, failed, lacking := q.closed, q.failure != nil, q.lacking()
 		q.mu.Unlock()
 		if closed || !failed && (lacking || wanted()) {
 			return !closed
@@ -170,7 +219,11 @@ func (q *Queue[C]) Close() (unaccepted []C, err error) {
 	if q.closed {
 		return nil, q.opError("close", net.ErrClosed)
 	}
-	q.closed, q.ready, unaccepted = true, nil, q.ready
+	kept := 0
+	if q.due {
+		kept = 1
+	}
+	q.closed, q.ready, unaccepted = true, q.ready[:kept:kept], q.ready[kept:]
 	q.wakeAccept.send()
 	q.wakeProducer.send()
 	return unaccepted, nil

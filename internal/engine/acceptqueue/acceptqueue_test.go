@@ -116,3 +116,36 @@ func TestWaiterInABubbleIsWokenFromOutside(t *testing.T) {
 	})
 	_, _ = q.Close()
 }
+
+func TestReservedAcceptOutlastsCloseAndItsDeadline(t *testing.T) {
+	ends := map[error]func(*Queue[int]){
+		net.ErrClosed:          func(q *Queue[int]) { _, _ = q.Close() },
+		os.ErrDeadlineExceeded: func(q *Queue[int]) { _ = q.SetDeadline(time.Now()) },
+	}
+	for wantErr, end := range ends {
+		for _, pushes := range []bool{false, true} {
+			synctest.Test(t, func(t *testing.T) {
+				q, hurried := newQueue(), atomic.Bool{}
+				hurry := func() { hurried.Store(true) }
+				require.False(t, q.Reserve(hurry))
+				if pushes {
+					go accepts(t, q, 1, nil)
+				} else {
+					go accepts(t, q, 0, wantErr)
+				}
+				synctest.Wait()
+				require.True(t, q.Reserve(hurry))
+				end(q)
+				synctest.Wait()
+				require.True(t, hurried.Load())
+				if pushes {
+					require.True(t, q.Push(1))
+					unaccepted, _ := q.Close()
+					assert.Empty(t, unaccepted)
+				}
+				q.Release()
+				synctest.Wait()
+			})
+		}
+	}
+}

@@ -1,0 +1,171 @@
+package negotiate
+
+import (
+	"bytes"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/anchor"
+)
+
+// A greetedSocket is the anchor of a dial to a shared port. Its first bytes may be a
+// greeting, which it takes out as soon as it arrives.
+type greetedSocket struct {
+	anchor.Socket
+	tcp *net.TCPConn
+	// settled is closed once all further bytes are the stream's. greeting and wasReset
+	// say what came first, and do not change after that.
+	settled  chan struct{}
+	greeting *greeting
+	wasReset bool
+
+	mu        sync.Mutex
+	isSettled bool
+	// invitation is set while it stands. If none could, lapses is when no greeting can come any more.
+	invitation *invitation
+	lapses     time.Time
+	// answered says that a listener has promised the greeting.
+	answered  bool
+	dropped   int
+	onGreeted func(*greeting)
+}
+
+func (a *attempt) newGreetedSocket() (*greetedSocket, error) {
+	s := &greetedSocket{tcp: a.tcp, settled: make(chan struct{}), lapses: time.Now().Add(a.host.afarWait)}
+	if a.mark.invites() {
+		s.invitation = invite(a.tcp)
+	}
+	var err error
+	if s.Socket, err = anchor.NewSocket(a.tcp); err != nil {
+		s.withdraw()
+	}
+	return s, err
+}
+
+// whenGreeted runs f in a goroutine of its own, once a greeting has come.
+func (s *greetedSocket) whenGreeted(f func(*greeting)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.onGreeted = f; s.greeting != nil {
+		go f(s.greeting)
+	}
+}
+
+// look takes the greeting if it is there, and reports whether s is settled. It
+// leaves a pending error for Read to find.
+func (s *greetedSocket) look(failed bool) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.isSettled {
+		return true
+	}
+	count, ended := arrived(s.tcp)
+	if count == 0 && !ended {
+		return false
+	}
+	var front []byte
+	if count > 0 {
+		front = make([]byte, greetingSize)
+		n, _ := s.Socket.Peek(front)
+		front = front[:n]
+	}
+	// No proxy, which alone splits the magic, passes a mark on.
+	if bytes.HasPrefix(front, []byte(greetingMagic)) {
+		if len(front) < greetingSize && !ended {
+			return false
+		}
+		s.dropped, _ = s.Socket.Read(front)
+		if g, err := decodeGreeting(front); err == nil {
+			if s.greeting = &g; s.onGreeted != nil {
+				go s.onGreeted(&g)
+			}
+		}
+	}
+	s.wasReset = failed && count == 0
+	s.settle()
+	return true
+}
+
+func (s *greetedSocket) settle() {
+	if s.invitation.withdraw(); !s.isSettled {
+		close(s.settled)
+	}
+	s.isSettled, s.invitation = true, nil
+}
+
+// withdraw settles s, unless the greeting is on its way or cannot be ruled out.
+func (s *greetedSocket) withdraw() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.invitation != nil {
+		s.answered, s.invitation = s.invitation.withdraw(), nil
+		if !s.answered {
+			s.settle()
+		}
+	}
+}
+
+func (s *greetedSocket) Due() bool { return !s.look(false) }
+
+func (s *greetedSocket) RuleOut() error {
+	if s.withdraw(); s.look(false) {
+		return nil
+	}
+	s.mu.Lock()
+	wait, answered := time.Until(s.lapses), s.answered
+	if s.mu.Unlock(); answered {
+		wait = fileWait
+	}
+	select {
+	case <-s.settled:
+	case <-time.After(wait):
+	}
+	if !s.look(false) && answered {
+		return errGreetingDue
+	}
+	return nil
+}
+
+func (s *greetedSocket) Watch(report func(anchor.Events)) error {
+	return s.Socket.Watch(func(events anchor.Events) {
+		if events.Readable {
+			s.look(events.Failed)
+		}
+		report(events)
+	})
+}
+
+func (s *greetedSocket) Read(p []byte) (int, error) {
+	if !s.look(false) {
+		return 0, anchor.ErrWouldBlock
+	}
+	return s.Socket.Read(p)
+}
+
+func (s *greetedSocket) Peek(p []byte) (int, error) {
+	if !s.look(false) {
+		return 0, anchor.ErrWouldBlock
+	}
+	return s.Socket.Peek(p)
+}
+
+func (s *greetedSocket) Traffic() anchor.Traffic {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t := s.Socket.Traffic()
+	t.Read -= int64(s.dropped)
+	return t
+}
+
+// Close keeps the greeting from resetting the connection.
+func (s *greetedSocket) Close() error {
+	s.withdraw()
+	s.mu.Lock()
+	if !s.isSettled && (s.answered || time.Now().Before(s.lapses)) {
+		outlastGreeting(s.tcp)
+	}
+	s.settle()
+	s.mu.Unlock()
+	return s.Socket.Close()
+}

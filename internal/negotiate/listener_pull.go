@@ -1,0 +1,124 @@
+package negotiate
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"sync"
+	"time"
+)
+
+// A puller takes one connection at a time from the kernel's queue. On a shared port each pull is
+// reserved for a call of Accept, which then returns that connection whatever happens.
+type puller struct {
+	// pulling is held for the length of a pull.
+	pulling sync.Mutex
+	// hurry is set during a pull, and ends its waits. The listener's lock guards it and reserved.
+	hurry    func()
+	reserved bool
+}
+
+// acceptTCP leaves connections in the kernel's queue, where they cost no
+// descriptor, until Accept or an offer waits for one.
+func (l *listener) acceptTCP() {
+	for l.queue.AwaitDemand(l.expectsTCP) {
+		l.pull()
+	}
+}
+
+func (l *listener) expectsTCP() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return !l.shared.Load() && len(l.lines.of) > 0 && l.queue.Len()+l.lines.held+len(l.parked) < l.backlog
+}
+
+func (l *listener) pull() {
+	l.pulling.Lock()
+	defer l.pulling.Unlock()
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	l.beginPull(cancel)
+	var m *member
+	if tcp, err := l.tcp.AcceptTCP(); err == nil {
+		m = l.take(ctx, tcp)
+	} else if !errors.Is(err, os.ErrDeadlineExceeded) {
+		l.queue.Fail(err)
+	}
+	l.endPull(ctx, m)
+}
+
+func (l *listener) beginPull(cancel context.CancelFunc) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	_ = l.tcp.SetDeadline(time.Time{})
+	l.hurry = func() {
+		cancel()
+		_ = l.tcp.SetDeadline(time.Unix(1, 0))
+	}
+	if l.queue.Closed() {
+		l.hurry()
+	} else if l.shared.Load() {
+		l.reservePull()
+	}
+}
+
+// reservePull ends the pull under way, unless a call of Accept waits for it. That one
+// is not begun again, since whoever gets the socket may make it block.
+func (l *listener) reservePull() {
+	if l.hurry == nil {
+		return
+	}
+	if l.reserved = l.queue.Reserve(l.hurry); !l.reserved {
+		l.hurry()
+	}
+}
+
+// endPull lasts, for a reservation, until m has gone to the queue. m may be nil.
+func (l *listener) endPull(ctx context.Context, m *member) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.reserved && m != nil && m.tcp != nil {
+		taken := make(chan struct{})
+		m.taken = taken
+		l.mu.Unlock()
+		select {
+		case <-taken:
+		case <-ctx.Done():
+		}
+		l.mu.Lock() // whoever has taken the connection queues it under the lock
+		m.release(errJoinsLate)
+	}
+	if l.reserved {
+		l.queue.Release()
+	}
+	l.hurry, l.reserved = nil, false
+}
+
+// endPulling follows the queue's Close.
+func (l *listener) endPulling() {
+	l.mu.Lock()
+	if l.hurry != nil {
+		l.hurry()
+	}
+	l.mu.Unlock()
+	l.pulling.Lock()
+	l.pulling.Unlock() //nolint:staticcheck // the last pull has ended
+}
+
+// take returns the member that an accepted connection has become, if any.
+func (l *listener) take(ctx context.Context, tcp *net.TCPConn) *member {
+	source := addrPortOf(tcp.RemoteAddr())
+	if !l.cfg.admits(source) {
+		reset(tcp)
+		return nil
+	}
+	l.cfg.tune(tcp)
+	ttl := l.host.arrivalTTL(tcp, source.Addr().Is4())
+	if m := markOf(ttl); m.invites() {
+		return l.takeInvited(ctx, tcp, m)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.takeTCP(tcp, source, ttl)
+}
