@@ -4,8 +4,8 @@ import "net"
 
 // KernelConnOf returns what [NewSocket] was given for h. It remains h's alone to use.
 func KernelConnOf(h *Handle) *net.TCPConn {
-	if socket, ok := h.conn.socket.(interface{ kernelConn() *net.TCPConn }); ok {
-		return socket.kernelConn()
+	if socket, ok := h.conn.socket.(interface{ KernelConn() *net.TCPConn }); ok {
+		return socket.KernelConn()
 	}
 	return nil
 }

@@ -35,7 +35,7 @@ func NewSocket(tcp *net.TCPConn) (Socket, error) {
 	return s, err
 }
 
-func (s *kernelSocket) kernelConn() *net.TCPConn { return s.tcp }
+func (s *kernelSocket) KernelConn() *net.TCPConn { return s.tcp }
 
 func (s *kernelSocket) Watch(report func(Events)) (err error) {
 	s.unwatch, err = watch(s.fd, report)
