@@ -106,6 +106,8 @@ func (s *greetedSocket) withdraw() {
 	}
 }
 
+func (s *greetedSocket) KernelConn() *net.TCPConn { return s.tcp }
+
 func (s *greetedSocket) Due() bool { return !s.look(false) }
 
 func (s *greetedSocket) RuleOut() error {

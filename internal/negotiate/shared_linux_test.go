@@ -116,6 +116,8 @@ func TestPathJoinsWhenASharedPortAcceptsLate(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
 		ln := spawn().adopt(listenPlain(t), ListenConfig{})
 		client := spawn().dial(ln, DialConfig{NegotiationTimeout: time.Hour})
+		kernel, _ := PartsOf(client)
+		require.NotNil(t, kernel)
 		require.NoError(t, send(client, 'a'))
 		_, err := readRaw(t, client.(syscall.Conn), false, func() {})
 		require.ErrorIs(t, err, unix.EAGAIN)
