@@ -6,6 +6,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"unsafe"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -62,8 +63,12 @@ func (s *kernelSocket) Peek(p []byte) (int, error) { return s.receive(p, unix.MS
 
 func (s *kernelSocket) receive(p []byte, flags int) (int, error) {
 	n, err := transfer("read", func() (int, error) {
-		n, _, err := unix.Recvfrom(s.fd, p, flags|unix.MSG_DONTWAIT)
-		return n, err
+		// unix.Recvfrom would allocate an address.
+		n, _, errno := unix.Syscall6(unix.SYS_RECVFROM, uintptr(s.fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), uintptr(flags|unix.MSG_DONTWAIT), 0, 0)
+		if errno != 0 {
+			return 0, errno
+		}
+		return int(n), nil
 	})
 	if n == 0 && err == nil {
 		return 0, io.EOF
