@@ -6,8 +6,8 @@ import (
 	"math"
 	"net"
 	"os"
-	"unsafe"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
