@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/internal/engine/relay"
+	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
 // connection is what every connection of network tcp has that is no *net.TCPConn.
@@ -33,7 +34,7 @@ type Conn struct {
 }
 
 func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.stream.Read(p)
+	n, err := negotiate.Read(c.stream, p)
 	return n, bare(err)
 }
 

@@ -18,6 +18,7 @@ var netDiversions = []diversion{
 	{"(fd *netFD) dup() (f *os.File, err error)", isFront, "fd.rnetSocket.File()"},
 	{"(fd *netFD) SetDeadline(t time.Time) error", isFront, "fd.rnetSocket.SetDeadline(t)"},
 	{"(ln *TCPListener) accept() (*TCPConn, error)", "ln.fd.rnetSocket != nil", "ln.rnetAccept()"},
+	{"(l *TCPListener) SyscallConn() (syscall.RawConn, error)", "err := l.rnetYield(); err != nil", "nil, err"},
 
 	{"(fd *netFD) Read(p []byte) (n int, err error)", isConnFront, "fd.rnetConn.Read(p)"},
 	{"(fd *netFD) Write(p []byte) (nn int, err error)", isConnFront, "fd.rnetConn.Write(p)"},

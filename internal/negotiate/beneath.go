@@ -8,6 +8,8 @@ import (
 	"github.com/rsock-go/rnet/rsock"
 )
 
+// This is what package beneath needs, and the library does not.
+
 // DialAddr is [Dial] on network tcp, tcp4 or tcp6, for a caller that has done the
 // rest of a net.Dialer's work: time limits, lookups, the choice of address and the trace.
 func DialAddr(ctx context.Context, networkName string, addr *net.TCPAddr, cfg DialConfig) (conn net.Conn, err error) {
@@ -43,6 +45,20 @@ func PartsOf(conn net.Conn) (tcp *net.TCPConn, bare *rsock.Conn) {
 	}
 	tcp, _ = conn.(*net.TCPConn)
 	return tcp, nil
+}
+
+// Read is conn.Read for one of network tcp. Unlike a call through the interface, it
+// lets p stay on its caller's stack.
+func Read(conn net.Conn, p []byte) (int, error) {
+	switch conn := conn.(type) {
+	case *anchor.Handle:
+		return conn.Read(p)
+	case *lateGreetingConn:
+		return conn.Read(p)
+	case *holdingConn:
+		return conn.Read(p)
+	}
+	return conn.(*net.TCPConn).Read(p)
 }
 
 // ContextErrorOf returns the context's own error if err is what this package has

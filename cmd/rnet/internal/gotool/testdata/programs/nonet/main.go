@@ -1,0 +1,4 @@
+// Command nonet has no use for a network.
+package main
+
+func main() {}
