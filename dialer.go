@@ -72,6 +72,8 @@ type Dialer struct {
 	// chooses a transport. Zero means 2 s, and 300 ms for a host that has never
 	// answered over RDMA.
 	NegotiationTimeout time.Duration
+
+	multipath multipath
 }
 
 // Dial connects to address on the named network, as [net.Dial] does.
@@ -102,20 +104,58 @@ func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.
 	return conn, exposeFallback(err)
 }
 
+// DialTCP is [net.Dialer.DialTCP]. A *net.TCPConn cannot have a fast path, so the
+// connection stays on kernel TCP, and Transports must allow that. Use
+// [Dialer.DialContext] to get a path, or build the program with rnet go.
+func (d *Dialer) DialTCP(ctx context.Context, network string, laddr, raddr netip.AddrPort) (*net.TCPConn, error) {
+	conn, err := negotiate.DialKernel(ctx, network, laddr, raddr, d.config())
+	return conn, exposeFallback(err)
+}
+
+// DialUDP is [net.Dialer.DialUDP]. The connection has no fast path.
+func (d *Dialer) DialUDP(ctx context.Context, network string, laddr, raddr netip.AddrPort) (*net.UDPConn, error) {
+	return new(d.kernel()).DialUDP(ctx, network, laddr, raddr)
+}
+
+// DialIP is [net.Dialer.DialIP]. The connection has no fast path.
+func (d *Dialer) DialIP(ctx context.Context, network string, laddr, raddr netip.Addr) (*net.IPConn, error) {
+	return new(d.kernel()).DialIP(ctx, network, laddr, raddr)
+}
+
+// DialUnix is [net.Dialer.DialUnix]. The connection has no fast path.
+func (d *Dialer) DialUnix(ctx context.Context, network string, laddr, raddr *net.UnixAddr) (*net.UnixConn, error) {
+	return new(d.kernel()).DialUnix(ctx, network, laddr, raddr)
+}
+
+// MultipathTCP is [net.Dialer.MultipathTCP].
+func (d *Dialer) MultipathTCP() bool { return new(d.kernel()).MultipathTCP() }
+
+// SetMultipathTCP is [net.Dialer.SetMultipathTCP]. A Multipath TCP socket
+// chooses its own ways, so its connection gets no fast path.
+func (d *Dialer) SetMultipathTCP(use bool) { d.multipath = multipath{true, use} }
+
+func (d *Dialer) kernel() net.Dialer {
+	kernel := net.Dialer{
+		Timeout:         d.Timeout,
+		Deadline:        d.Deadline,
+		LocalAddr:       d.LocalAddr,
+		FallbackDelay:   d.FallbackDelay,
+		KeepAlive:       d.KeepAlive,
+		KeepAliveConfig: d.KeepAliveConfig,
+		Resolver:        d.Resolver,
+		Control:         d.Control,
+		ControlContext:  d.ControlContext,
+	}
+	if d.multipath.set {
+		kernel.SetMultipathTCP(d.multipath.use)
+	}
+	return kernel
+}
+
 func (d *Dialer) config() negotiate.DialConfig {
 	return negotiate.DialConfig{
-		Options: d.options(),
-		Net: net.Dialer{
-			Timeout:         d.Timeout,
-			Deadline:        d.Deadline,
-			LocalAddr:       d.LocalAddr,
-			FallbackDelay:   d.FallbackDelay,
-			KeepAlive:       d.KeepAlive,
-			KeepAliveConfig: d.KeepAliveConfig,
-			Resolver:        d.Resolver,
-			Control:         d.Control,
-			ControlContext:  d.ControlContext,
-		},
+		Options:            d.options(),
+		Net:                d.kernel(),
 		PreferSubnet:       d.PreferSubnet,
 		NegotiationTimeout: d.NegotiationTimeout,
 	}

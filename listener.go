@@ -66,6 +66,8 @@ type ListenConfig struct {
 	// fabric address may speak for a TCP client, and where to listen for RDMA
 	// if its own address is not a wildcard.
 	FabricAddr func(host netip.Addr) netip.Addr
+
+	multipath multipath
 }
 
 // Listen listens at address on the named network, as [net.Listen] does. On
@@ -82,9 +84,24 @@ func (lc *ListenConfig) Listen(ctx context.Context, network, address string) (ne
 	return negotiate.Listen(ctx, network, address, lc.config())
 }
 
+// ListenPacket is [net.ListenConfig.ListenPacket]. Packets have no fast path.
+func (lc *ListenConfig) ListenPacket(ctx context.Context, network, address string) (net.PacketConn, error) {
+	return new(lc.kernel()).ListenPacket(ctx, network, address)
+}
+
+// MultipathTCP is [net.ListenConfig.MultipathTCP].
+func (lc *ListenConfig) MultipathTCP() bool { return new(lc.kernel()).MultipathTCP() }
+
+// SetMultipathTCP is [net.ListenConfig.SetMultipathTCP]. Either way, clients that
+// do not use Multipath TCP get the fast paths.
+func (lc *ListenConfig) SetMultipathTCP(use bool) { lc.multipath = multipath{true, use} }
+
 // FileListener is [net.FileListener] followed by [Adopt]. Closing the listener
 // does not affect f, nor closing f the listener.
 func FileListener(f *os.File) (net.Listener, error) {
+	if f == nil {
+		return nil, &net.OpError{Op: "file", Net: "file+net", Err: syscall.EINVAL}
+	}
 	ln, err := net.FileListener(f)
 	if err != nil {
 		return nil, err
@@ -113,6 +130,14 @@ func (lc *ListenConfig) Adopt(ln net.Listener) (net.Listener, error) {
 	return negotiate.Adopt(ln, lc.config())
 }
 
+func (lc *ListenConfig) kernel() net.ListenConfig {
+	kernel := net.ListenConfig{Control: lc.Control, KeepAlive: lc.KeepAlive, KeepAliveConfig: lc.KeepAliveConfig}
+	if lc.multipath.set {
+		kernel.SetMultipathTCP(lc.multipath.use)
+	}
+	return kernel
+}
+
 func (lc *ListenConfig) config() negotiate.ListenConfig {
 	options := (&Dialer{
 		KeepAlive: lc.KeepAlive, KeepAliveConfig: lc.KeepAliveConfig, Transports: lc.Transports, FabricAddr: lc.FabricAddr,
@@ -122,7 +147,7 @@ func (lc *ListenConfig) config() negotiate.ListenConfig {
 	options.Stream.HandshakeTimeout = lc.HandshakeTimeout
 	return negotiate.ListenConfig{
 		Options: options,
-		Net:     net.ListenConfig{Control: lc.Control, KeepAlive: lc.KeepAlive, KeepAliveConfig: lc.KeepAliveConfig},
+		Net:     lc.kernel(),
 		Backlog: lc.Backlog,
 		Admit:   lc.Admit,
 	}

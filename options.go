@@ -6,6 +6,9 @@ import (
 	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
+// multipath is what SetMultipathTCP was told. Until then package net decides.
+type multipath struct{ set, use bool }
+
 // options converts the fields that Dialer and ListenConfig both have.
 func (d *Dialer) options() negotiate.Options {
 	transports := make([]negotiate.Transport, len(d.Transports))

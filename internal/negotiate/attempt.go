@@ -12,6 +12,8 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
+const errMultipath = restriction("the socket uses Multipath TCP")
+
 // An attempt is the dialer's side of a negotiation with one address.
 type attempt struct {
 	*dialer
@@ -75,6 +77,7 @@ func (d *dialer) startAttempt(ctx context.Context, addr *net.TCPAddr) (*attempt,
 // the program's Control and the SYN, so that Control has the first word.
 func (a *attempt) connect(ctx context.Context) error {
 	kernel := net.Dialer{KeepAlive: a.Net.KeepAlive, KeepAliveConfig: a.Net.KeepAliveConfig, FallbackDelay: -1}
+	kernel.SetMultipathTCP(a.Net.MultipathTCP())
 	if a.local != nil {
 		kernel.LocalAddr = a.local
 	}
@@ -115,6 +118,9 @@ func (a *attempt) control(ctx context.Context, network, address string, raw sysc
 func (a *attempt) prepare(ctx context.Context, raw syscall.RawConn, needsTCP error) error {
 	if err := a.checkLocal(); err != nil {
 		return err
+	}
+	if needsTCP == nil && a.Net.MultipathTCP() && isMultipath(raw) {
+		needsTCP = errMultipath
 	}
 	if !a.hadTurn {
 		a.hadTurn = true

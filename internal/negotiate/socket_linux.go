@@ -89,6 +89,13 @@ func optionIsOn(raw syscall.RawConn, level, option int) (on bool) {
 // reusesPort reports that other listeners may get the port's connections.
 func reusesPort(raw syscall.RawConn) bool { return optionIsOn(raw, unix.SOL_SOCKET, unix.SO_REUSEPORT) }
 
+// isMultipath asks the socket, since package net falls back to plain TCP.
+func isMultipath(raw syscall.RawConn) bool {
+	var protocol int
+	_ = raw.Control(func(fd uintptr) { protocol, _ = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_PROTOCOL) })
+	return protocol == unix.IPPROTO_MPTCP
+}
+
 // servesIPv6Only asks the socket, since Control may have overruled the network's name.
 func servesIPv6Only(raw syscall.RawConn) bool {
 	return optionIsOn(raw, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)

@@ -27,6 +27,8 @@ func setKernelBacklog(*net.TCPListener, int) {}
 
 func reusesPort(syscall.RawConn) bool { return false }
 
+func isMultipath(syscall.RawConn) bool { return false }
+
 func servesIPv6Only(syscall.RawConn) bool { return false }
 
 func processNamespace() uint64 { return 0 }
