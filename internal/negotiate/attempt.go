@@ -43,6 +43,8 @@ type attempt struct {
 	mark mark
 	// shared is set if several processes may accept at the destination.
 	shared *sharedPort
+	// redials counts the attempts before this one that a shared port has reset.
+	redials int
 	// stream is set while an offer stands.
 	stream *stream.Stream
 }
@@ -50,7 +52,11 @@ type attempt struct {
 // startAttempt makes an offer to addr on the best transport that takes it, and
 // connects by TCP.
 func (d *dialer) startAttempt(ctx context.Context, addr *net.TCPAddr) (*attempt, error) {
-	a := &attempt{dialer: d, addr: addr, dst: d.target(addr)}
+	return d.startAfter(ctx, addr, 0)
+}
+
+func (d *dialer) startAfter(ctx context.Context, addr *net.TCPAddr, redials int) (*attempt, error) {
+	a := &attempt{dialer: d, addr: addr, dst: d.target(addr), redials: redials}
 	a.why.causes = make([]cause, 0, len(fastTransports))
 	err := a.connect(ctx)
 	if a.connected != nil {
@@ -59,7 +65,9 @@ func (d *dialer) startAttempt(ctx context.Context, addr *net.TCPAddr) (*attempt,
 	if err == nil {
 		return a, nil
 	}
-	a.abandon()
+	if a.abandon(); a.mayRedial(err) {
+		return d.startAfter(ctx, addr, redials+1)
+	}
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		// The host is up. Its server is gone, and the next deserves a fresh try.
 		// A refusal is not recorded even for a moment, in which another dial could recall it.

@@ -28,7 +28,7 @@ var errWithdrawn = fmt.Errorf("it gave the offer up: %w", syscall.ECONNRESET)
 func (a *attempt) finish(ctx context.Context) (net.Conn, error) {
 	conn, err := a.settle(ctx)
 	if err != nil {
-		if a.abandon(); a.mayRedial() {
+		if a.abandon(); a.mayRedial(err) {
 			return a.redial(ctx)
 		}
 		return nil, a.opError(a.addr, err)

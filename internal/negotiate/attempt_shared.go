@@ -147,8 +147,7 @@ func (a *attempt) awaitSharedPath(ctx context.Context, socket *greetedSocket, tr
 		return nil
 	}
 	if socket.wasReset && a.redials < maxRedials {
-		a.tcpErr = syscall.ECONNRESET
-		return a.tcpErr
+		return syscall.ECONNRESET
 	}
 	if socket.greeting != nil {
 		select {
@@ -163,13 +162,12 @@ func (a *attempt) awaitSharedPath(ctx context.Context, socket *greetedSocket, tr
 
 // mayRedial reports that a shared port has reset the connection before either program
 // used it. So does a process that closes its listener, and another may remain.
-func (a *attempt) mayRedial() bool {
-	return a.shared != nil && errors.Is(a.tcpErr, syscall.ECONNRESET) && a.redials < maxRedials
+func (a *attempt) mayRedial(err error) bool {
+	return a.shared != nil && errors.Is(err, syscall.ECONNRESET) && !errors.As(err, new(*Fallback)) && a.redials < maxRedials
 }
 
 func (a *attempt) redial(ctx context.Context) (net.Conn, error) {
-	a.redials++
-	next, err := a.startAttempt(ctx, a.addr)
+	next, err := a.startAfter(ctx, a.addr, a.redials+1)
 	if err != nil {
 		return nil, a.opError(a.addr, err)
 	}

@@ -21,7 +21,6 @@ type dialer struct {
 	network network
 	trace   connectTrace
 	local   *net.TCPAddr // Net.LocalAddr, or nil
-	redials int
 }
 
 // Dial is net.Dialer.DialContext over every transport.

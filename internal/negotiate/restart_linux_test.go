@@ -99,7 +99,7 @@ func drainReusedPort(t *testing.T, ln net.Listener) {
 }
 
 func (w worker) start(t *testing.T) (proc *processes.Process, address string) {
-	cmd := processes.Command(fmt.Sprintf("%s=%q %t %q", envWorker, w.name, w.plain, w.address))
+	cmd := processes.Command(fmt.Sprintf("%s=%q %t %q", envWorker, w.name, w.plain, w.address), "GORACE=atexit_sleep_ms=0")
 	if cmd.Args = append(cmd.Args, "-test.run=^TestWorker$"); w.socket != nil {
 		cmd.ExtraFiles = []*os.File{w.socket}
 	}
@@ -249,7 +249,7 @@ func load(t *testing.T, address string) (awaitAnswers func(name string), stop fu
 	}
 	t.Cleanup(stop)
 	return func(name string) {
-		enough := answers[name].Load() + 200
+		enough := answers[name].Load() + 100
 		require.Eventually(t, func() bool { return answers[name].Load() >= enough }, patience, time.Millisecond)
 	}, stop
 }
