@@ -48,8 +48,13 @@ func (s *greetedSocket) whenGreeted(f func(*greeting)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.onGreeted = f; s.greeting != nil {
-		go f(s.greeting)
+		go s.followGreeting()
 	}
+}
+
+func (s *greetedSocket) followGreeting() {
+	s.onGreeted(s.greeting)
+	s.withdraw()
 }
 
 // look takes the greeting if it is there, and reports whether s is settled. It
@@ -78,7 +83,7 @@ func (s *greetedSocket) look(failed bool) bool {
 		s.dropped, _ = s.Socket.Read(front)
 		if g, err := decodeGreeting(front); err == nil {
 			if s.greeting = &g; s.onGreeted != nil {
-				go s.onGreeted(&g)
+				go s.followGreeting()
 			}
 		}
 	}
@@ -88,10 +93,14 @@ func (s *greetedSocket) look(failed bool) bool {
 }
 
 func (s *greetedSocket) settle() {
-	if s.invitation.withdraw(); !s.isSettled {
+	if s.greeting == nil {
+		s.invitation.withdraw()
+		s.invitation = nil
+	}
+	if !s.isSettled {
+		s.isSettled = true
 		close(s.settled)
 	}
-	s.isSettled, s.invitation = true, nil
 }
 
 // withdraw settles s, unless the greeting is on its way or cannot be ruled out.
@@ -111,6 +120,9 @@ func (s *greetedSocket) KernelConn() *net.TCPConn { return s.tcp }
 func (s *greetedSocket) Due() bool { return !s.look(false) }
 
 func (s *greetedSocket) RuleOut() error {
+	if s.look(false) {
+		return nil
+	}
 	if s.withdraw(); s.look(false) {
 		return nil
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -13,9 +14,10 @@ import (
 // again after pauses that double from firstInvitationPoll.
 const firstInvitationPoll, maxInvitationPoll = 20 * time.Microsecond, 2 * time.Millisecond
 
-// An invitation is a socket named after a dialer's TCP connection. A listener sends
-// it a datagram before it greets. So the dialer can rule a greeting out at any
-// moment, as its exit does, or else knows that one is coming.
+// An invitation is a socket named after a dialer's TCP connection. A listener connects
+// to it before it greets. So the dialer can rule a greeting out at any moment, as its
+// exit does, or else knows that one is coming. Once greeted, it keeps the invitation
+// until it has tried for a path.
 type invitation struct{ fd int }
 
 func invitationName(dialer, listener net.Addr) *unix.SockaddrUnix {
@@ -23,17 +25,17 @@ func invitationName(dialer, listener net.Addr) *unix.SockaddrUnix {
 	return &unix.SockaddrUnix{Name: fmt.Sprintf("@rnet-invitation/%v/%08x", f.source, f.destination)}
 }
 
-func openDatagramSocket() (int, error) {
-	return unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+func openUnixSocket() (int, error) {
+	return unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 }
 
 // invite returns nil if it fails.
 func invite(tcp *net.TCPConn) *invitation {
-	fd, err := openDatagramSocket()
+	fd, err := openUnixSocket()
 	if err != nil {
 		return nil
 	}
-	if unix.Bind(fd, invitationName(tcp.LocalAddr(), tcp.RemoteAddr())) != nil {
+	if unix.Bind(fd, invitationName(tcp.LocalAddr(), tcp.RemoteAddr())) != nil || unix.Listen(fd, 1) != nil {
 		_ = unix.Close(fd)
 		return nil
 	}
@@ -46,23 +48,29 @@ func (i *invitation) withdraw() (answered bool) {
 		return false
 	}
 	defer unix.Close(i.fd)
-	_ = unix.Shutdown(i.fd, unix.SHUT_RD) // later datagrams fail at their sender
-	n, _ := unix.Read(i.fd, make([]byte, 1))
-	return n > 0
+	_ = unix.Shutdown(i.fd, unix.SHUT_RD) // later connects are refused
+	answer, _, err := unix.Accept4(i.fd, unix.SOCK_CLOEXEC)
+	if err == nil {
+		_ = unix.Close(answer)
+	}
+	return !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINVAL) // for want of a descriptor it cannot tell
 }
 
-// answerInvitation reports whether an accepted connection may be greeted, and then
-// it must be. It waits for the invitation for as long as mayCome holds.
-func answerInvitation(tcp *net.TCPConn, mayCome func() bool) bool {
-	fd, err := openDatagramSocket()
+// answerInvitation returns nil unless an accepted connection may be greeted, and then it
+// must be. It waits for the invitation while mayCome holds. A Read of the answer ends
+// when the invitation does.
+func answerInvitation(tcp *net.TCPConn, mayCome func() bool) (answer *os.File) {
+	fd, err := openUnixSocket()
 	if err != nil {
-		return false
+		return nil
 	}
-	defer unix.Close(fd)
 	name := invitationName(tcp.RemoteAddr(), tcp.LocalAddr())
 	for pause, again := firstInvitationPoll, true; ; pause = min(2*pause, maxInvitationPoll) {
-		if err := unix.Sendto(fd, []byte{1}, unix.MSG_NOSIGNAL, name); !errors.Is(err, unix.ECONNREFUSED) || !again {
-			return err == nil
+		if err := unix.Connect(fd, name); err == nil {
+			return os.NewFile(uintptr(fd), "invitation")
+		} else if !errors.Is(err, unix.ECONNREFUSED) || !again {
+			_ = unix.Close(fd)
+			return nil
 		}
 		if again = mayCome(); again {
 			_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(pause))), nil) // an idle runtime sleeps for whole milliseconds

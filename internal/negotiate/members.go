@@ -3,6 +3,7 @@ package negotiate
 import (
 	"errors"
 	"net"
+	"os"
 	"runtime"
 	"time"
 
@@ -36,8 +37,9 @@ type member struct {
 	conn *anchor.Conn
 	// hold runs while the connection waits for a request, in its client's line.
 	hold *time.Timer
-	// taken, if set, is closed along with the clearing of tcp.
-	taken chan struct{}
+	// taken and answer, which is that to an invitation, are closed as tcp is cleared. Either may be nil.
+	taken  chan struct{}
+	answer *os.File
 	// claimed says that an offer's stream has proved itself, and serial is that of the newest ticket.
 	claimed bool
 	serial  uint32
@@ -171,7 +173,7 @@ func (m *member) admit(s *stream.Stream, r joinRequest, err error) {
 		conn := holdAddresses(s, l.network, m.take())
 		delete(l.members, m.secret.id)
 		l.enqueue(conn)
-	case m.take() != nil:
+	case m.answer == nil && m.take() != nil:
 		l.enqueue(m.conn.HandOver())
 	}
 }
@@ -180,6 +182,9 @@ func (m *member) admit(s *stream.Stream, r joinRequest, err error) {
 func (m *member) take() (tcp *net.TCPConn) {
 	if m.endHold(); m.tcp != nil && m.taken != nil {
 		close(m.taken)
+	}
+	if m.answer != nil {
+		_, m.answer = m.answer.Close(), nil
 	}
 	tcp, m.tcp = m.tcp, nil
 	return tcp
@@ -191,10 +196,15 @@ func (m *member) anchor(why error) (err error) {
 	return err
 }
 
-// release queues the connection with no path, unless it is there already.
+// release queues the connection as it is, unless it is there already.
 func (m *member) release(why error) {
 	l := m.listener
 	if m.tcp == nil {
+		return
+	}
+	if m.conn != nil && m.conn.OnPath() {
+		m.take()
+		l.enqueue(m.conn.HandOver())
 		return
 	}
 	fallback := fallbackOfOffer(m.client.transport, why)

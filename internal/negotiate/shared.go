@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"os"
 	"sync/atomic"
 	"time"
 
@@ -81,18 +82,38 @@ func (l *listener) takeInvited(ctx context.Context, tcp *net.TCPConn, m mark) *m
 	// A dialer invites before its program can write.
 	mayCome := func() bool { return ctx.Err() == nil && isIdle(tcp) && ageOf(tcp) < l.host.sharedGrace }
 	serves := l.serves[m.transport] && l.netns == processNamespace()
-	answered := serves && answerInvitation(tcp, mayCome)
+	var answer *os.File
+	if serves {
+		answer = answerInvitation(tcp, mayCome)
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch {
-	case answered:
-		return l.greetForDoor(tcp, client{m.transport, canonical(addrPortOf(tcp.RemoteAddr())).Addr()}, m.kind == invitedBare)
+	case answer != nil:
+		greeted := l.greetForDoor(tcp, client{m.transport, canonical(addrPortOf(tcp.RemoteAddr())).Addr()}, m.kind == invitedBare)
+		if greeted == nil || greeted.tcp == nil {
+			_ = answer.Close()
+		} else {
+			greeted.holdForDialer(answer)
+		}
+		return greeted
 	case serves:
 		l.stayOnTCP(tcp, fallbackOfOffer(m.transport, errUninvited))
 	default:
 		l.stayOnTCP(tcp, l.unannounced)
 	}
 	return nil
+}
+
+// holdForDialer ends the hold when the dialer has its path too, or has given up.
+func (m *member) holdForDialer(answer *os.File) {
+	m.answer = answer
+	m.listener.workers.Go(func() {
+		_, _ = answer.Read(make([]byte, 1))
+		m.listener.mu.Lock()
+		defer m.listener.mu.Unlock()
+		m.release(errJoinsLate)
+	})
 }
 
 // takeFromAfar greets a connection to a shared port from another host.

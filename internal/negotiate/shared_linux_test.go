@@ -129,6 +129,16 @@ func TestPathJoinsWhenASharedPortAcceptsLate(t *testing.T) {
 	})
 }
 
+func TestBothEndsHaveThePathWhenASharedPortAccepts(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
+		ln, p := spawn().unhurried().adopt(listenPlain(t), ListenConfig{}), spawn()
+		for range 20 {
+			client := p.dial(ln, patient)
+			requireTransport(t, transport, accept(t, ln), client)
+		}
+	})
+}
+
 func TestDescriptorRulesTheGreetingOut(t *testing.T) {
 	for name, take := range map[string]func(net.Conn) (*os.File, error){
 		"File": func(conn net.Conn) (*os.File, error) { return conn.(interface{ File() (*os.File, error) }).File() },
@@ -281,9 +291,9 @@ func TestAcceptReturnsWhatWasPulledForIt(t *testing.T) {
 		client := dialMarked(t, ln, mark{SHM, invited})
 		invitation := invite(client)
 		readGreeting(t, client) // and it never comes to the door
-		require.True(t, invitation.withdraw())
 		end(ln)
 		server, err := accepted()
+		require.True(t, invitation.withdraw())
 		require.NoError(t, err, name)
 		requireExactStreams(t, client, closing(t, server, nil))
 		_, err = ln.Accept()

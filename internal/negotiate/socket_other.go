@@ -5,6 +5,7 @@ package negotiate
 import (
 	"errors"
 	"net"
+	"os"
 	"syscall"
 	"time"
 
@@ -51,7 +52,7 @@ func invite(*net.TCPConn) *invitation { return nil }
 
 func (*invitation) withdraw() (answered bool) { return false }
 
-func answerInvitation(*net.TCPConn, func() bool) bool { return false }
+func answerInvitation(*net.TCPConn, func() bool) *os.File { return nil }
 
 func outlastGreeting(*net.TCPConn) {}
 
