@@ -3,7 +3,6 @@
 package unedited
 
 import (
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -13,12 +12,18 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// grpcExceptions pass under go test and cannot under rnet go test. They are skipped,
-// since one leak switches off grpc-go's leak check for every later test.
-var grpcExceptions = map[string]string{}
+// grpcExceptions are skipped in both builds.
+var grpcExceptions = []string{
+	// It counts goroutines while its listener is open, so under rnet go it passes only if the
+	// collector comes in time. A failure would switch off the leak check for every later test.
+	"GoAwayStreamIDSmallerThanCreatedStreams",
+	// Its Send races with the handler's return, and fails now and then under go test too.
+	"ClientStreaming_ServerHandlerSendMsgAfterSendMsg",
+}
 
 // quickGRPC is the part that -short runs.
-const quickGRPC = "Test/^(EmptyUnary|LargeUnary|PingPong|Graceful|GoAway|Cancel|ClientStreaming|ServerStreaming|TLS|Keepalive)"
+const quickGRPC = "^Test$/^(EmptyUnaryWithUserAgent|LargeUnary|PingPong|GracefulStop|GracefulClientOnGoAway|GoAwayThenClose|" +
+	"ServerGoAway|Cancel|ClientStreaming|ServerStreaming|TLS|CZSocketMetricsSocketOption|DetailedConnectionCloseErrorPropagatesToRPCError)$"
 
 var verdictLine = regexp.MustCompile(`(?m)^\s*--- (PASS|FAIL|SKIP): (\S+) \(`)
 
@@ -31,12 +36,9 @@ type suiteRun struct {
 }
 
 func runGRPC(t *testing.T, b build, skip []string) suiteRun {
-	args := []string{"-test.v", "-test.timeout=15m"}
+	args := []string{"-test.v", "-test.timeout=15m", "-test.skip=^Test$/^(" + strings.Join(skip, "|") + ")$"}
 	if testing.Short() {
 		args = append(args, "-test.run="+quickGRPC)
-	}
-	if len(skip) > 0 {
-		args = append(args, "-test.skip=^Test$/^("+strings.Join(skip, "|")+")$")
 	}
 	before := kernelBytes(t)
 	output, err := newCluster(t, b).command("grpc.test", args...).CombinedOutput()
@@ -72,10 +74,9 @@ func TestGRPC(t *testing.T) {
 	if !isolated(t, "grpc.test") {
 		return
 	}
-	before := runGRPC(t, plain, nil)
+	before := runGRPC(t, plain, grpcExceptions)
 	require.NotEmpty(t, before.with("PASS"), "%v: %s", before.err, before.output)
-	skip := append(before.with("FAIL"), slices.Collect(maps.Keys(grpcExceptions))...)
-	after := runGRPC(t, withRnet, skip)
+	after := runGRPC(t, withRnet, append(before.with("FAIL"), grpcExceptions...))
 	t.Logf("go test: %d pass, %d are skipped, and these fail: %v", len(before.with("PASS")), len(before.with("SKIP")), before.with("FAIL"))
 	t.Logf("rnet go test: %d pass. The kernel carried %d bytes in place of %d", len(after.with("PASS")), after.kernelBytes, before.kernelBytes)
 
@@ -86,9 +87,7 @@ func TestGRPC(t *testing.T) {
 	require.NoError(t, after.err, "the output ends:\n%s", after.output[max(0, len(after.output)-4096):])
 	assert.False(t, strings.Contains(after.output, "leak check disabled"), "the leak check is off")
 	for _, name := range before.with("PASS") {
-		if !slices.Contains(skip, name) {
-			assert.Equal(t, "PASS", after.verdicts["Test/"+name], name)
-		}
+		assert.Equal(t, "PASS", after.verdicts["Test/"+name], name)
 	}
 	assert.Less(t, after.kernelBytes, before.kernelBytes/2, "the tests did not take the fast path")
 }

@@ -37,6 +37,7 @@ func (p product) measure(t *testing.T) {
 		for _, b := range order {
 			t.Run(string(b), func(t *testing.T) {
 				c := p.run(t, b)
+				c.work(t, p.client, "-ops=1", p.workloads[0].name) // so that the cluster has formed
 				for _, w := range p.workloads {
 					results[w][b] = append(results[w][b], c.work(t, p.client, "-for="+length.String(), w.name))
 				}
