@@ -1,6 +1,7 @@
 package gotool
 
 import (
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -60,10 +61,12 @@ func (c commandLine) takeFlags(args []string) []string {
 	return args
 }
 
+var quotedOrBare = regexp.MustCompile(`"[^"]*"|'[^']*'|\S+`)
+
 // addDefaults takes from GOFLAGS what the command line does not say.
 func (c commandLine) addDefaults(goflags string) {
 	defaults := commandLine{flags: map[string]string{}}
-	for field := range strings.FieldsSeq(goflags) {
+	for _, field := range quotedOrBare.FindAllString(goflags, -1) {
 		defaults.takeFlags([]string{strings.Trim(field, `'"`)})
 	}
 	for name, value := range defaults.flags {
