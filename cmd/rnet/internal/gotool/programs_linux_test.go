@@ -263,7 +263,7 @@ func TestBuildsAtOnceShareOneRoot(t *testing.T) {
 	var builds sync.WaitGroup
 	for range 4 {
 		builds.Go(func() {
-			out, err := s.command(rnet, "go", "build", "-n", "./send").CombinedOutput()
+			out, err := s.command(rnet, "go", "build", "-n", "-o", "program", "./send").CombinedOutput()
 			assert.NoError(t, err, "%.2000s", out)
 			assert.Contains(t, string(out), "rnet_linux.go")
 		})
@@ -273,7 +273,7 @@ func TestBuildsAtOnceShareOneRoot(t *testing.T) {
 	require.Len(t, roots, 1)
 
 	// So does a test that rnet go runs, if it runs rnet go in turn.
-	s.with("GOROOT="+roots[0]).rnetGo("build", "-n", "./send")
+	s.with("GOROOT="+roots[0]).rnetGo("build", "-n", "-o", "program", "./send")
 	again, _ := filepath.Glob(filepath.Join(cache, "rnet/*"))
 	assert.Equal(t, roots, again)
 }

@@ -35,7 +35,7 @@ var complaints = map[string]string{
 }
 
 // needInternet would fail either way, after minutes of retries.
-const needInternet = `^(TestLookup(Google|Gmail|CNAME$|NoData$).*|TestBogoSuite)$`
+const needInternet = `^(TestLookup(Google|Gmail|CNAME$|NoData$|NoSuchHost$).*|TestBogoSuite)$`
 
 type outcome struct {
 	action string
