@@ -165,6 +165,13 @@ func TestKindsOfBuild(t *testing.T) {
 		s.getsPath(rnet, "go", "run", "example.test/other")
 		s.getsPath(rnet, "go", "run", "-C", "other", "main.go", "an@argument", "-h")
 	})
+	t.Run("-modfile and -overlay", func(t *testing.T) {
+		s := newModule(t)
+		s.write("other.mod", "module example.test/other\n\ngo 1.22\n")
+		s.write("dials.txt", dials)
+		s.write("overlay.json", `{"Replace": {"nonet/main.go": "dials.txt"}}`)
+		s.getsPath(rnet, "go", "run", "-modfile", "other.mod", "-overlay=overlay.json", "example.test/other/nonet")
+	})
 	t.Run("cgo", func(t *testing.T) { newModule(t).getsPath(rnet, "go", "run", "./withcgo") })
 	t.Run("pkg@version", func(t *testing.T) {
 		// The module cache is empty, and the local go.mod must not count.

@@ -20,7 +20,13 @@ type goEnv struct {
 	CgoEnabled                     string `json:"CGO_ENABLED"`
 }
 
-func (e goEnv) tool() string { return filepath.Join(e.GOROOT, "bin", "go") }
+// tool is the toolchain's own. A distribution may keep that only on the PATH.
+func (e goEnv) tool() string {
+	if own, err := exec.LookPath(filepath.Join(e.GOROOT, "bin", "go")); err == nil {
+		return own
+	}
+	return "go"
+}
 
 // A call is a run of the go tool for rnet's own needs.
 type call struct {
@@ -70,7 +76,7 @@ var switching = regexp.MustCompile(`(?m)^go: .*; switching to (go\S+)$`)
 // it does with GOTOOLCHAIN=local.
 func resolve(plain call, line commandLine) (env goEnv, err error) {
 	if !line.isVersioned() {
-		return plain.goEnv(line.only("C", "modfile")...)
+		return plain.goEnv(line.only("C")...)
 	}
 	err = plain.outsideModules(func(outside call) error {
 		if env, err = outside.goEnv(); err != nil {
