@@ -22,6 +22,8 @@ type Control = func(ctx context.Context, network, address string, raw syscall.Ra
 // anyDiverted says that the process has had a connection that is not the kernel's alone.
 var anyDiverted atomic.Bool
 
+func init() { negotiate.KeepNoFallbacks() }
+
 // Serves reports whether the dial or listen that package net has been asked for is ours to make.
 func Serves() bool {
 	allowed, _ := settings.Transports.Read()

@@ -32,6 +32,10 @@ func DialAddr(ctx context.Context, networkName string, addr *net.TCPAddr, cfg Di
 	return conn, err
 }
 
+// KeepNoFallbacks spares each plain connection its record, in a process where nobody
+// can call [FallbackOf]. It must come before the first connection.
+func KeepNoFallbacks() { fallbackByConn.unused = true }
+
 // PartsOf returns the kernel's connection under one of network tcp, which is not the
 // caller's to use, and the path if that is bare.
 func PartsOf(conn net.Conn) (tcp *net.TCPConn, bare *rsock.Conn) {

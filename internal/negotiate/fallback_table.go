@@ -19,6 +19,7 @@ var fallbackByConn fallbackTable
 // short connection feels. So there are no cleanups, and the key is the connection's own
 // local address: a span holds a sixth as many of those as of connections.
 type fallbackTable struct {
+	unused  bool // set before any connection is made
 	mu      sync.Mutex
 	entries map[weak.Pointer[net.TCPAddr]]*Fallback
 	sweepAt int
@@ -30,6 +31,9 @@ func keyOf(conn *net.TCPConn) weak.Pointer[net.TCPAddr] {
 }
 
 func (t *fallbackTable) add(conn *net.TCPConn, why *Fallback) {
+	if t.unused {
+		return
+	}
 	key := keyOf(conn)
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -22,6 +22,7 @@ var exceptions = map[string]string{
 	"net.TestSendfileWithLimitLargerThanFile": "sendfile",
 	"net.TestSendfileParts":                   "sendfile",
 	"net.TestSendfileSeeked":                  "sendfile",
+	"net.TestSendfileWithLargeFile":           "sendfile",
 	"net.TestSplice":                          "splice",
 	"net.TestBuffers_WriteTo":                 "writev",
 	"net/http.TestLinuxSendfile":              "sendfile",
@@ -69,13 +70,20 @@ func outcomesOf(s shell, tool []string, pkg string) map[string]*outcome {
 		}
 	}
 	require.Greater(s.t, len(outcomes), 100, "%s", out)
+	for name, o := range outcomes {
+		said := strings.Join(o.said, "")
+		require.False(s.t, strings.Contains("\n"+said, "\npanic: ") && o.action != "pass", "%v ended in %s:\n%.6000s", tool, name, said)
+	}
 	return outcomes
 }
 
 func TestStandardLibrary(t *testing.T) {
 	eachToolchain(t, func(t *testing.T, toolchain string) {
 		for _, pkg := range []string{"net", "net/http", "crypto/tls"} {
-			t.Run(strings.ReplaceAll(pkg, "/", "_"), func(t *testing.T) { compareSuites(newModule(t, toolchain), pkg) })
+			t.Run(strings.ReplaceAll(pkg, "/", "_"), func(t *testing.T) {
+				// In a module they would have its GODEBUG defaults.
+				compareSuites(shell{t, t.TempDir(), []string{toolchain, "GOWORK=off"}}, pkg)
+			})
 		}
 	})
 }
