@@ -35,6 +35,9 @@ var complaints = map[string]string{
 	"writev":   `write calls = 0|writev call sum  = 0`,
 }
 
+// skipWhenNested is for TestOmitHTTP2, which runs its own suite again. The outer run has a -skip of its own.
+const skipWhenNested = "GOFLAGS=-skip=^TestLinuxSendfile$"
+
 // needInternet would fail either way, after minutes of retries.
 const needInternet = `^(TestLookup(Google|Gmail|CNAME$|NoData$|NoSuchHost$).*|TestBogoSuite)$`
 
@@ -82,7 +85,7 @@ func TestStandardLibrary(t *testing.T) {
 		for _, pkg := range []string{"net", "net/http", "crypto/tls"} {
 			t.Run(strings.ReplaceAll(pkg, "/", "_"), func(t *testing.T) {
 				// In a module they would have its GODEBUG defaults.
-				compareSuites(shell{t, t.TempDir(), []string{toolchain, "GOWORK=off"}}, pkg)
+				compareSuites(shell{t, t.TempDir(), []string{toolchain, "GOWORK=off", skipWhenNested}}, pkg)
 			})
 		}
 	})
