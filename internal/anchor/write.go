@@ -34,10 +34,13 @@ func (c *Conn) writeByRules(p []byte, n int, err error) (int, error) {
 	defer c.mu.Unlock()
 	// unconfirmed says that the path has bytes of this call, and has not said that they are safe.
 	unconfirmed := n > 0
+	// anchorTookLast says that the last step has given the anchor the last byte. No deadline undoes that.
+	anchorTookLast := false
 	for err == nil || errors.Is(err, stream.ErrDiverted) {
-		if err = c.writeError(); err != nil {
+		if err = c.writeError(); err != nil && (!anchorTookLast || !errors.Is(err, os.ErrDeadlineExceeded)) {
 			break
 		}
+		err, anchorTookLast = nil, false
 		unconfirmed = unconfirmed && c.out.Unsettled()
 		var taken int
 		switch step := c.steps(n < len(p) || unconfirmed); {
@@ -57,6 +60,7 @@ func (c *Conn) writeByRules(p []byte, n int, err error) (int, error) {
 			return n, nil
 		case step == rules.WriteAnchor:
 			taken, err = c.writeAnchor(p[n:])
+			anchorTookLast = taken > 0 && n+taken == len(p)
 		case step == rules.ProposeCut:
 			taken, err = c.writeFirstOnPath(p[n:])
 			unconfirmed = taken > 0
