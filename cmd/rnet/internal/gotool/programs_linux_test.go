@@ -52,7 +52,7 @@ func TestWhatProgramsExpectOfNet(t *testing.T) {
 		s := newModule(t, toolchain)
 		s.rnetGo("test", "-count=1", "./checks")
 		if !testing.Short() {
-			s.rnetGo("test", "-count=1", "-race", "./checks")
+			s.rnetGo("test", "-count=1", "-race", "-skip", "OnTheStack", "./checks") // where the detector moves buffers off it
 			s.with("CGO_ENABLED=0").rnetGo("test", "-count=1", "./checks")
 		}
 	})

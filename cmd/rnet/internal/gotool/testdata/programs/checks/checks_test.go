@@ -1,3 +1,5 @@
+//go:build go1.23
+
 // Package checks is what a program may expect of package net with rnet beneath it.
 // It imports only the standard library.
 package checks
