@@ -56,16 +56,9 @@ func (c *Conn) close() error {
 	c.readers.Lock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.handover.detached { // the socket may live on elsewhere, so the kernel decides
-		c.readers.Unlock()
-		c.stopSending()
-		c.group.remove(c)
-		c.closeSocket(false)
-		return nil
-	}
 	c.closing.unread = linger != 0 && c.hasUnread()
 	c.readers.Unlock()
-	if c.closing.reset = linger == 0 || c.closing.unread; !c.closing.reset {
+	if c.closing.reset = linger == 0 || c.closing.unread; !c.closing.reset && !c.handover.detached {
 		c.out.End()
 	}
 
@@ -104,11 +97,14 @@ func (c *Conn) stopCalls() (linger int, err error) {
 	c.readable.send()
 	c.writable.send()
 	c.settled.send()
+	c.closeStandIns()
 	if c.keeper != nil {
 		c.keeper.Closed()
 	}
-	if c.anchor.closed || c.handover.detached {
+	if c.anchor.closed {
 		return 0, nil
+	} else if c.handover.detached { // the socket may live on elsewhere, so the kernel decides
+		return -1, nil
 	}
 	if linger = c.socket.Linger(); linger > 0 {
 		_ = c.socket.SetLinger(-1) // or the kernel would wait as long again
@@ -118,6 +114,9 @@ func (c *Conn) stopCalls() (linger int, err error) {
 
 // hasUnread drops duplicates, and reports whether anything else has arrived.
 func (c *Conn) hasUnread() bool {
+	if c.handover.detached {
+		return false
+	}
 	if c.in.again, c.in.direct = nil, nil; c.in.lent.Standing() != 0 {
 		c.in.block = nil // the program may still look at it
 		return true

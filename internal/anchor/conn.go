@@ -91,7 +91,9 @@ type Conn struct {
 	exposure exposure
 	notes    notes
 	handover handover
-	timer    *time.Timer
+	// These are nil unless a RawConn's calls have needed them, and during such a call.
+	readStandIn, writeStandIn *standIn
+	timer                     *time.Timer
 	// tickLength is that of the tick under way, or zero.
 	tickLength time.Duration
 }
@@ -143,6 +145,7 @@ func (c *Conn) onEvents(events Events) {
 	if events.Readable {
 		c.anchor.readable = true
 		c.wakeReader()
+		c.dropHeaderSoon()
 	}
 	c.advance()
 }
@@ -173,8 +176,15 @@ func (c *Conn) fail(err error) {
 	c.failAnchor(nil)
 	if !c.anchor.closed {
 		c.anchor.closed = true
-		c.socket.Guard(true)
+		c.readyReset()
 		go c.socket.Close() //nolint:errcheck // the reset is all that matters
+	}
+}
+
+// readyReset precedes the socket's Close, which is not its last if the program has a copy.
+func (c *Conn) readyReset() {
+	if c.socket.Guard(true); c.exposure.known {
+		c.socket.Abort()
 	}
 }
 

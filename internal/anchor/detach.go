@@ -24,6 +24,7 @@ var ErrDetached = errors.New("one end has taken the connection's descriptor")
 
 var (
 	errAnchorDead = fmt.Errorf("its TCP connection has failed: %w", syscall.ECONNRESET)
+	errCopied     = fmt.Errorf("%w: a copy of the descriptor cannot have the stream", syscall.ECONNRESET)
 	errNoHandover = errors.New("the peer did not help to put the stream back on kernel TCP in time")
 )
 
@@ -37,6 +38,8 @@ type handover struct {
 	// leaving counts the calls that keep the sender off the path.
 	leaving int
 
+	// headerDue says that the peer has written a header, which no data may follow.
+	headerDue bool
 	// barred says that the peer keeps it off, and holdLeft how much longer a hold lasts.
 	barred   bool
 	holdLeft time.Duration
@@ -62,77 +65,50 @@ func (c *Conn) Detach() error {
 	if err := c.ruleOutPreface(); err != nil {
 		return err
 	}
-	r := c.beginRequest()
-	c.readers.Lock()
-	defer c.readers.Unlock()
-	return c.detach(r, handoverTimeout)
-}
-
-// beginRequest has the reader let go of c.readers.
-func (c *Conn) beginRequest() *request {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for c.handover.request != nil {
-		earlier := c.handover.request.done
-		c.mu.Unlock()
-		<-earlier
-		c.mu.Lock()
-	}
-	c.handover.request = &request{done: make(chan struct{})}
-	c.wakeReader()
-	return c.handover.request
-}
-
-// standAside lends c.readers to a Detach.
-func (c *Conn) standAside() {
-	for c.handover.request != nil {
-		done := c.handover.request.done
-		c.mu.Unlock()
-		c.readers.Unlock()
-		<-done
-		c.readers.Lock()
-		c.mu.Lock()
-	}
+	return c.inReadersPlace(false, func(r *request) error { return c.detach(r, handoverTimeout, time.Time{}) })
 }
 
 // detachIfTaken precedes Close. Event loops copy the descriptor within Control, and
-// then close the connection. Nothing shows that but the order of the calls.
+// then close the connection. Little shows that but the order of the calls.
 func (c *Conn) detachIfTaken() {
-	if !c.readers.TryLock() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for c.exposure.known && c.handover.request != nil && c.handover.request.brief {
+		c.awaitRequest()
+	}
+	if !c.exposure.known || c.handover.request != nil || c.handover.detached || c.closing.closed || c.anchor.closed {
+		return
+	}
+	if !c.idleSinceControl() && (!c.anchorIsStream() || !c.out.Plain()) {
+		return
+	}
+	if !c.readers.TryLock() { // a program that reads has not left the connection to a copy
 		return
 	}
 	defer c.readers.Unlock()
-	var r *request
-	c.mu.Lock()
-	if c.idleSinceControl() && c.handover.request == nil && !c.closing.closed && !c.anchor.closed && c.socket.Linger() != 0 {
-		r = &request{done: make(chan struct{})}
-		c.handover.request = r
-	}
-	if c.mu.Unlock(); r != nil {
-		_ = c.detach(r, takenTimeout) // else it closes as any other
+	r := c.beginRequest(false)
+	defer c.endRequest()
+	c.in.direct = nil
+	// A copy that cannot have the stream must not take what is left for it.
+	if c.detach(r, takenTimeout, time.Now().Add(closeTimeout)) != nil && !c.anchor.closed && c.socket.IsCopied() {
+		c.fail(errCopied)
 	}
 }
 
-// detach ends r. Its caller holds c.readers.
-func (c *Conn) detach(r *request, patience time.Duration) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	defer close(r.done)
-	c.in.direct = nil
+// detach gives up after patience without progress, or at limit if there is one.
+func (c *Conn) detach(r *request, patience time.Duration, limit time.Time) error {
 	leave := c.beginLeaving()
-	err := c.awaitPlain(r, &leave, patience)
+	defer c.endLeaving(&leave)
+	err := c.awaitPlain(r, &leave, patience, limit)
 	if err == nil && !c.handover.detached {
 		c.becomePlain()
 	} else if r.path != nil && r.path == c.path {
 		c.sendNote(note{kind: noteRelease}, nil)
 	}
-	c.endLeaving(&leave)
-	c.handover.request = nil
-	c.advance()
 	return err
 }
 
-func (c *Conn) awaitPlain(r *request, leave *leaving, patience time.Duration) error {
+func (c *Conn) awaitPlain(r *request, leave *leaving, patience time.Duration, limit time.Time) error {
 	var progress uint64
 	for deadline := time.Now().Add(patience); ; c.wait(c.settled, deadline) {
 		c.steps(false)
@@ -145,7 +121,7 @@ func (c *Conn) awaitPlain(r *request, leave *leaving, patience time.Duration) er
 			return nil
 		}
 		exact, err := c.reclaim(r)
-		if c.goOnLeaving(leave) {
+		if c.goOnLeaving(leave) && exact && c.peerIsThere() {
 			c.out.BeginRun()
 		}
 		switch c.steps(false); {
@@ -153,15 +129,22 @@ func (c *Conn) awaitPlain(r *request, leave *leaving, patience time.Duration) er
 			return cmp.Or(c.anchor.fatal, errAnchorDead)
 		case err != nil:
 			return err
-		case exact && c.out.Plain() && leave.left:
+		case exact && leave.left && (c.out.Plain() || c.health.peerClosed && !c.out.AtRisk()):
 			return nil
 		}
-		if now := c.in.Position() + c.out.Written() - uint64(len(c.notes.out)); now != progress {
+		if now := c.in.Position() - uint64(len(c.notes.out)+c.out.Unsent()); now != progress && !expired(limit) {
 			progress, deadline = now, time.Now().Add(patience)
-		} else if expired(deadline) {
+		} else if expired(deadline) || expired(limit) {
 			return errNoHandover
 		}
 	}
+}
+
+// peerIsThere reports false if the peer's socket may be closed with bytes still to
+// deliver. A header would then draw a reset, and cut them short.
+func (c *Conn) peerIsThere() bool {
+	h := &c.health
+	return !h.peerClosed && (!h.peerLeft || c.anchor.hungUp || errors.Is(h.why, ErrYielded))
 }
 
 // becomePlain lets go of the paths, whose unread bytes the anchor has too.

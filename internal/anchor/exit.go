@@ -23,23 +23,35 @@ func (g *Group) Flush() {
 
 // flush polls, since Close may be the one that waits for the signals.
 func (c *Conn) flush() {
-	defer c.dropOverhead()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	leave, progress := c.beginLeaving(), c.out.Written()
+	leave, progress := c.beginLeaving(), uint64(0)
 	for idle, pause := time.Duration(0), minExitPoll; idle < exitTimeout && !c.closing.done; idle, pause = idle+pause, min(2*pause, maxExitPoll) {
 		c.steps(false)
 		if c.anchor.failed { // so only the path can end the stream
 			c.out.End()
 		}
-		if c.goOnLeaving(&leave) && !c.out.AtRisk() && !c.pathOwesEnd() || c.out.Broken() {
+		c.dropDuplicates()
+		if c.goOnLeaving(&leave) && !c.out.AtRisk() && !c.pathOwesEnd() && !c.fearsDuplicates() || c.out.Broken() {
 			return
 		}
-		if now := c.out.Written() + c.out.First(); now != progress {
+		now := c.out.Written() + c.out.First()
+		if !c.anchor.closed {
+			now -= uint64(c.socket.Unacknowledged())
+		}
+		if now != progress {
 			progress, idle, pause = now, 0, minExitPoll
 		}
 		c.wait(nil, time.Now().Add(pause))
 	}
+}
+
+// fearsDuplicates reports whether the peer may yet send again what its path has brought,
+// and so draw a reset that cuts the socket's last bytes short. Our question has
+// acknowledged all that, if it has had its answer.
+func (c *Conn) fearsDuplicates() bool {
+	answered := c.path != nil && !c.health.asking
+	return !answered && c.in.engaged && c.mayGetDuplicates() && c.undelivered()
 }
 
 // pathOwesEnd reports whether a connection with no anchor has yet to deliver its FIN.

@@ -22,6 +22,11 @@ type exposure struct {
 	// gave it. That direction stays on the anchor.
 	readsItself, writesItself bool
 
+	// writing says that a RawConn's function has the anchor to write to.
+	writing bool
+	// movedBack says that a Control has taken the sender off its path.
+	movedBack bool
+
 	// fresh says that no read has begun since the last Control, and traffic is the stream's at that time.
 	fresh   bool
 	traffic uint64
@@ -44,6 +49,9 @@ func (c *Conn) control(f func(fd uintptr)) error {
 		defer c.mu.Unlock()
 		if !c.anchor.closed {
 			c.socket.RecheckLinger()
+		}
+		if !c.out.Uncut() && !c.closing.done { // the sooner the reset, the fewer wrong bytes
+			c.countForeignWrites()
 		}
 	}()
 	return c.socket.Control(f)
@@ -70,17 +78,26 @@ func (c *Conn) beforeControl() error {
 	case c.anchor.closed:
 		return c.brokenError("getsockopt")
 	}
-	// A program that has only written may be about to start an event loop.
-	if c.expose(); !c.counts.hasRead && !c.out.Plain() && !c.anchor.failed {
-		c.settle()
-		c.handover.leaving++
-		c.steps(false)
-		c.out.BeginRun()
-		c.advance()
-		c.handover.leaving--
+	c.expose()
+	if c.checkPath(); !c.exposure.movedBack && !c.out.Plain() && !c.anchor.failed && c.peerIsThere() {
+		c.moveBack()
 	}
 	c.exposure.fresh, c.exposure.traffic = true, c.streamTraffic()
 	return nil
+}
+
+// moveBack makes the sender plain for a program that may be about to write to the
+// descriptor. If it does, the sender stays. If not, its later calls are taken to be as harmless.
+func (c *Conn) moveBack() {
+	c.exposure.movedBack = true
+	c.settle()
+	c.handover.leaving++
+	c.steps(false)
+	c.out.BeginRun()
+	c.advance()
+	if c.handover.leaving--; c.path != nil {
+		c.sendNote(note{kind: noteHeader}, nil)
+	}
 }
 
 // streamTraffic changes with each byte that the program reads or writes through this connection.
@@ -96,11 +113,18 @@ func (c *Conn) idleSinceControl() bool {
 // engage precedes the reader's first look at a path, and reports whether it may have one.
 func (c *Conn) engage() bool {
 	e := &c.exposure
+	// A program that polls the descriptor calls Read only for bytes that are there.
+	if e.known && !c.in.waited && !c.anchor.failed && !c.closing.closed && c.handover.request == nil {
+		return false
+	}
 	if e.known && !e.readsItself && !c.anchor.closed {
 		now := c.socket.Traffic()
 		if foreign := now.Read - e.base.Read - int64(c.counts.anchorTaken); foreign > 0 {
 			e.readsItself = !e.rawRead || now.Over
 			c.in.TookAnchor(int(foreign))
+			if now.Over {
+				foreign--
+			}
 			c.counts.anchorReceived += uint64(foreign)
 		}
 	}

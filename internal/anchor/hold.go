@@ -18,6 +18,9 @@ func (c *Conn) hold(asked note) {
 	o := &c.out
 	if c.handover.detached { // noteGone answers it
 		return
+	} else if c.exposure.writing {
+		c.notes.putOff = asked
+		return
 	}
 	c.handover.barred = true
 	o.Release()
@@ -44,7 +47,7 @@ func (c *Conn) resume(n note, returned []byte) error {
 	if !o.Held() {
 		return nil
 	}
-	if !o.Resume(n.offset, len(returned)) {
+	if o.Logged()+len(returned) > 2*maxReturned || !o.Resume(n.offset, len(returned)) {
 		return errors.New("the bytes given back do not fit the stream")
 	}
 	o.log = *bytes.NewBuffer(slices.Concat(returned, o.log.Bytes()))
@@ -66,7 +69,7 @@ func (c *Conn) peerDetached() {
 	c.out.Release()
 	c.losePath(noCause, ErrDetached)
 	c.dismissKeeper()
-	go c.dropOverhead()
+	c.expectHeader()
 }
 
 func (c *Conn) dismissKeeper() {

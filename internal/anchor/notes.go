@@ -25,6 +25,8 @@ const (
 	noteRelease
 	// noteGone says that the connection is plain TCP for good.
 	noteGone
+	// noteHeader says that its sender has begun a run, which may stay empty.
+	noteHeader
 )
 
 const (
@@ -46,7 +48,11 @@ type note struct {
 }
 
 // notes holds what has yet to be sent, and the start of a note that has come.
-type notes struct{ out, in []byte }
+type notes struct {
+	out, in []byte
+	// putOff is a noteHold that waits for a RawConn's function to stop writing.
+	putOff note
+}
 
 func (c *Conn) sendNote(n note, returned []byte) {
 	b := binary.BigEndian.AppendUint32(append(c.notes.out, byte(n.kind), n.marker), n.serial)
@@ -105,10 +111,12 @@ func (c *Conn) takeNote(n note, returned []byte) error {
 	case noteResume:
 		return c.resume(n, returned)
 	case noteRelease:
-		c.handover.barred = false
+		c.handover.barred, c.notes.putOff = false, note{}
 		c.out.Release()
 	case noteGone:
 		c.peerDetached()
+	case noteHeader:
+		c.expectHeader()
 	default:
 		return fmt.Errorf("unknown note %d", n.kind)
 	}

@@ -38,16 +38,23 @@ func (c *Conn) rawWrite(f func(fd uintptr) bool) error {
 
 func (c *Conn) writeOnAnchor(f func(fd uintptr) bool) (done bool, err error) {
 	c.expose()
-	c.exposure.rawWritten, c.exposure.fresh = true, false
+	c.exposure.rawWritten, c.exposure.writing, c.exposure.fresh = true, true, false
 	c.mu.Unlock()
-	defer c.mu.Lock()
+	defer func() {
+		c.mu.Lock()
+		asked := c.notes.putOff
+		if c.exposure.writing, c.notes.putOff = false, (note{}); asked.kind != 0 && !c.closing.done {
+			c.hold(asked)
+			c.advance()
+		}
+	}()
 	err = c.socket.Control(func(fd uintptr) { done = f(fd) })
 	return done, err
 }
 
 // writeOnStandIn returns once the connection has taken what f wrote. It releases c.mu meanwhile.
 func (c *Conn) writeOnStandIn(f func(fd uintptr) bool) (done bool, err error) {
-	standIn, err := takeStandIn()
+	standIn, err := takeStandIn(&c.writeStandIn)
 	if err != nil {
 		return false, err
 	}
@@ -62,8 +69,11 @@ func (c *Conn) writeOnStandIn(f func(fd uintptr) bool) (done bool, err error) {
 	}
 	func() {
 		c.mu.Unlock()
-		defer c.mu.Lock()
-		defer func() { forward(standIn.release()) }()
+		defer func() {
+			forward(standIn.written())
+			c.mu.Lock()
+			c.keepStandIn(&c.writeStandIn, standIn)
+		}()
 		defer pump(func() {
 			if err == nil {
 				forward(standIn.written())

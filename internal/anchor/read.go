@@ -45,7 +45,7 @@ func (c *Conn) readByRules(p []byte) (int, error) {
 // readError returns nil if a read may go on. It may release both locks meanwhile.
 func (c *Conn) readError() error {
 	c.standAside()
-	c.in.direct, c.exposure.fresh, c.counts.hasRead = nil, false, true
+	c.exposure.fresh = false
 	switch {
 	case c.closing.closed:
 		return net.ErrClosed
@@ -65,6 +65,7 @@ func (c *Conn) awaitSource(want int, find func() (source, error)) (source, error
 			return source{}, err
 		}
 		c.in.want = want
+		c.anchor.readable = c.anchor.readable || !c.in.waited // its event may be on its way
 		from, err := find()
 		c.in.want = 0
 		switch {
@@ -81,6 +82,8 @@ func (c *Conn) awaitSource(want int, find func() (source, error)) (source, error
 			return from, nil
 		case c.closing.readClosed:
 			return from, io.EOF
+		case !c.in.waited:
+			c.in.waited = true
 		case from.path == nil:
 			c.wait(c.readable, c.options.readDeadline)
 		default:
@@ -95,5 +98,7 @@ func (c *Conn) awaitSource(want int, find func() (source, error)) (source, error
 func (c *Conn) Unread(data []byte) {
 	c.readers.Lock()
 	defer c.readers.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.in.again, c.in.direct = slices.Concat(data, c.in.again), nil
 }

@@ -33,7 +33,9 @@ type incoming struct {
 	lent  recvLoan
 	// engaged says that the reader has looked at a path. Until then the anchor has the whole stream.
 	engaged bool
-	raw     rawReader
+	// waited says that a Read has found nothing, and hadCut that some path has brought a cut.
+	waited, hadCut bool
+	raw            rawReader
 }
 
 // A source is where the next bytes are: on a path, or else in data. With neither,
@@ -104,11 +106,12 @@ func (c *Conn) look() (*stream.Stream, rules.Front) {
 	path := c.paths[0]
 	front := path.Look()
 	for _, cut := range front.Cuts {
+		c.in.hadCut = true
 		if err := c.in.AddCut(rules.Cut(cut)); err != nil {
 			c.fail(&failure.ProtocolError{Err: err})
 		}
 	}
-	if front.Lost && c.anchor.fatal == nil {
+	if front.Lost && c.anchor.fatal == nil && !c.closing.done { // by then this end has cut it short
 		c.fail(lossOf(path.Status()))
 	}
 	switch {
@@ -246,7 +249,7 @@ func (c *Conn) dropPath(i int) {
 	if path == c.path {
 		c.advance()
 	}
-	if status := path.Status(); status.Lost {
+	if status := path.Status(); status.Lost && !c.closing.done {
 		c.fail(lossOf(status))
 	}
 	path.Leave()

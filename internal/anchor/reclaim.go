@@ -14,14 +14,18 @@ import (
 
 // This is the incoming half of Detach. Each step leaves a connection that can go on.
 
+// minRoom is what any socket takes before it is read.
+const minRoom = 32 << 10
+
 var (
 	errPeerEnded = errors.New("bytes have arrived outside kernel TCP, and the peer can no longer send them again")
 	errTooMany   = fmt.Errorf("more than %d MiB have arrived unread", maxReturned>>20)
 )
 
-// A request is one call of Detach.
+// A request is one call of Detach, or else a brief errand in the reader's place.
 type request struct {
-	done chan struct{}
+	done  chan struct{}
+	brief bool
 	// path is where the last hold was asked for, and wantsCut whether a cut was too.
 	path     *stream.Stream
 	wantsCut bool
@@ -39,7 +43,10 @@ func (c *Conn) reclaim(r *request) (exact bool, err error) {
 	r.promised = r.promised || r.answer.kind == noteHeld || r.answer.kind == noteUncut
 	// Only the oldest path is ever invited.
 	pathIsQuiet := len(c.paths) == 0 || !in.Invited() || answered && c.paths[0] == r.path || c.paths[0].Ended()
-	if pathIsQuiet && c.socketIsExact(r) {
+	// A peer that is held waits for its word, whatever the socket has by now.
+	if r.answer.kind == noteHeld && r.headerEnd == 0 && pathIsQuiet && c.path == r.path {
+		return false, c.giveBack(r)
+	} else if pathIsQuiet && c.socketIsExact(r) {
 		return true, nil
 	}
 	inHand := len(in.again)+len(in.stash) > 0
@@ -51,8 +58,6 @@ func (c *Conn) reclaim(r *request) (exact bool, err error) {
 	case c.path != r.path:
 		c.askForHold(r, inHand)
 	case !answered || !pathIsQuiet:
-	case r.answer.kind == noteHeld && r.headerEnd == 0:
-		return false, c.giveBack(r)
 	case r.answer.kind == noteHeld && in.Position() < r.headerEnd && !c.anchor.finished:
 	case r.answer.kind == noteHeld && inHand:
 		return false, errNoHandover
@@ -102,6 +107,9 @@ func (c *Conn) giveBack(r *request) error {
 	offset := in.Offset() - uint64(len(in.again))
 	returned := in.again[:held.offset-min(offset, held.offset)]
 	r.headerEnd = held.count + rules.HeaderSize
+	if len(returned) > minRoom { // or they wait at the peer, whose Write has long returned
+		c.socket.MakeRoom(2 * len(returned))
+	}
 	c.sendNote(note{kind: noteResume, serial: held.serial, offset: offset, count: uint64(len(returned))}, returned)
 	return nil
 }
@@ -112,13 +120,15 @@ func (c *Conn) socketIsExact(r *request) bool {
 	if !in.engaged {
 		return len(in.again)+len(in.stash) == 0
 	}
-	if c.look(); !r.promised || !c.dropInHand() {
+	c.look()
+	promised := r.promised || !in.hadCut
+	if !promised || !c.dropInHand() {
 		limit := uint64(math.MaxUint64)
 		if len(in.again) > 0 { // the bytes after the header are to take their place
 			limit = r.headerEnd
 		}
 		from, end := c.lookAhead(limit)
-		if !r.promised || !c.dropInHand() {
+		if !promised || !c.dropInHand() {
 			_, front := c.look()
 			drained := !from.ready && len(in.again)+len(in.stash) == 0 && front != rules.FrontSeek && front != rules.FrontBytes
 			return drained && (in.Plain() || errors.Is(end, io.EOF) && c.anchor.finished)
@@ -190,19 +200,4 @@ func (c *Conn) skipInSocket(limit uint64, mayScan func() bool) bool {
 		_, _ = c.socket.Read(block.Bytes[:skip]) // they are there
 	}
 	return data == 0
-}
-
-// dropOverhead takes our own bytes out of the socket, unless a Read will. At the
-// process's exit they would reset the connection.
-func (c *Conn) dropOverhead() {
-	if !c.readers.TryLock() {
-		return
-	}
-	defer c.readers.Unlock()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.in.engaged && !c.closing.closed && c.in.lent.Standing() == 0 {
-		c.in.direct = nil
-		_, _ = c.lookAhead(math.MaxUint64)
-	}
 }

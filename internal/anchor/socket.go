@@ -38,6 +38,12 @@ type Socket interface {
 	RecheckLinger()
 	Traffic() Traffic
 	File() (*os.File, error)
+	// IsCopied reports whether the process has another descriptor for it. That is slow.
+	IsCopied() bool
+	// Abort resets the connection now, for every descriptor.
+	Abort()
+	// MakeRoom grows the receive buffer for n bytes, as far as the host allows.
+	MakeRoom(n int)
 }
 
 // Traffic is the kernel's count of the bytes that anybody has taken from a socket,

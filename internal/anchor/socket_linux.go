@@ -6,6 +6,8 @@ import (
 	"math"
 	"net"
 	"os"
+	"slices"
+	"strconv"
 	"syscall"
 	"unsafe"
 
@@ -138,6 +140,29 @@ func (s *kernelSocket) Control(f func(fd uintptr)) error { return bare(s.raw.Con
 func (s *kernelSocket) File() (*os.File, error) {
 	file, err := s.tcp.File()
 	return file, bare(err)
+}
+
+func (s *kernelSocket) IsCopied() bool {
+	var own, other unix.Stat_t
+	entries, _ := os.ReadDir("/proc/self/fd")
+	return unix.Fstat(s.fd, &own) == nil && slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
+		fd, _ := strconv.Atoi(entry.Name())
+		return fd != s.fd && unix.Fstat(fd, &other) == nil && other.Dev == own.Dev && other.Ino == own.Ino
+	})
+}
+
+// Abort connects to no address, which dissolves the connection.
+func (s *kernelSocket) Abort() {
+	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+	_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(s.fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
+}
+
+// MakeRoom sets the low-water mark for a moment. Unlike SO_RCVBUF, that leaves the buffer free to grow.
+func (s *kernelSocket) MakeRoom(n int) {
+	if mark, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT); err == nil && n > mark {
+		_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, n)
+		_ = unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVLOWAT, mark)
+	}
 }
 
 // Traffic takes the queues from the sequence numbers, in which a FIN counts as a byte.

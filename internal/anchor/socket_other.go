@@ -18,5 +18,8 @@ func (*standIn) finish(bool)     {}
 func (*standIn) refuseWrites()   {}
 func (*standIn) written() []byte { return nil }
 func (*standIn) discardUnread()  {}
-func (*standIn) isClean() bool   { return false }
+func (*standIn) isAsNew() bool   { return false }
 func (*standIn) close()          {}
+
+func openBlank() (int, error) { return 0, errors.ErrUnsupported }
+func closeDescriptor(int)     {}

@@ -1,101 +1,44 @@
 package anchor
 
 import (
-	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
-const (
-	// maxIdleStandIns are kept for the next calls, while the process has an anchor.
-	maxIdleStandIns = 8
-	// pumpPeriod is how often a stand-in is served while a RawConn's function blocks on it.
-	pumpPeriod = 2 * time.Millisecond
-)
+// pumpPeriod is how often a stand-in is served while a RawConn's function blocks on it.
+const pumpPeriod = 2 * time.Millisecond
 
-// A standIn is a socket pair that shows a RawConn's function the stream, for one call.
+// A standIn is a socket pair that shows a RawConn's function one connection's stream.
 // The function gets the outer end.
 type standIn struct {
 	outer, inner int
 	// spent says that it has shown an end, and can serve no other call.
-	spent   bool
-	showing atomic.Pointer[showing]
+	spent bool
 }
 
-var standIns struct {
-	sync.Mutex
-	idle []*standIn
-	// wanted says that idle ones are kept.
-	wanted bool
-	// all is replaced, and never changed.
-	all atomic.Pointer[[]*standIn]
-}
-
-func takeStandIn() (*standIn, error) {
-	standIns.Lock()
-	defer standIns.Unlock()
-	if last := len(standIns.idle) - 1; last >= 0 {
-		s := standIns.idle[last]
-		standIns.idle = standIns.idle[:last]
-		return s, nil
+// takeStandIn empties slot, or makes a new one.
+func takeStandIn(slot **standIn) (s *standIn, err error) {
+	if s, *slot = *slot, nil; s == nil {
+		return newStandIn()
 	}
-	s, err := newStandIn()
-	if err == nil {
-		standIns.all.Store(new(append(slices.Clone(allStandIns()), s)))
-	}
-	return s, err
+	return s, nil
 }
 
-func allStandIns() []*standIn {
-	if all := standIns.all.Load(); all != nil {
-		return *all
+func (c *Conn) keepStandIn(slot **standIn, s *standIn) {
+	if s.spent || c.closing.closed {
+		s.close()
+	} else {
+		*slot = s
 	}
-	return nil
 }
 
-// showingOf returns the call whose function has fd, or nil.
-func showingOf(fd int) *showing {
-	for _, s := range allStandIns() {
-		if s.outer == fd {
-			return s.showing.Load()
+func (c *Conn) closeStandIns() {
+	for _, s := range []*standIn{c.readStandIn, c.writeStandIn} {
+		if s != nil {
+			s.close()
 		}
 	}
-	return nil
-}
-
-// release ends a call, and returns what its function has written.
-func (s *standIn) release() (written []byte) {
-	if !s.spent && !s.isClean() {
-		written = s.written()
-		s.discardUnread()
-		s.spent = !s.isClean()
-	} else if s.spent {
-		written = s.written()
-	}
-	standIns.Lock()
-	defer standIns.Unlock()
-	if s.spent || !standIns.wanted || len(standIns.idle) == maxIdleStandIns {
-		s.retire()
-	} else {
-		standIns.idle = append(standIns.idle, s)
-	}
-	return written
-}
-
-func (s *standIn) retire() {
-	standIns.all.Store(new(slices.DeleteFunc(slices.Clone(allStandIns()), func(other *standIn) bool { return other == s })))
-	s.close()
-}
-
-// keepStandIns says whether the process has an anchor.
-func keepStandIns(wanted bool) {
-	standIns.Lock()
-	defer standIns.Unlock()
-	for _, s := range standIns.idle {
-		s.retire()
-	}
-	standIns.idle, standIns.wanted = nil, wanted
+	c.readStandIn, c.writeStandIn = nil, nil
 }
 
 // pump calls serve from time to time, until stop has returned.

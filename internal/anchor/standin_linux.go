@@ -70,15 +70,24 @@ func (s *standIn) discardUnread() {
 	}
 }
 
-// isClean reports that neither end has bytes, and that nobody has shut one down.
-func (s *standIn) isClean() bool {
-	ends := [...]unix.PollFd{{Fd: int32(s.outer), Events: unix.POLLIN}, {Fd: int32(s.inner), Events: unix.POLLIN}}
-	n, err := unix.Poll(ends[:], 0)
-	return n == 0 && err == nil
+func (s *standIn) close() {
+	if closeDescriptor(s.outer); s.inner >= 0 {
+		closeDescriptor(s.inner)
+	}
 }
 
-func (s *standIn) close() {
-	if _ = unix.Close(s.outer); s.inner >= 0 {
-		_ = unix.Close(s.inner)
-	}
+// openBlank makes a socket with no name, to which nobody can send.
+func openBlank() (int, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	return fd, os.NewSyscallError("socket", err)
+}
+
+func closeDescriptor(fd int) { _ = unix.Close(fd) }
+
+// isAsNew reports that a function has left no trace: no bytes, no shutdown and no blocking mode.
+func (s *standIn) isAsNew() bool {
+	ends := [...]unix.PollFd{{Fd: int32(s.outer), Events: unix.POLLIN}, {Fd: int32(s.inner), Events: unix.POLLIN}}
+	n, err := unix.Poll(ends[:], 0)
+	flags, _ := unix.FcntlInt(uintptr(s.outer), unix.F_GETFL, 0)
+	return n == 0 && err == nil && flags&unix.O_NONBLOCK != 0
 }

@@ -15,9 +15,7 @@ type counts struct {
 	// that a path brought after the anchor had.
 	anchorSent, anchorReceived, duplicates uint64
 	// anchorTaken counts the bytes that have gone from the socket to the stash.
-	anchorTaken uint64
-	// hasRead says that the program has read through this connection.
-	hasRead           bool
+	anchorTaken       uint64
 	moves             uint64
 	lastMove          string
 	hadPath, lostPath bool

@@ -31,7 +31,7 @@ func (c *Conn) closeCarriers() {
 	}
 	c.mu.Lock()
 	c.group.remove(c)
-	if !delivered && c.mayGetDuplicates() && !c.anchor.closed && c.undelivered() {
+	if !delivered && c.mayGetDuplicates() && c.undelivered() {
 		go c.outlastDuplicates()
 	} else {
 		c.closeSocket(false)
@@ -47,8 +47,14 @@ func (c *Conn) stopSending() {
 }
 
 // mayGetDuplicates reports whether the peer may doubt what its path has delivered.
-// Within a host it does so only when a path ends.
-func (c *Conn) mayGetDuplicates() bool { return c.counts.lostPath || c.counts.hadPath && !c.local }
+// Within a host it does so only when a path ends. A peer that has used its path may
+// also send a header, which matters only to bytes beside the FIN.
+func (c *Conn) mayGetDuplicates() bool {
+	if c.handover.detached || c.anchor.closed {
+		return false
+	}
+	return c.counts.lostPath || c.counts.hadPath && !c.local || c.in.hadCut && c.socket.Unacknowledged() > 1
+}
 
 // undelivered reports whether the anchor still holds the peer's last bytes, or the FIN.
 func (c *Conn) undelivered() bool {
@@ -79,7 +85,7 @@ func (c *Conn) closeSocket(reset bool) {
 	}
 	c.out.FailAnchor()
 	if c.anchor.closed = true; reset {
-		c.socket.Guard(true)
+		c.readyReset()
 	}
 	c.mu.Unlock()
 	defer c.mu.Lock()

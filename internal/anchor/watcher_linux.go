@@ -64,7 +64,7 @@ func startWatcher() (*watcher, error) {
 		return nil, err
 	}
 	w := &watcher{fd: fd, file: file, reports: map[int32]func(Events){}}
-	keepStandIns(true)
+	keepBlanks(true)
 	go w.run()
 	return w, nil
 }
@@ -73,7 +73,7 @@ func (w *watcher) stopIfUnused() {
 	if len(w.reports) == 0 {
 		watching.watcher = nil
 		_ = w.file.Close()
-		keepStandIns(false)
+		keepBlanks(false)
 	}
 }
 
@@ -81,6 +81,7 @@ func (w *watcher) stopIfUnused() {
 func (w *watcher) run() {
 	var events [128]unix.EpollEvent
 	var n int
+	const failed = unix.EPOLLERR | unix.EPOLLHUP // the first alone may be a timestamp in the error queue
 	fetch := func(fd uintptr) bool {
 		var err error
 		n, err = unix.EpollWait(int(fd), events[:], 0)
@@ -94,8 +95,8 @@ func (w *watcher) run() {
 			if report != nil {
 				report(Events{
 					Readable: event.Events&^unix.EPOLLOUT != 0,
-					HungUp:   event.Events&(unix.EPOLLRDHUP|unix.EPOLLERR) != 0,
-					Failed:   event.Events&unix.EPOLLERR != 0,
+					HungUp:   event.Events&(unix.EPOLLRDHUP|unix.EPOLLHUP) != 0,
+					Failed:   event.Events&failed == failed,
 				})
 			}
 		}

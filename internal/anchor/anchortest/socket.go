@@ -282,6 +282,9 @@ func (s *Socket) RemoteAddr() net.Addr { return s.peer.LocalAddr() }
 func (*Socket) Control(func(uintptr)) error { return errors.ErrUnsupported }
 func (*Socket) File() (*os.File, error)     { return nil, errors.ErrUnsupported }
 func (*Socket) Traffic() anchor.Traffic     { return anchor.Traffic{} }
+func (*Socket) IsCopied() bool              { return false }
+func (*Socket) Abort()                      {}
+func (*Socket) MakeRoom(int)                {}
 func (*Socket) RecheckLinger()              {}
 
 func (*Socket) SetNoDelay(bool) error                        { return nil }

@@ -1,5 +1,7 @@
 package rules
 
+import "slices"
+
 // These are the rules for giving the socket to a program that knows nothing of paths.
 // A run may start at any offset that its reader has reached, since duplicates are
 // dropped. So a reader can give bytes back, and have them again on the anchor.
@@ -112,6 +114,14 @@ func (r *Receiver) uncut() bool {
 
 // Plain reports whether the anchor's next bytes are the stream's, unless a new cut comes.
 func (r *Receiver) Plain() bool { return r.uncut() && r.anchorNext == r.next }
+
+// HeaderEnd returns the position after the header that may be the anchor's next bytes.
+func (r *Receiver) HeaderEnd() (position uint64, ok bool) {
+	if r.headerLeft > 0 {
+		return r.position + uint64(r.headerLeft), true
+	}
+	return r.position + HeaderSize, slices.ContainsFunc(r.cuts, func(cut Cut) bool { return cut.Position == r.position })
+}
 
 // Rewind goes back by n bytes, if the anchor's run has yet to bring them.
 func (r *Receiver) Rewind(n int) bool {

@@ -10,12 +10,12 @@ import (
 // Notes are a second sequence of bytes on a tied stream, between the two ends'
 // connections. They need no window, and go on after FIN.
 
-// MaxNotes bounds the bytes of notes that wait for TakeNotes.
-const MaxNotes = 32 << 20
+// maxNotes bounds the bytes that wait for TakeNotes, and maxEarlyNotes those that come before Tie.
+const maxNotes, maxEarlyNotes = 32 << 20, 256
 
 func (s *Stream) takeNote(payload []byte) error {
 	t := s.tie
-	if len(t.notes)+len(payload) > MaxNotes {
+	if size := len(t.notes) + len(payload); size > maxNotes || size > maxEarlyNotes && !s.tied() {
 		return errors.New("too many notes")
 	}
 	t.notes = append(t.notes, payload...)

@@ -40,6 +40,11 @@ func warm(t *testing.T, n *testbed.Network, a, b net.Conn) {
 	start := time.Now()
 	for exchange(t, a, b); n.Is(testbed.Anchored) && !n.Is(testbed.Variant) && (!isOnPath(a) || !isOnPath(b)); exchange(t, a, b) {
 		require.Less(t, time.Since(start), testbed.Patience, "no move to the path")
+		for _, c := range []net.Conn{a, b} { // one whose descriptor has been seen moves only once it has waited
+			require.NoError(t, c.SetReadDeadline(time.Now().Add(time.Millisecond)))
+			requireTimeout(t, readByte(c), "read")
+			require.NoError(t, c.SetReadDeadline(never))
+		}
 	}
 }
 

@@ -1,0 +1,254 @@
+package anchor_test
+
+import (
+	"cmp"
+	"errors"
+	"io"
+	"runtime"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv/ibvtest"
+	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/test/testbed"
+)
+
+// heartbeat writes a byte now and then, for a minute.
+func heartbeat(h *anchor.Handle, period time.Duration) {
+	for start := time.Now(); time.Since(start) < time.Minute; {
+		time.Sleep(period)
+		if _, err := h.Write([]byte{0}); err != nil {
+			return
+		}
+	}
+}
+
+func TestAHeartbeatProlongsNoWaitForAStoppedPeer(t *testing.T) {
+	for name, call := range map[string]func(*pair){
+		"File": func(p *pair) { _ = p.conn(1).Detach() },
+		"Close after Control": func(p *pair) {
+			_ = p.ends[1].DivertedSyscallConn().Control(func(uintptr) {}) // a simulated socket has no number
+			_ = p.ends[1].Close()
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+				p := r.connect()
+				r.moveToPath(p)
+				time.Sleep(time.Second)
+				r.hosts[0].Pause()
+				defer r.hosts[0].Resume()
+				go heartbeat(p.ends[1], 100*time.Millisecond)
+				start := time.Now()
+				call(p)
+				assert.Less(t, time.Since(start), 5*time.Second)
+			})
+		})
+	}
+}
+
+// The process has read a request from the path, and its answers wait in its socket.
+func TestFlushAfterARead(t *testing.T) {
+	for name, leave := range map[string]func(*pair){
+		"Close": func(p *pair) { _ = p.ends[0].Close(); time.Sleep(time.Millisecond) },
+		"Flush": func(p *pair) { p.conn(0).Flush() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulated(t, ibvtest.Config{MaxDelay: 50 * time.Microsecond}, func(t *testing.T, r *rig) {
+				p, data := r.connect(), testbed.Bytes(2, 8<<20)
+				require.NoError(t, p.ends[0].SetWriteDeadline(time.Now().Add(time.Second)))
+				written, _ := p.ends[0].Write(data)
+				for p.conn(1).Stats().Carrier != "rdma" {
+					r.send(p, 1, []byte("request"))
+					time.Sleep(time.Millisecond)
+				}
+				r.send(p, 1, []byte("bye"))
+				leave(p)
+				p.link.Ends[0].Exit()
+				_ = r.stacks[0].Close()
+
+				time.Sleep(time.Second)
+				got, err := io.ReadAll(p.ends[1])
+				require.NoError(t, err, "after %d bytes of %d", len(got), written)
+				assert.Len(t, got, written)
+			})
+		})
+	}
+}
+
+// A process that only writes exits on shm, with no Close. Its peer has only written too.
+func TestControlSpoilsNoExitOfThePeer(t *testing.T) {
+	for _, control := range []bool{false, true} {
+		r := newSHMRig(t)
+		r.tcpBuffer = 1 << 20
+		p := r.connect()
+		for p.conn(1).Stats().Carrier != "shm" {
+			r.send(p, 1, []byte("banner"))
+		}
+		if control {
+			_ = p.ends[1].DivertedSyscallConn().Control(func(uintptr) {}) // a simulated socket has no number
+		}
+		r.write(p.ends[0], []byte("result"))
+		time.Sleep(50 * time.Millisecond)
+		p.link.Ends[0].Exit()
+		_ = r.stacks[0].Close()
+		time.Sleep(50 * time.Millisecond)
+		_, err := io.ReadAll(p.ends[1])
+		assert.NoError(t, err, "with Control: %v", control)
+	}
+}
+
+func TestADivertedFunctionMayBlock(t *testing.T) {
+	r := newSHMRig(t)
+	p := r.connect()
+	r.moveToPath(p)
+	for i := range 3 {
+		r.write(p.ends[0], []byte("ab"))
+		require.NoError(t, p.ends[1].DivertedSyscallConn().Read(func(fd uintptr) bool {
+			ready := -1
+			for ready < 0 {
+				ready, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 3000)
+			}
+			if assert.Equal(t, 1, ready, "call %d does not see its bytes", i) {
+				got := make([]byte, 2)
+				if _, _, handled := anchor.ReadDiverted(int(fd), got); !handled {
+					_, _ = syscall.Read(int(fd), got)
+				}
+			}
+			return true
+		}))
+	}
+}
+
+// The writer is within RawConn.Write on its socket, as for sendfile, and the reader has peeked.
+func TestFileWhileThePeerWritesRaw(t *testing.T) {
+	r := newSHMRig(t)
+	var refusals []error
+	for round := range 50 {
+		p := r.connect()
+		var stop atomic.Bool
+		data, total := testbed.Bytes(4, 1<<20), 0
+		written := testbed.Go(func() error {
+			for !stop.Load() && total < len(data) {
+				if err := p.ends[0].DivertedSyscallConn().Write(func(fd uintptr) bool {
+					for i := 0; i < 100 && total < len(data); i++ {
+						n, err := unix.Write(int(fd), data[total:total+1])
+						if total += max(n, 0); err != nil {
+							return !errors.Is(err, unix.EAGAIN)
+						}
+						time.Sleep(20 * time.Microsecond)
+					}
+					return true
+				}); err != nil {
+					return err
+				}
+			}
+			return p.ends[0].CloseWrite()
+		})
+		r.expect(p.ends[1], data[:1])
+		raw, _ := p.ends[1].SyscallConn()
+		require.NoError(t, raw.Read(func(fd uintptr) bool {
+			n, _, _ := unix.Recvfrom(int(fd), make([]byte, 1), unix.MSG_PEEK)
+			return n == 1
+		}))
+		refusals = append(refusals, p.conn(1).Detach())
+		stop.Store(true)
+		got, err := io.ReadAll(p.ends[1])
+		require.NoError(t, errors.Join(err, testbed.Await(t, written)), "round %d", round)
+		require.Equal(t, data[1:total], got)
+	}
+	require.NoError(t, cmp.Or(refusals...))
+}
+
+func heapInUse() int {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int(stats.HeapAlloc)
+}
+
+func TestAStreamThatHasNotJoinedTakesFewNotes(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		path, err := r.door.Dial(r.stacks[0], stack.DialConfig{Config: r.config}, 0)
+		require.NoError(t, err)
+		defer path.Reset()
+		notes := make([]byte, 1<<20)
+		before, sent := heapInUse(), 0
+		for sent < 30<<20 {
+			n := path.TryNote(notes)
+			if synctest.Wait(); n == 0 {
+				break
+			}
+			sent += n
+		}
+		assert.Less(t, heapInUse()-before, 4<<20, "after %d bytes of notes", sent)
+	})
+}
+
+// The peer has read a long stream, and keeps giving back more of it.
+func TestReturnedBytesHaveABound(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		const step, rounds = 16 << 20, 6
+		peer, h := r.connectRaw()
+		require.NoError(t, h.SetDeadline(time.Time{}))
+		scratch := make([]byte, step)
+		written := testbed.Go(func() error { return errOf(h.Write(make([]byte, rounds*step))) })
+		for left := rounds * step; left > 0; {
+			n, err := plainSocket{peer.socket}.Read(scratch)
+			require.NoError(t, err)
+			left -= n
+		}
+		require.NoError(t, testbed.Await(t, written))
+		time.Sleep(time.Second)
+		send := func(notes []byte) {
+			for len(notes) > 0 && !peer.path.Ended() {
+				notes = notes[peer.path.TryNote(notes):]
+				synctest.Wait()
+			}
+		}
+		before := heapInUse()
+		for range rounds - 1 {
+			send(note(hold, 1, 0))
+			held := peer.path.TakeNotes()
+			if len(held) == 0 {
+				return // it has refused
+			}
+			var first uint64
+			for _, b := range held[6:14] {
+				first = first<<8 | uint64(b)
+			}
+			send(note(resume, first-step, step))
+			send(scratch)
+			_, _ = plainSocket{peer.socket}.Read(scratch[:1<<20])
+			time.Sleep(time.Millisecond)
+		}
+		assert.Less(t, heapInUse()-before, 48<<20)
+		runtime.KeepAlive(scratch)
+	})
+}
+
+// The peer reads the last bytes of the path only after File, writes, and exits on shm with no Close.
+func TestFileSpoilsNoExitOfThePeer(t *testing.T) {
+	r := newSHMRig(t)
+	r.tcpBuffer = 1 << 20
+	p := r.connect()
+	r.moveToPath(p)
+	r.write(p.ends[1], []byte("go ahead"))
+	require.NoError(t, p.conn(1).Detach())
+	time.Sleep(50 * time.Millisecond)
+	r.expect(p.ends[0], []byte("go ahead"))
+	r.write(p.ends[0], []byte("result"))
+	time.Sleep(50 * time.Millisecond)
+	p.link.Ends[0].Exit()
+	got, err := io.ReadAll(p.ends[1])
+	require.NoError(t, err)
+	assert.Equal(t, "result", string(got))
+}
