@@ -32,8 +32,11 @@
 //	RNET_SHM_USERS     other users whose processes may be shm peers, by name or id
 //	RNET_MEMORY_LIMIT  the most memory to register with adapters, such as "256M"
 //	RNET_UNREAD_LIMIT  the most unread bytes to hold on shm, and as many on RDMA
+//	RNET_DEVICE        the adapter to use where no Device is set, such as "mlx5_0:1"
+//	RNET_FABRIC        the map to use where no FabricAddr is set, such as "10.0.0.0/24=192.168.5.0/24"
+//	RNET_LOG           "info" or "warn", to log to standard error until SetLogger is called
 //
-// The last three are read once. A malformed value fails the calls that may use
+// All but the first are read once. A malformed value fails the calls that may use
 // the transport which it is for, so RNET_TRANSPORTS=tcp always gives kernel TCP.
 // docs/settings.md has the spellings.
 package rnet
