@@ -6,8 +6,8 @@ import (
 )
 
 const (
-	// exitTimeout is how long Flush waits for a connection that makes no progress.
-	exitTimeout              = 5 * time.Second
+	// ExitTimeout is how long Flush waits for a connection that makes no progress.
+	ExitTimeout              = 5 * time.Second
 	minExitPoll, maxExitPoll = 50 * time.Microsecond, 5 * time.Millisecond
 )
 
@@ -26,7 +26,7 @@ func (c *Conn) flush() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	leave, progress := c.beginLeaving(), uint64(0)
-	for idle, pause := time.Duration(0), minExitPoll; idle < exitTimeout && !c.closing.done; idle, pause = idle+pause, min(2*pause, maxExitPoll) {
+	for idle, pause := time.Duration(0), minExitPoll; idle < ExitTimeout && !c.closing.done; idle, pause = idle+pause, min(2*pause, maxExitPoll) {
 		c.steps(false)
 		if c.anchor.failed { // so only the path can end the stream
 			c.out.End()

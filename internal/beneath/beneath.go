@@ -5,7 +5,6 @@ import (
 	"log/slog"
 	"net"
 	"slices"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -18,9 +17,6 @@ import (
 
 // A Control is net.Dialer.ControlContext.
 type Control = func(ctx context.Context, network, address string, raw syscall.RawConn) error
-
-// anyDiverted says that the process has had a connection that is not the kernel's alone.
-var anyDiverted atomic.Bool
 
 func init() { negotiate.KeepNoFallbacks() }
 
@@ -83,19 +79,15 @@ func options(keepAlive time.Duration, config net.KeepAliveConfig) negotiate.Opti
 	return negotiate.Options{Stream: stack.Config{KeepAlive: keepAlive, KeepAliveConfig: config}}
 }
 
-// bare strips the *net.OpError from err.
+// bare strips the *net.OpError from err. Every call's error passes here.
 func bare(err error) error {
+	if err != nil && exiting.Load() {
+		select {}
+	}
 	if op, ok := err.(*net.OpError); ok { //nolint:errorlint // only the outermost layer is ours
 		return op.Err
 	}
 	return err
-}
-
-// BeforeExit does what the kernel does for the sockets of a process that exits.
-func BeforeExit() {
-	if anyDiverted.Load() {
-		negotiate.Default().Anchored().Flush()
-	}
 }
 
 // ReadDescriptor is what syscall.Read asks first. It keeps no reference to p.

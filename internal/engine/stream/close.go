@@ -20,6 +20,8 @@ const (
 	// orphanTimeout is how long the stream then goes on trying alone, and
 	// orphanFinTimeout the same if Close has told the program that all is well.
 	orphanTimeout, orphanFinTimeout = 30 * time.Second, 15 * time.Minute
+
+	flushPoll = time.Millisecond
 )
 
 // closing is how far the program and its peer have closed the stream.
@@ -65,6 +67,30 @@ func (s *Stream) closeError() error {
 		return nil
 	}
 	return s.qp.Cause().ForClose(s.closing.orphaned, s.closing.peerClosed)
+}
+
+// Flush closes a stream that the program has, for a process that is about to exit. It
+// waits for the delivery, until no message has been confirmed for as long as patience.
+// It polls, since a Close may be the one that waits for the signals.
+func (s *Stream) Flush(patience time.Duration) {
+	s.mu.Lock()
+	isPrograms := s.closing.handedOver
+	s.mu.Unlock()
+	if !isPrograms {
+		return
+	}
+	s.abandon()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for idle := time.Duration(0); idle < patience && s.qp.State() == queuepair.Open; idle += flushPoll {
+		confirmed := s.out.answered()
+		s.mu.Unlock()
+		time.Sleep(flushPoll)
+		s.qp.Poller().TryPoll()
+		if s.mu.Lock(); confirmed < s.out.lastData && s.out.answered() > confirmed {
+			idle = 0
+		}
+	}
 }
 
 // Reset closes a stream that the program never had.

@@ -33,6 +33,31 @@ func TestWriteCloseExitLosesNothing(t *testing.T) {
 	}
 }
 
+func TestWriteFlushExitLosesNothing(t *testing.T) {
+	for seed := range uint64(40) {
+		fabric := ibvtest.Config{IWARP: seed%2 == 0, MaxDelay: time.Millisecond, Seed: seed}
+		simulate(t, setup{fabric: fabric}, func(t *testing.T, w *world) {
+			p, data := w.connect(), content(0, 200_000)
+			send(t, p.a, data)
+			engine(p.a).Flush(time.Second)
+			w.client.Vanish()
+			expect(t, p.b, data)
+			require.ErrorIs(t, readError(p.b), io.EOF, "seed %d", seed)
+		})
+	}
+}
+
+func TestFlushGivesUpOnAStoppedPeer(t *testing.T) {
+	simulate(t, setup{fabric: ibvtest.Config{IWARP: true}}, func(t *testing.T, w *world) {
+		p, began := w.connect(), time.Now()
+		w.server.Pause()
+		send(t, p.a, content(0, 10))
+		engine(p.a).Flush(5 * time.Second)
+		assert.InDelta(t, 5, time.Since(began).Seconds(), 0.5)
+		w.server.Resume()
+	})
+}
+
 func TestCloseOnIWARPCannotVouchForAStoppedPeer(t *testing.T) {
 	simulate(t, setup{fabric: ibvtest.Config{IWARP: true}}, func(t *testing.T, w *world) {
 		p, began := w.connect(), time.Now()

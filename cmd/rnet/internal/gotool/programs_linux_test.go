@@ -84,12 +84,42 @@ func TestTwoProcesses(t *testing.T) {
 	s.run("go", "build", "-o", "bin/plain", "./send")
 	for ending, code := range map[string]int{"return": 0, "exit": 0, "fail": 3, "close": 0} {
 		assert.Less(t, transfer(s, s, "bin/send", ending, code), transferBytes/5, ending)
+		assert.Less(t, transfer(s.with("RNET_TRANSPORTS=shm"), s, "bin/send", ending, code), transferBytes/5, "%s, with TCP forbidden", ending)
 	}
 	off := s.with("RNET_TRANSPORTS=tcp", "RNET_FABRIC=nonsense")
 	const andFIN = transferBytes + 1
 	assert.Equal(t, andFIN, transfer(off, s, "bin/send", "exit", 0))
 	assert.Equal(t, andFIN, transfer(s, off, "bin/send", "exit", 0))
 	assert.Equal(t, andFIN, transfer(s, s, "bin/plain", "exit", 0))
+}
+
+// readsWhileExiting has goroutines in Read on both ends as it returns from main.
+const readsWhileExiting = `package main
+
+import "net"
+
+func main() {
+	ln, _ := net.Listen("tcp", "127.0.0.1:0")
+	for range 20 {
+		client, _ := net.Dial("tcp", ln.Addr().String())
+		server, _ := ln.Accept()
+		for _, conn := range []net.Conn{client, server} {
+			go func() {
+				_, err := conn.Read(make([]byte, 1))
+				panic(err)
+			}()
+		}
+	}
+}
+`
+
+func TestAnExitFailsNoCall(t *testing.T) {
+	s := newModule(t)
+	s.write("reads/main.go", readsWhileExiting)
+	s.rnetGo("build", "-o", "bin/", "./reads")
+	for _, allowed := range []string{"", "shm"} {
+		assert.Empty(t, s.with("RNET_TRANSPORTS="+allowed).run(s.path("bin/reads")))
+	}
 }
 
 func TestVariables(t *testing.T) {
