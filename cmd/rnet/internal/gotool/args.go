@@ -14,6 +14,8 @@ var valueFlags = strings.Fields(`C o p asmflags buildmode compiler covermode cov
 // The tool gets them as they came, and finds what is wrong with them.
 type commandLine struct {
 	verb string
+	// asksForHelp counts only the first argument. A later -h may be a value, or a test's own flag.
+	asksForHelp bool
 	// flags has the last value of each flag, by its name without dashes.
 	flags map[string]string
 	// packages are those of build, install and run.
@@ -26,6 +28,7 @@ func parseArgs(args []string) commandLine {
 		return c
 	}
 	c.verb, args = args[0], args[1:]
+	c.asksForHelp = len(args) > 0 && slices.Contains([]string{"-h", "-help", "--help"}, args[0])
 	switch c.verb {
 	case "build", "install":
 		c.packages = c.takeFlags(args)
@@ -87,7 +90,7 @@ func (c commandLine) hasTag(tag string) bool {
 
 // builds reports whether the command makes programs.
 func (c commandLine) builds() bool {
-	return slices.Contains([]string{"build", "install", "run", "test", "generate", "tool"}, c.verb) && !c.has("h") && !c.has("help")
+	return slices.Contains([]string{"build", "install", "run", "test", "generate", "tool"}, c.verb) && !c.asksForHelp
 }
 
 // isVersioned reports the form pkg@version, for which no local go.mod counts.

@@ -23,6 +23,8 @@ func TestParseArgs(t *testing.T) {
 		"run":                                       {builds: true},
 		"test ./... -run X -tags=nordma":            {"", "", true, false, true},
 		"test . -args -tags=nordma":                 {builds: true},
+		"test . -h=localhost":                       {builds: true},
+		"test -run -h .":                            {builds: true},
 		"test -h":                                   {},
 		"mod tidy":                                  {},
 		"-C":                                        {},
