@@ -5,6 +5,7 @@ import (
 	"embed"
 	"go/ast"
 	"go/build"
+	"go/build/constraint"
 	"go/parser"
 	"go/token"
 	"os"
@@ -159,11 +160,32 @@ func (p *stdPackage) addField(typeName, field string) error {
 	return unrecognised("package %s has no struct %s", p.path, typeName)
 }
 
-// save adds the files that have been edited, and one more.
+// restrict adds a term to the file's build constraint. One that has none gets it on its first empty line.
+func (f *sourceFile) restrict(term string) {
+	for _, group := range f.Comments {
+		for _, comment := range group.List {
+			if constraint.IsGoBuild(comment.Text) {
+				f.replace(comment.Pos(), comment.End(), "//go:build "+term+" && ("+strings.TrimPrefix(comment.Text, "//go:build ")+")")
+				return
+			}
+		}
+	}
+	if blank := strings.Index(f.text(f.FileStart, f.Package), "\n\n"); blank >= 0 {
+		f.insert(f.FileStart+token.Pos(blank+1), "//go:build "+term)
+	} else {
+		f.insert(f.FileStart, "//go:build "+term+"\n")
+	}
+}
+
+// save adds the files that have been edited, and one more. Other systems keep the
+// originals, since a generator or a test inherits the GOROOT and may build for one.
 func (p *stdPackage) save(changed files, added []byte) {
 	for _, f := range p.files {
 		if len(f.edits) > 0 {
-			changed["src/"+p.path+"/"+f.name] = f.edited()
+			original := &sourceFile{File: f.File, data: f.data}
+			original.restrict("!linux")
+			f.restrict("linux")
+			changed["src/"+p.path+"/plain_"+f.name], changed["src/"+p.path+"/"+f.name] = original.edited(), f.edited()
 		}
 	}
 	changed["src/"+p.path+"/rnet_linux.go"] = added

@@ -41,8 +41,7 @@ func addTwin(root string, changed files) error {
 		diversion{"(fd *netFD) Close() error", "fd.lender != nil", "fd.lender.Close()"},
 		diversion{"(ln *TCPListener) accept() (*TCPConn, error)", "ln.lendersAccept != nil", "ln.lendersAccept()"},
 	)
-	twin.path = twinPath
-	twin.save(changed, injection("twin"))
+	changed["src/"+twinPath+"/rnet_linux.go"] = injection("twin")
 	for _, f := range twin.files {
 		changed["src/"+twinPath+"/"+f.name] = f.edited()
 	}

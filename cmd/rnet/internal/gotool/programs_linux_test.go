@@ -278,6 +278,20 @@ func TestCrossBuilds(t *testing.T) {
 	}
 }
 
+// A generator or a test inherits the GOROOT, and may build for another system.
+func TestTheRootBuildsForOtherSystems(t *testing.T) {
+	s := newModule(t, "CGO_ENABLED=0")
+	s.write("dials/main.go", dials)
+	for _, target := range []string{"GOOS=darwin GOARCH=arm64", "GOOS=windows GOARCH=amd64", "GOOS=js GOARCH=wasm"} {
+		s.write("dials/generate.go", "package main\n\n//go:generate env "+target+" go build -o program\n")
+		s.rnetGo("generate", "./dials")
+		require.NoError(t, os.Remove(s.path("dials/program")))
+		if testing.Short() {
+			break
+		}
+	}
+}
+
 func TestItSaysWhatItCannotDo(t *testing.T) {
 	s := newModule(t)
 	assert.Contains(t, s.with("GOOS=windows").rnetGo("build", "-n", "./nonet"), "this build for windows is a plain one")
