@@ -35,6 +35,9 @@ func (a *attempt) newGreetedSocket() (*greetedSocket, error) {
 	s := &greetedSocket{tcp: a.tcp, settled: make(chan struct{}), lapses: time.Now().Add(a.host.afarWait)}
 	if a.mark.invites() {
 		s.invitation = invite(a.tcp)
+	} else {
+		// If a later packet ends the listener's handshake, the connection seems younger there than it is.
+		clearMark(a.tcp, a.dst.Addr().Is4())
 	}
 	var err error
 	if s.Socket, err = anchor.NewSocket(a.tcp); err != nil {

@@ -38,7 +38,7 @@ type Host struct {
 
 	// Tests may change these before the host is used.
 	offerLifetime, joinGrace, lateGrace, firstAnswerWait time.Duration
-	sharedGrace, sharedWait, afarAge, afarWait           time.Duration
+	sharedGrace, sharedWait, afarAge, afarWait, fileWait time.Duration
 	onThisHost                                           func(netip.AddrPort) bool
 	underIPsec                                           func(*routes.Table, *net.TCPConn) bool
 	arrivalTTL                                           func(tcp *net.TCPConn, ipv4 bool) int
@@ -67,7 +67,7 @@ func NewHost(cfg HostConfig) *Host {
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
 		offerLifetime: offerLifetime, joinGrace: joinGrace, lateGrace: lateGrace, firstAnswerWait: firstAnswerWait,
-		sharedGrace: sharedGrace, sharedWait: sharedWait, afarAge: afarAge, afarWait: afarWait,
+		sharedGrace: sharedGrace, sharedWait: sharedWait, afarAge: afarAge, afarWait: afarWait, fileWait: fileWait,
 		onThisHost: isLocal, underIPsec: underIPsec, arrivalTTL: arrivalTTL,
 		rdmaHosts: rdmaHosts{probes: map[destination]*probe{}},
 	}

@@ -38,6 +38,12 @@ func setMark(raw syscall.RawConn, ipv4 bool, m mark) error {
 	return cmp.Or(controlErr, os.NewSyscallError("setsockopt", err))
 }
 
+// clearMark gives a connected socket's later packets the default TTL.
+func clearMark(tcp *net.TCPConn, ipv4 bool) {
+	level, option := ttlOption(ipv4)
+	control(tcp, func(fd int) { _ = unix.SetsockoptInt(fd, level, option, -1) })
+}
+
 // arrivalTTL returns the TTL of the packet that completed an accepted
 // connection's handshake. Linux keeps it in the multicast TTL, for IP_PKTOPTIONS.
 // A kernel that does not gives that option's default, 1.

@@ -18,6 +18,8 @@ func checkMarkable(syscall.RawConn, bool) error { return errors.ErrUnsupported }
 
 func setMark(syscall.RawConn, bool, mark) error { return errors.ErrUnsupported }
 
+func clearMark(*net.TCPConn, bool) {}
+
 func arrivalTTL(*net.TCPConn, bool) int { return 0 }
 
 func peek(*net.TCPConn, []byte) (int, error) { return 0, errors.ErrUnsupported }
