@@ -25,6 +25,7 @@ type greetedSocket struct {
 	// invitation is set while it stands. If none could, lapses is when no greeting can come any more.
 	invitation *invitation
 	lapses     time.Time
+	fileWait   time.Duration
 	// answered says that a listener has promised the greeting.
 	answered  bool
 	dropped   int
@@ -32,7 +33,7 @@ type greetedSocket struct {
 }
 
 func (a *attempt) newGreetedSocket() (*greetedSocket, error) {
-	s := &greetedSocket{tcp: a.tcp, settled: make(chan struct{}), lapses: time.Now().Add(a.host.afarWait)}
+	s := &greetedSocket{tcp: a.tcp, settled: make(chan struct{}), lapses: time.Now().Add(a.host.afarWait), fileWait: a.host.fileWait}
 	if a.mark.invites() {
 		s.invitation = invite(a.tcp)
 	} else {
@@ -132,7 +133,7 @@ func (s *greetedSocket) RuleOut() error {
 	s.mu.Lock()
 	wait, answered := time.Until(s.lapses), s.answered
 	if s.mu.Unlock(); answered {
-		wait = fileWait
+		wait = s.fileWait
 	}
 	select {
 	case <-s.settled:

@@ -31,3 +31,19 @@ func TestFileFromAfarSeesNoGreetingAfterALateHandshake(t *testing.T) {
 	requireNext(t, server, 'a')
 	requireExactStreams(t, taken, server)
 }
+
+func TestFileIsRefusedWhileAStrangersInvitationStands(t *testing.T) {
+	spawn := func() process { return newProcess(t, HostConfig{SHM: newSHM(t)}) }
+	ln, p, cfg := spawn().adopt(listenPlain(t), ListenConfig{}), spawn(), patient
+	p.afarWait, p.fileWait = brief, brief
+	source := listenPlain(t)
+	require.NoError(t, source.Close())
+	cfg.Net.LocalAddr = source.Addr()
+	stranger, err := net.Listen("unix", invitationName(source.Addr(), ln.Addr()).Name)
+	closing(t, stranger, err)
+
+	client := p.dial(ln, cfg)
+	_, err = fileOf(client)
+	require.ErrorIs(t, err, errGreetingDue)
+	requireExactStreams(t, client, accept(t, ln))
+}

@@ -18,7 +18,11 @@ const firstInvitationPoll, maxInvitationPoll = 20 * time.Microsecond, 2 * time.M
 // to it before it greets. So the dialer can rule a greeting out at any moment, as its
 // exit does, or else knows that one is coming. Once greeted, it keeps the invitation
 // until it has tried for a path.
-type invitation struct{ fd int }
+type invitation struct {
+	fd int
+	// foreign says that another socket has the name, where a listener may answer at any time.
+	foreign bool
+}
 
 func invitationName(dialer, listener net.Addr) *unix.SockaddrUnix {
 	f := flowOf(addrPortOf(dialer), addrPortOf(listener))
@@ -35,17 +39,19 @@ func invite(tcp *net.TCPConn) *invitation {
 	if err != nil {
 		return nil
 	}
-	if unix.Bind(fd, invitationName(tcp.LocalAddr(), tcp.RemoteAddr())) != nil || unix.Listen(fd, 1) != nil {
-		_ = unix.Close(fd)
+	if err := unix.Bind(fd, invitationName(tcp.LocalAddr(), tcp.RemoteAddr())); err != nil || unix.Listen(fd, 1) != nil {
+		if _ = unix.Close(fd); errors.Is(err, unix.EADDRINUSE) {
+			return &invitation{foreign: true}
+		}
 		return nil
 	}
-	return &invitation{fd}
+	return &invitation{fd: fd}
 }
 
 // withdraw is called once. i may be nil.
 func (i *invitation) withdraw() (answered bool) {
-	if i == nil {
-		return false
+	if i == nil || i.foreign {
+		return i != nil
 	}
 	defer unix.Close(i.fd)
 	_ = unix.Shutdown(i.fd, unix.SHUT_RD) // later connects are refused
