@@ -104,9 +104,12 @@ func (l *listener) stayOnTCP(tcp *net.TCPConn, why *Fallback) {
 	l.enqueue(tcp)
 }
 
+// enqueue runs under the lock.
 func (l *listener) enqueue(conn resettableConn) {
 	if !l.queue.Push(conn) {
 		reset(conn)
+	} else if l.reserved {
+		l.hurry() // its Accept is served, perhaps with an earlier connection
 	}
 }
 
