@@ -39,6 +39,7 @@ type Host struct {
 	// Tests may change these before the host is used.
 	offerLifetime, joinGrace, lateGrace, firstAnswerWait time.Duration
 	sharedGrace, sharedWait, afarAge, afarWait, fileWait time.Duration
+	crowdedAge                                           time.Duration
 	onThisHost                                           func(netip.AddrPort) bool
 	underIPsec                                           func(*routes.Table, *net.TCPConn) bool
 	arrivalTTL                                           func(tcp *net.TCPConn, ipv4 bool) int
@@ -67,7 +68,7 @@ func NewHost(cfg HostConfig) *Host {
 func newHost(openSHM, openRDMA opener, cfg rsock.StackConfig) *Host {
 	h := &Host{
 		offerLifetime: offerLifetime, joinGrace: joinGrace, lateGrace: lateGrace, firstAnswerWait: firstAnswerWait,
-		sharedGrace: sharedGrace, sharedWait: sharedWait, afarAge: afarAge, afarWait: afarWait, fileWait: fileWait,
+		sharedGrace: sharedGrace, sharedWait: sharedWait, afarAge: afarAge, afarWait: afarWait, fileWait: fileWait, crowdedAge: crowdedAge,
 		onThisHost: isLocal, underIPsec: underIPsec, arrivalTTL: arrivalTTL,
 		rdmaHosts: rdmaHosts{probes: map[destination]*probe{}},
 	}

@@ -75,24 +75,36 @@ func (l *listener) reservePull() {
 }
 
 // endPull lasts, for a reservation, until m has gone to the queue. m may be nil.
+// One that is bare cannot go there yet, and may be left to join for a later Accept.
 func (l *listener) endPull(ctx context.Context, m *member) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.reserved && m != nil && m.tcp != nil {
-		taken := make(chan struct{})
-		m.taken = taken
-		l.mu.Unlock()
-		select {
-		case <-taken:
-		case <-ctx.Done():
+	if l.reserved && m != nil {
+		if l.awaitTaken(ctx, m); !m.bare || l.queue.Closed() {
+			m.release(errJoinsLate)
 		}
-		l.mu.Lock() // whoever has taken the connection queues it under the lock
-		m.release(errJoinsLate)
 	}
 	if l.reserved {
 		l.queue.Release()
 	}
 	l.hurry, l.reserved = nil, false
+}
+
+// awaitTaken releases the lock until m is taken, or has kept other connections waiting too long.
+func (l *listener) awaitTaken(ctx context.Context, m *member) {
+	taken, limit := make(chan struct{}), l.host.crowdedAge
+	if m.taken = taken; m.bare {
+		limit *= 2
+	}
+	for m.tcp != nil && ctx.Err() == nil && (time.Since(m.established) < limit || isIdle(l.tcp)) {
+		l.mu.Unlock()
+		select {
+		case <-taken:
+		case <-ctx.Done():
+		case <-time.After(crowdPoll):
+		}
+		l.mu.Lock() // whoever has taken the connection queues it under the lock
+	}
 }
 
 // endPulling follows the queue's Close.

@@ -40,6 +40,9 @@ type member struct {
 	// taken and answer, which is that to an invitation, are closed as tcp is cleared. Either may be nil.
 	taken  chan struct{}
 	answer *os.File
+	// established is when the kernel made the connection, and bare says that it is of no use without a path.
+	established time.Time
+	bare        bool
 	// claimed says that an offer's stream has proved itself, and serial is that of the newest ticket.
 	claimed bool
 	serial  uint32
@@ -81,7 +84,7 @@ func (l *listener) enrol(tcp *net.TCPConn, c client, withDoor bool) *member {
 		reset(tcp) // the program would never hear of the failure
 		return nil
 	}
-	m := &member{listener: l, client: c, secret: g.secret, tcp: tcp}
+	m := &member{listener: l, client: c, secret: g.secret, tcp: tcp, established: time.Now(), bare: !l.keepsTCP}
 	l.members[m.secret.id] = m
 	return m
 }
@@ -157,6 +160,8 @@ func (m *member) admit(s *stream.Stream, r joinRequest, err error) {
 		err = errIPsec
 	case l.members[m.secret.id] != m || bare && m.tcp == nil || !bare && !l.keepsTCP:
 		err = errReleased
+	case bare && l.queue.Closed(): // a dial that succeeded now could not start again
+		err = net.ErrClosed
 	case !bare && m.conn == nil:
 		err = m.anchor(errNoOffer)
 	}

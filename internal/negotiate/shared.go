@@ -15,6 +15,9 @@ const (
 	// sharedGrace bounds how long a connection waits for its invitation, and then for its
 	// path, before Accept returns it. After a wait in vain for a path, none waits for holdRest.
 	sharedGrace, holdRest = 100 * time.Millisecond, time.Second
+	// A connection of crowdedAge, or twice that if it is bare, keeps none in the kernel's
+	// queue waiting. So a burst of dials is greeted within afarAge.
+	crowdedAge, crowdPoll = 20 * time.Millisecond, 5 * time.Millisecond
 	// A dialer on another host cannot invite, and counts on no greeting after afarWait.
 	// So none is sent after afarAge, nor once more than afarBytes have come: the
 	// dialer may have exited, and a greeting would reset what its kernel has yet to send.
@@ -109,6 +112,7 @@ func (l *listener) takeInvited(ctx context.Context, tcp *net.TCPConn, m mark) *m
 func (m *member) holdForDialer(answer *os.File) {
 	m.answer = answer
 	m.listener.workers.Go(func() {
+		defer interruptWhenDone(m.listener.ctx, answer)()
 		_, _ = answer.Read(make([]byte, 1))
 		m.listener.mu.Lock()
 		defer m.listener.mu.Unlock()
@@ -128,11 +132,13 @@ func (l *listener) takeFromAfar(tcp *net.TCPConn, c client) *member {
 // greetForDoor holds the connection while its dialer comes to the door. A bare
 // path must join before Accept, and any other can do so later.
 func (l *listener) greetForDoor(tcp *net.TCPConn, c client, bare bool) *member {
+	established := time.Now().Add(-ageOf(tcp)) // which the greeting resets
 	m, grace := l.enrol(tcp, c, true), l.host.sharedGrace
-	switch {
-	case m == nil:
+	if m == nil {
 		return nil
-	case bare || !l.keepsTCP:
+	}
+	switch m.established, m.bare = established, m.bare || bare; {
+	case m.bare:
 		grace = l.host.joinGrace
 	case time.Now().Before(l.holdsResume):
 		m.release(errJoinsLate)

@@ -32,6 +32,7 @@ func inherit(t *testing.T, ln net.Listener) net.Listener {
 // unhurried leaves no wait at a shared port that a busy machine could outlast.
 func (p process) unhurried() process {
 	p.sharedGrace, p.sharedWait, p.joinGrace, p.afarAge = patience, patience, patience, patience
+	p.crowdedAge = patience
 	return p
 }
 

@@ -2,11 +2,22 @@ package negotiate
 
 import (
 	"net"
+	"os"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
+
+// stallInvited dials ln, whose program is in Accept, and never comes to the door.
+func stallInvited(t *testing.T, ln net.Listener, kind markKind) *net.TCPConn {
+	client := dialMarked(t, ln, mark{SHM, kind})
+	invitation := invite(client)
+	t.Cleanup(func() { invitation.withdraw() })
+	readGreeting(t, client)
+	return client
+}
 
 func awaitPull(t *testing.T, ln net.Listener, want func(*listener) bool) {
 	t.Helper()
@@ -32,4 +43,55 @@ func TestSharedListenerStopsPullingOnceAcceptHasAnEarlierConnection(t *testing.T
 
 	awaitPull(t, ln, func(l *listener) bool { return l.hurry == nil })
 	requireExactStreams(t, dialPlain(t, ln), accept(t, heir))
+}
+
+func TestStalledDialAtASharedPortDoesNotDelayTheNext(t *testing.T) {
+	p := newProcess(t, HostConfig{SHM: newSHM(t)}).untimed()
+	p.sharedGrace = time.Hour
+	ln := p.adopt(listenPlain(t), ListenConfig{})
+	accepted := background(t, ln.Accept)
+	stalled, next := stallInvited(t, ln, invited), dialPlain(t, ln)
+	server, err := accepted()
+	requireExactStreams(t, stalled, closing(t, server, err))
+	requireExactStreams(t, next, accept(t, ln))
+}
+
+func TestStalledBareDialAtASharedPortDelaysNeitherTheNextNorClose(t *testing.T) {
+	p := newProcess(t, HostConfig{SHM: newSHM(t)}).untimed()
+	p.sharedGrace = time.Hour
+	ln := p.adopt(listenPlain(t), ListenConfig{})
+	accepted := background(t, ln.Accept)
+	stalled, next := stallInvited(t, ln, invitedBare), dialPlain(t, ln)
+	server, err := accepted()
+	requireExactStreams(t, next, closing(t, server, err))
+	_, err = background(t, func() (net.Conn, error) { return nil, ln.Close() })()
+	require.NoError(t, err)
+	requireReset(t, stalled)
+}
+
+// Servers that look up from Accept now and then do so with a deadline.
+func TestAcceptDeadlineAtASharedPortSparesABareDial(t *testing.T) {
+	p := newProcess(t, HostConfig{SHM: newSHM(t)}).unhurried()
+	ln := p.adopt(listenPlain(t), ListenConfig{})
+	accepted := background(t, ln.Accept)
+	tcp := dialMarked(t, ln, mark{SHM, invitedBare})
+	defer invite(tcp).withdraw()
+	g := readGreeting(t, tcp)
+	setDeadline(t, ln, -time.Second)
+	_, err := accepted()
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+	require.NoError(t, p.joinBareByHand(SHM, ln, &g))
+	assert.IsType(t, new(holdingConn), accept(t, ln))
+}
+
+func (p process) joinBareByHand(transport Transport, ln net.Listener, g *greeting) error {
+	r := route{host: p.Host, transport: transport, timeout: patience, serial: 1}
+	r.first.remote = addrPortOf(ln.Addr()).Addr()
+	r.learn(g)
+	s, err := r.dial(p.ctx, r.first, r.ticket(false), nil)
+	if err != nil {
+		return err
+	}
+	p.t.Cleanup(s.Reset)
+	return join(p.ctx, s, transport, &g.secret, 1, termBare)
 }

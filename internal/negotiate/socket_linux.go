@@ -38,9 +38,9 @@ func peek(tcp *net.TCPConn, p []byte) (n int, err error) {
 	return max(n, 0), os.NewSyscallError("read", err)
 }
 
-// isIdle reports that the peer has not written, closed or reset. It leaves a
-// pending error for the application to find.
-func isIdle(tcp *net.TCPConn) (quiet bool) {
+// isIdle reports that the peer has not written, closed or reset, or that a listener's
+// queue is empty. It leaves a pending error for the application to find.
+func isIdle(tcp syscall.Conn) (quiet bool) {
 	control(tcp, func(fd int) {
 		for {
 			n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)

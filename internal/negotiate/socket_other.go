@@ -24,7 +24,7 @@ func arrivalTTL(*net.TCPConn, bool) int { return 0 }
 
 func peek(*net.TCPConn, []byte) (int, error) { return 0, errors.ErrUnsupported }
 
-func isIdle(*net.TCPConn) bool { return false }
+func isIdle(syscall.Conn) bool { return false }
 
 func setKernelBacklog(*net.TCPListener, int) {}
 
