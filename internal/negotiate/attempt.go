@@ -45,6 +45,8 @@ type attempt struct {
 	shared *sharedPort
 	// redials counts the attempts before this one that a shared port has reset.
 	redials int
+	// dropped says that the process that greeted a bare dial has then turned it away.
+	dropped bool
 	// stream is set while an offer stands.
 	stream *stream.Stream
 }

@@ -88,6 +88,7 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 	case asked&termBare == 0:
 		return a.anchor(&g)
 	case a.stream == nil:
+		a.dropped = a.why.causes[len(a.why.causes)-1].turnedAway()
 		return nil, a.why.forbidden(cmp.Or(a.excluded[TCP], errListenerForbidsTCP))
 	}
 	a.remember()

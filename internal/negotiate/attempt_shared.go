@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"net"
 	"slices"
 	"syscall"
@@ -163,7 +164,18 @@ func (a *attempt) awaitSharedPath(ctx context.Context, socket *greetedSocket, tr
 // mayRedial reports that a shared port has reset the connection before either program
 // used it. So does a process that closes its listener, and another may remain.
 func (a *attempt) mayRedial(err error) bool {
-	return a.shared != nil && errors.Is(err, syscall.ECONNRESET) && !errors.As(err, new(*Fallback)) && a.redials < maxRedials
+	wasReset := errors.Is(err, syscall.ECONNRESET) && !errors.As(err, new(*Fallback))
+	return a.shared != nil && (wasReset || a.dropped) && a.redials < maxRedials
+}
+
+// turnedAway reports a join that has failed as it does at a listener that closes.
+func (c cause) turnedAway() bool {
+	for _, end := range []error{syscall.ECONNREFUSED, syscall.ECONNRESET, syscall.EPIPE, io.EOF} {
+		if errors.Is(c.err, end) {
+			return !lacksRoom(c.err)
+		}
+	}
+	return false
 }
 
 func (a *attempt) redial(ctx context.Context) (net.Conn, error) {

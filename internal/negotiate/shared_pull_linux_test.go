@@ -95,3 +95,19 @@ func (p process) joinBareByHand(transport Transport, ln net.Listener, g *greetin
 	p.t.Cleanup(s.Reset)
 	return join(p.ctx, s, transport, &g.secret, 1, termBare)
 }
+
+func TestBareDialStartsAgainWhenTheProcessThatGreetedItLeaves(t *testing.T) {
+	spawn := func() process { return newProcess(t, HostConfig{SHM: newSHM(t)}).unhurried() }
+	ln, cfg := spawn().listen(ListenConfig{}), patient
+	leaving, p := inherit(t, ln), spawn()
+	cfg.Transports = []Transport{SHM}
+	dialed := background(t, func() (net.Conn, error) { return p.Dial("tcp", ln.Addr().String(), cfg) })
+	closedDoor := greeting{secret: newSecret(), door: addrPortOf(resolved(t, closedPort(t))).Port()}
+	require.NoError(t, send(accept(t, leaving), closedDoor.encode()...))
+
+	accepted := background(t, ln.Accept)
+	client, err := dialed()
+	closing(t, client, err)
+	server, err := accepted()
+	requireExactStreams(t, client, closing(t, server, err))
+}
