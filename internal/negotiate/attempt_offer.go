@@ -111,7 +111,7 @@ func (a *attempt) offerLate(ctx context.Context) bool {
 // offer sets a.stream, or adds to a.why.
 func (a *attempt) offer(ctx context.Context, transport Transport, source netip.AddrPort) {
 	dst := a.destination(transport)
-	cfg := stack.DialConfig{Config: a.Stream, Tag: offer(flowOf(source, a.dst)).encode(), Preamble: dialerPreamble}
+	cfg := stack.DialConfig{Config: a.Stream, Tag: offer{flowOf(source, a.dst), a.excluded[TCP] != nil}.encode(), Preamble: dialerPreamble}
 	if dst.addr == a.dst {
 		// The listener believes only the host that the TCP connection comes from.
 		cfg.Source = netip.AddrPortFrom(source.Addr(), 0)

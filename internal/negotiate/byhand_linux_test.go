@@ -16,7 +16,7 @@ import (
 
 // offerTo returns the offer that a dial of ln makes.
 func offerTo(ln net.Listener) offer {
-	return offer(flowOf(netip.MustParseAddrPort("127.0.0.1:0"), addrPortOf(ln.Addr())))
+	return offer{flow: flowOf(netip.MustParseAddrPort("127.0.0.1:0"), addrPortOf(ln.Addr()))}
 }
 
 func (p process) makeOffer(transport Transport, dst netip.AddrPort, o offer) (*stream.Stream, error) {

@@ -34,7 +34,7 @@ func TestAnnouncingAPlainClientDoesNothingToIt(t *testing.T) {
 						return
 					}
 					for _, port := range []uint16{0, from.Port()} {
-						tag := offer(flowOf(netip.AddrPortFrom(from.Addr(), port), addrPortOf(ln.Addr()))).encode()
+						tag := offer{flow: flowOf(netip.AddrPortFrom(from.Addr(), port), addrPortOf(ln.Addr()))}.encode()
 						s, err := stranger.stack(transport).Dial(t.Context(), addrPortOf(ln.Addr()),
 							stack.DialConfig{Tag: tag, Source: netip.AddrPortFrom(from.Addr(), 0), Preamble: dialerPreamble})
 						require.NoError(t, err)

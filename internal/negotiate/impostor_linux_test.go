@@ -309,7 +309,7 @@ func TestOfferForAnotherHostIsRefused(t *testing.T) {
 	ln = p.listen(ListenConfig{})
 	for _, elsewhere := range []string{"203.0.113.77:1", "[2001:db8::77]:1", "[fe80::77:77]:1"} {
 		dst := addrPortOf(ln.Addr())
-		_, err = p.makeOffer(SHM, dst, offer(flowOf(netip.MustParseAddrPort(elsewhere), dst)))
+		_, err = p.makeOffer(SHM, dst, offer{flow: flowOf(netip.MustParseAddrPort(elsewhere), dst)})
 		require.ErrorIs(t, err, wire.RefusedOfferSource, elsewhere)
 	}
 }

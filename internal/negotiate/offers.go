@@ -32,8 +32,9 @@ type client struct {
 // offers is a listener's account of the offers that are open. An offer names no
 // connection, unless it is late. It only says that one is coming.
 type offers struct {
-	// clients have made an offer. A mark from anywhere else is an accident.
-	clients map[client]struct{}
+	// clients have made an offer. A mark from anywhere else is an accident. The time is that
+	// of the last bare offer, since a mark from another host cannot say that a dial is bare.
+	clients map[client]time.Time
 	lines   lines
 	// negotiating counts the offers, and the joins that they have become.
 	negotiating int
@@ -78,7 +79,7 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 	c := client{transport, o.source.Addr()}
 	switch {
 	case l.shared.Load():
-		l.noteClient(c)
+		l.noteClient(c, o.bare)
 		return nil, l.sharedRefusal()
 	case l.taking.Err() != nil:
 		return nil, wire.RefusedMarks
@@ -87,15 +88,15 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 	case o.late() && !time.Now().Before(l.lateUntil[transport]):
 		return nil, wire.RefusedJoin
 	}
-	l.noteClient(c)
+	l.noteClient(c, o.bare)
 	l.negotiating++
 	l.lines.addOffer(c, req.Remote.Port())
 	l.queue.RecheckDemand()
-	if p := l.parked[flow(o)]; p != nil && p.transport == transport {
-		delete(l.parked, flow(o))
+	if p := l.parked[o.flow]; p != nil && p.transport == transport {
+		delete(l.parked, o.flow)
 		l.greet(p.tcp, c)
 	} else if o.late() {
-		l.late[flow(o)] = transport
+		l.late[o.flow] = transport
 	}
 	return func() {
 		go func() { // the stream's lock is held
@@ -107,16 +108,19 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 	}, nil
 }
 
-func (o *offers) noteClient(c client) {
+func (o *offers) noteClient(c client, bare bool) {
 	if _, known := o.clients[c]; !known {
 		o.clients = withRoom(o.clients)
-		o.clients[c] = struct{}{}
+		o.clients[c] = time.Time{}
+	}
+	if bare {
+		o.clients[c] = time.Now()
 	}
 }
 
 // endOffer ends the offer whose stream comes from port.
 func (l *listener) endOffer(transport Transport, o offer, port uint16) {
-	delete(l.late, flow(o))
+	delete(l.late, o.flow)
 	for _, m := range l.lines.removeOffer(client{transport, o.source.Addr()}, port) {
 		m.release(errNoOffer)
 	}

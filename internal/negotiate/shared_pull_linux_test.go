@@ -111,3 +111,16 @@ func TestBareDialStartsAgainWhenTheProcessThatGreetedItLeaves(t *testing.T) {
 	server, err := accepted()
 	requireExactStreams(t, client, closing(t, server, err))
 }
+
+func TestBareDialFromAfarIsHeldAfterAHoldInVain(t *testing.T) {
+	host, cfg := HostConfig{RDMA: newAdapter(t)}, patient
+	ln := newProcess(t, host).unhurried().adopt(listenPlain(t), ListenConfig{})
+	l := negotiator(ln)
+	l.mu.Lock()
+	l.holdsResume = time.Now().Add(time.Hour)
+	l.mu.Unlock()
+	cfg.Transports = []Transport{RDMA}
+	client, server := newProcess(t, host).afar().connect(ln, cfg)
+	assert.IsType(t, new(holdingConn), server)
+	requireExactStreams(t, client, server)
+}

@@ -15,6 +15,7 @@ import (
 
 const (
 	offerKind, offerSize   = 'O', 1 + addrSize + 4
+	bareOfferKind          = 'B'
 	ticketKind, ticketSize = 'J', 2 + idSize + 4 + ticketMACSize
 
 	addrSize, idSize, keySize = 18, 8, 32
@@ -41,17 +42,25 @@ func flowOf(source, destination netip.AddrPort) flow {
 
 // An offer is the tag of a stream that comes with a dial. Its source has a port
 // only if it is late, which is after the TCP connection.
-type offer flow
+type offer struct {
+	flow
+	// bare says that its dialer forbids TCP.
+	bare bool
+}
 
 func (o offer) late() bool { return o.source.Port() != 0 }
 
 func (o offer) encode() []byte {
-	return binary.BigEndian.AppendUint32(appendAddr([]byte{offerKind}, o.source), o.destination)
+	kind := byte(offerKind)
+	if o.bare {
+		kind = bareOfferKind
+	}
+	return binary.BigEndian.AppendUint32(appendAddr([]byte{kind}, o.source), o.destination)
 }
 
 func decodeOffer(tag []byte) (offer, error) {
 	switch {
-	case len(tag) == 0 || tag[0] != offerKind:
+	case len(tag) == 0 || tag[0] != offerKind && tag[0] != bareOfferKind:
 		return offer{}, wire.RefusedNoOffer
 	case len(tag) != offerSize:
 		return offer{}, fmt.Errorf("offer of %d bytes: %w", len(tag), wire.RefusedHandshake)
@@ -60,7 +69,8 @@ func decodeOffer(tag []byte) (offer, error) {
 	if ip.IsUnspecified() || ip.IsMulticast() {
 		return offer{}, fmt.Errorf("offer without a source: %w", wire.RefusedHandshake)
 	}
-	return offer{netip.AddrPortFrom(ip, binary.BigEndian.Uint16(tag[17:])), binary.BigEndian.Uint32(tag[19:])}, nil
+	f := flow{netip.AddrPortFrom(ip, binary.BigEndian.Uint16(tag[17:])), binary.BigEndian.Uint32(tag[19:])}
+	return offer{f, tag[0] == bareOfferKind}, nil
 }
 
 // A secret is what only the two ends of a TCP connection have. Its id is public.

@@ -13,7 +13,7 @@ import (
 )
 
 var (
-	sampleOffer  = offer(flowOf(netip.MustParseAddrPort("192.0.2.2:40000"), netip.MustParseAddrPort("192.0.2.1:80")))
+	sampleOffer  = offer{flow: flowOf(netip.MustParseAddrPort("192.0.2.2:40000"), netip.MustParseAddrPort("192.0.2.1:80"))}
 	sampleSecret = secret{[idSize]byte{1, 2, 3, 4, 5, 6, 7, 8}, [keySize]byte(bytes.Repeat([]byte{0xaa}, keySize))}
 	sampleTicket = ticket{termBusy, sampleSecret.id, 0x0102}
 
@@ -27,7 +27,8 @@ func TestLayouts(t *testing.T) {
 		got  []byte
 		want string
 	}{
-		"offer": {sampleOffer.encode(), "4f" + dialer + "9c40" + "022e6e67"},
+		"offer":      {sampleOffer.encode(), "4f" + dialer + "9c40" + "022e6e67"},
+		"bare offer": {offer{sampleOffer.flow, true}.encode(), "42" + dialer + "9c40" + "022e6e67"},
 		"greeting": {sampleGreeting.encode(), "8d726e6574f1029b" + "01" + id + strings.Repeat("aa", 32) + "1234" + "02" +
 			listener + "20010db8000000000000000000000001" + strings.Repeat("00", 6*16)},
 		"ticket":  {sampleTicket.encode(&sampleSecret), "4a" + "08" + id + "00000102" + "4eb3626dd895fc53a2a9ea27dafd074c"},
@@ -86,7 +87,7 @@ func TestMarks(t *testing.T) {
 
 func FuzzDecodeOffer(f *testing.F) {
 	f.Add(sampleOffer.encode())
-	f.Add(offer{source: netip.MustParseAddrPort("[2001:db8::1]:0")}.encode())
+	f.Add(offer{flow{source: netip.MustParseAddrPort("[2001:db8::1]:0")}, true}.encode())
 	f.Add([]byte{offerKind})
 	f.Fuzz(func(t *testing.T, tag []byte) {
 		if o, err := decodeOffer(tag); err == nil {
