@@ -17,6 +17,8 @@ type puller struct {
 	// hurry is set during a pull, and ends its waits. The listener's lock guards it and reserved.
 	hurry    func()
 	reserved bool
+	// setAside counts the bare connections that are still joining after their pull.
+	setAside int
 }
 
 // acceptTCP leaves connections in the kernel's queue, where they cost no
@@ -75,12 +77,15 @@ func (l *listener) reservePull() {
 }
 
 // endPull lasts, for a reservation, until m has gone to the queue. m may be nil.
-// One that is bare cannot go there yet, and may be left to join for a later Accept.
+// One that is bare cannot go there yet, and may be set aside to join for a later Accept.
 func (l *listener) endPull(ctx context.Context, m *member) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.reserved && m != nil {
-		if l.awaitTaken(ctx, m); !m.bare || l.queue.Closed() {
+		if l.awaitTaken(ctx, m); m.tcp != nil && m.bare && !l.queue.Closed() && l.setAside < l.backlog {
+			m.setAside = true
+			l.setAside++
+		} else {
 			m.release(errJoinsLate)
 		}
 	}

@@ -43,6 +43,7 @@ type member struct {
 	// established is when the kernel made the connection, and bare says that it is of no use without a path.
 	established time.Time
 	bare        bool
+	setAside    bool
 	// claimed says that an offer's stream has proved itself, and serial is that of the newest ticket.
 	claimed bool
 	serial  uint32
@@ -190,6 +191,10 @@ func (m *member) take() (tcp *net.TCPConn) {
 	}
 	if m.answer != nil {
 		_, m.answer = m.answer.Close(), nil
+	}
+	if m.setAside {
+		m.setAside = false
+		m.listener.setAside--
 	}
 	tcp, m.tcp = m.tcp, nil
 	return tcp

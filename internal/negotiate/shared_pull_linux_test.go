@@ -124,3 +124,15 @@ func TestBareDialFromAfarIsHeldAfterAHoldInVain(t *testing.T) {
 	assert.IsType(t, new(holdingConn), server)
 	requireExactStreams(t, client, server)
 }
+
+func TestBacklogBoundsTheBareDialsThatAreSetAside(t *testing.T) {
+	p := newProcess(t, HostConfig{SHM: newSHM(t)}).untimed()
+	p.sharedGrace = time.Hour
+	ln := p.adopt(listenPlain(t), ListenConfig{Backlog: 1, Options: Options{Transports: []Transport{SHM}}})
+	background(t, ln.Accept)
+	first, second := stallInvited(t, ln, invitedBare), stallInvited(t, ln, invitedBare)
+	stallInvited(t, ln, invitedBare)
+	requireReset(t, second)
+	require.NoError(t, first.Close())
+	awaitPull(t, ln, func(l *listener) bool { return l.setAside == 0 })
+}
