@@ -57,7 +57,11 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 	if fatal := cmp.Or(contextError(ctx), a.tcpErr); err != nil && fatal != nil {
 		return nil, fatal
 	}
-	a.host.habits.update(a.dst, func(k *habit) { k.greeted, k.plain, k.shared = err == nil, err != nil, TCP })
+	a.host.habits.update(a.dst, func(k *habit) {
+		if k.greeted, k.plain = err == nil, err != nil; a.shared == nil {
+			k.shared = TCP
+		}
+	})
 	if err != nil && a.shared != nil {
 		a.why.replace(causeOfUnproven(a.mark.transport, "the port is shared, and no process greeted the connection", err))
 	}

@@ -32,7 +32,7 @@ func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded 
 		if a.makeOffer(ctx, raw, transport); transport == RDMA && !a.greeted && !a.plain {
 			a.insistOnOffer(ctx, raw)
 		}
-		if a.stream != nil {
+		if a.awaitHolder(ctx, raw, transport); a.stream != nil {
 			a.mark = mark{transport: transport}
 			return
 		}

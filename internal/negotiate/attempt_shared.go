@@ -21,6 +21,8 @@ const (
 	sharedWait, waitRest = 50 * time.Millisecond, 2 * time.Second
 	// maxVacancy is for how long a shared port that nobody holds is taken to be changing hands.
 	maxVacancy = time.Second
+	// vacancyPoll is how often a bare dial then offers again, for sharedGrace.
+	vacancyPoll = 2 * time.Millisecond
 	// maxRedials bounds the new starts of a dial whose connection a leaving process has reset.
 	maxRedials = 2
 )
@@ -42,10 +44,40 @@ type sharedHabit struct {
 	// shared is the transport on which a listener last said so, or TCP.
 	shared                   Transport
 	vacantSince, waitsResume time.Time
+	// forbidsTCP is what that listener said of itself.
+	forbidsTCP bool
 }
 
 func (c cause) foundShared() bool {
 	return errors.Is(c.err, wire.RefusedShared) || errors.Is(c.err, wire.RefusedSharedBare)
+}
+
+// foundVacancy reports an offer that found nobody, or whose listener closed under it.
+func (c cause) foundVacancy() bool { return c.foundNobody() || errors.Is(c.err, syscall.ECONNRESET) }
+
+// awaitHolder repeats an offer while a shared port changes hands, if the dial needs its path.
+func (a *attempt) awaitHolder(ctx context.Context, raw syscall.RawConn, transport Transport) {
+	for a.stream == nil && a.host.habits.sharedOn(a.dst) == transport {
+		last := len(a.why.causes) - 1
+		waits := a.why.causes[last].foundVacancy()
+		a.host.habits.update(a.dst, func(k *habit) {
+			if waits = waits && (k.forbidsTCP || a.excluded[TCP] != nil); waits {
+				k.vacantSince = cmp.Or(k.vacantSince, time.Now())
+				waits = time.Since(k.vacantSince) < a.host.sharedGrace
+			}
+		})
+		if !waits {
+			return
+		}
+		select {
+		case <-time.After(vacancyPoll):
+		case <-ctx.Done():
+			return
+		}
+		a.why.causes = a.why.causes[:last]
+		a.tried = slices.DeleteFunc(a.tried, func(c cause) bool { return c.transport == transport })
+		a.makeOffer(ctx, raw, transport)
+	}
 }
 
 // markShared chooses the mark, if the offer's failure shows a shared port or fits one that is known.
@@ -61,7 +93,8 @@ func (a *attempt) markShared(transport Transport) bool {
 		switch {
 		case c.foundShared():
 			fits, k.shared, k.vacantSince, k.plain = true, transport, time.Time{}, false
-		case !c.foundNobody():
+			k.forbidsTCP = errors.Is(c.err, wire.RefusedSharedBare)
+		case !c.foundVacancy():
 			fits = port.outage
 		case k.vacantSince.IsZero():
 			fits, k.vacantSince = true, now

@@ -136,3 +136,27 @@ func TestBacklogBoundsTheBareDialsThatAreSetAside(t *testing.T) {
 	require.NoError(t, first.Close())
 	awaitPull(t, ln, func(l *listener) bool { return l.setAside == 0 })
 }
+
+func TestBareDialOutlastsAPortChangingHands(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, transport Transport, spawn func() process) {
+		only := Options{Transports: []Transport{transport}}
+		for _, ends := range [][2]Options{{only, {}}, {{}, only}} {
+			dial, listen := patient, ListenConfig{Options: ends[1]}
+			dial.Options = ends[0]
+			old, p := spawn().unhurried().listen(listen), spawn().unhurried()
+			socket := inherit(t, old)
+			p.connect(old, dial)
+			require.NoError(t, old.Close())
+			dialed := background(t, func() (net.Conn, error) { return p.Dial("tcp", socket.Addr().String(), dial) })
+			require.Eventually(t, func() (vacant bool) {
+				p.habits.update(addrPortOf(socket.Addr()), func(k *habit) { vacant = !k.vacantSince.IsZero() })
+				return vacant
+			}, patience, time.Millisecond)
+			accepted := background(t, spawn().unhurried().adopt(socket, listen).Accept)
+			client, err := dialed()
+			assert.IsType(t, new(holdingConn), closing(t, client, err))
+			server, err := accepted()
+			requireExactStreams(t, client, closing(t, server, err))
+		}
+	})
+}
