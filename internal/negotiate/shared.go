@@ -82,8 +82,11 @@ func (l *listener) sharedRefusal() wire.Refusal {
 
 // takeInvited greets a connection from this host, if its dialer still wants that.
 func (l *listener) takeInvited(ctx context.Context, tcp *net.TCPConn, m mark) *member {
-	// A dialer invites before its program can write.
-	mayCome := func() bool { return ctx.Err() == nil && isIdle(tcp) && ageOf(tcp) < l.host.sharedGrace }
+	// A dialer invites before its program can write. Even a pull in a hurry gives it a moment.
+	mayCome := func() bool {
+		age := ageOf(tcp)
+		return isIdle(tcp) && age < l.host.sharedGrace && (ctx.Err() == nil || age < l.host.crowdedAge)
+	}
 	serves := l.serves[m.transport] && l.netns == processNamespace()
 	var answer *os.File
 	if serves {

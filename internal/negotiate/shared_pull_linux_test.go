@@ -160,3 +160,25 @@ func TestBareDialOutlastsAPortChangingHands(t *testing.T) {
 		}
 	})
 }
+
+func TestAcceptDeadlineSparesADialThatHasYetToInvite(t *testing.T) {
+	p := newProcess(t, HostConfig{SHM: newSHM(t)}).unhurried()
+	pulled := make(chan struct{})
+	p.arrivalTTL = func(tcp *net.TCPConn, ipv4 bool) int {
+		pulled <- struct{}{}
+		<-pulled
+		return arrivalTTL(tcp, ipv4)
+	}
+	ln := p.adopt(listenPlain(t), ListenConfig{})
+	accepted := background(t, ln.Accept)
+	client := dialMarked(t, ln, mark{SHM, invited})
+	<-pulled
+	setDeadline(t, ln, -time.Second)
+	awaitPull(t, ln, func(l *listener) bool { l.hurry(); return true })
+	pulled <- struct{}{}
+	time.Sleep(brief) // in which the listener looks in vain
+	defer invite(client).withdraw()
+	readGreeting(t, client)
+	server, err := accepted()
+	requireExactStreams(t, client, closing(t, server, err))
+}
