@@ -59,6 +59,7 @@ func (l *listener) greet(tcp *net.TCPConn, c client) *member {
 	switch {
 	case m == nil:
 	case l.lines.hasOffer(c):
+		m.bare = m.bare || l.mayBeBare(c)
 		m.holdForRequest()
 	default:
 		m.release(errNoOffer)

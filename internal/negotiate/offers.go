@@ -118,6 +118,9 @@ func (o *offers) noteClient(c client, bare bool) {
 	}
 }
 
+// mayBeBare reports whether a connection from c that has no invitation may be a bare dial's.
+func (l *listener) mayBeBare(c client) bool { return time.Since(l.clients[c]) < l.host.joinGrace }
+
 // endOffer ends the offer whose stream comes from port.
 func (l *listener) endOffer(transport Transport, o offer, port uint16) {
 	delete(l.late, o.flow)

@@ -129,7 +129,7 @@ func (l *listener) takeFromAfar(tcp *net.TCPConn, c client) *member {
 		l.stayOnTCP(tcp, fallbackOfOffer(c.transport, errUninvited))
 		return nil
 	}
-	return l.greetForDoor(tcp, c, time.Since(l.clients[c]) < l.host.joinGrace)
+	return l.greetForDoor(tcp, c, l.mayBeBare(c))
 }
 
 // greetForDoor holds the connection while its dialer comes to the door. A bare

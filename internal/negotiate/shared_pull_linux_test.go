@@ -182,3 +182,19 @@ func TestAcceptDeadlineSparesADialThatHasYetToInvite(t *testing.T) {
 	server, err := accepted()
 	requireExactStreams(t, client, closing(t, server, err))
 }
+
+func TestAcceptDeadlineSparesABareOfferFromBeforeThePortWasShared(t *testing.T) {
+	p := newProcess(t, HostConfig{SHM: newSHM(t)}).untimed().unhurried()
+	ln := p.listen(ListenConfig{})
+	accepted := background(t, ln.Accept)
+	awaitPull(t, ln, func(l *listener) bool { return l.hurry != nil })
+	s, err := p.makeOffer(SHM, addrPortOf(ln.Addr()), offer{offerTo(ln).flow, true})
+	require.NoError(t, err)
+	inherit(t, ln)
+	g := readGreeting(t, dialMarked(t, ln, mark{transport: SHM}))
+	setDeadline(t, ln, -time.Second)
+	_, err = accepted()
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+	require.NoError(t, join(p.ctx, s, SHM, &g.secret, 0, termBare))
+	assert.IsType(t, new(holdingConn), accept(t, ln))
+}
