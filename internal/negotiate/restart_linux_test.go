@@ -2,6 +2,7 @@ package negotiate
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rsock-go/rnet/ibv/rdmacore"
 	processes "github.com/rsock-go/rnet/internal/leaf/child"
 )
 
@@ -64,8 +66,24 @@ func TestWorker(t *testing.T) {
 	}
 }
 
+// adapterAddr is empty unless this run is promised a device.
+func adapterAddr() string {
+	addr, _, _ := strings.Cut(os.Getenv("RNET_TEST_RDMA"), ",")
+	return addr
+}
+
+func realTransports(t *testing.T) HostConfig {
+	cfg := HostConfig{SHM: newSHM(t)}
+	if adapterAddr() != "" {
+		var err error
+		cfg.RDMA, err = rdmacore.New()
+		require.NoError(t, err)
+	}
+	return cfg
+}
+
 func (w worker) listen(t *testing.T) (ln net.Listener) {
-	p := newProcess(t, HostConfig{SHM: newSHM(t)})
+	p := newProcess(t, realTransports(t))
 	p.sharedGrace = patience
 	lc, err := reusePort, error(nil)
 	lc.SetMultipathTCP(false) // which takes no steering program
@@ -117,7 +135,8 @@ func (w worker) start(t *testing.T) (proc *processes.Process, address string) {
 // activate returns a listening socket that no process accepts from. Starting a child
 // with it leaves it non-blocking, which one from File would not.
 func activate(t *testing.T) (socket *os.File, address string) {
-	ln := listenPlain(t)
+	ln, err := net.Listen("tcp", net.JoinHostPort(cmp.Or(adapterAddr(), "127.0.0.1"), "0"))
+	require.NoError(t, err)
 	control(ln.(socketListener), func(fd int) {
 		fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 		socket = closing(t, os.NewFile(uintptr(fd), "listener"), err)
@@ -216,6 +235,42 @@ func TestGracefulRestartUnderLoadFailsNoRequest(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestRestartOnTheAdapterHandsOverBothPaths(t *testing.T) {
+	if adapterAddr() == "" {
+		t.Skip("RNET_TEST_RDMA is not set")
+	}
+	socket, address := activate(t)
+	p := newProcess(t, realTransports(t))
+	// An heir takes the port a moment after its holder has left, and a slow Accept gives no path.
+	awaitRDMA := func(from string) (conn net.Conn) {
+		for start := time.Now(); ; require.NoError(t, conn.Close()) {
+			require.Less(t, time.Since(start), patience, "no path from %s", from)
+			var err error
+			conn, err = p.Dial("tcp", address, DialConfig{Options: Options{Transports: []Transport{RDMA, TCP}}})
+			require.NoError(t, err)
+			for range 20 {
+				name, err := ask(conn, "who")
+				require.NoError(t, err)
+				if stats, _ := StatsOf(conn); name == from && stats.Carrier == "rdma" {
+					return conn
+				}
+				time.Sleep(20 * time.Millisecond)
+			}
+		}
+	}
+	old, _ := worker{name: "old", socket: socket}.start(t)
+	lasting := awaitRDMA("old")
+	worker{name: "new", socket: socket}.start(t)
+	require.NoError(t, processes.Send(old.Channel, true)) // it stops listening, and serves on
+	require.NoError(t, awaitRDMA("new").Close())
+	name, err := ask(lasting, "still")
+	require.NoError(t, errors.Join(err, lasting.Close(), old.Close()))
+	require.Equal(t, "old", name)
+
+	require.NoError(t, awaitRDMA("new").Close())
+	requirePathsFrom(t, address, "new")
 }
 
 // load makes a connection for each request, from rnet and plain clients, until stop.
