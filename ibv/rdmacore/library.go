@@ -79,6 +79,10 @@ func load() error {
 }
 
 func openLibraries() error {
+	// A static glibc would load the host's shared one beside itself, and crash unless they are of one version.
+	if _, err := purego.Dlsym(purego.RTLD_DEFAULT, "__errno_location"); err != nil {
+		return unavailable("the program is linked statically, and so cannot load libibverbs")
+	}
 	verbs, err := openLibrary("libibverbs.so.1", map[string]*function{
 		"__errno_location": &lib.errnoLocation, "ibv_fork_init": &lib.forkInit,
 		"ibv_get_device_list": &lib.getDeviceList, "ibv_free_device_list": &lib.freeDeviceList,

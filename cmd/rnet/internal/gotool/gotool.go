@@ -58,5 +58,8 @@ func Prepare(args []string, notice func(string)) (*exec.Cmd, error) {
 		notice(fmt.Sprintf("%s will no longer be static: for RDMA it needs glibc's loader, %s. With -tags nordma it stays static, and has shm.",
 			strings.Join(programs, ", "), loaders[env.GOARCH]))
 	}
+	if linksStaticC(env, line) && goroot.UsesPurego(env.GOARCH) && !line.hasTag("nordma") {
+		notice("a program that is linked with -static has shm, and no RDMA. -tags nordma leaves that out.")
+	}
 	return call{tool: env.tool(), env: []string{"GOROOT=" + root, "GOTOOLCHAIN=local"}}.command(args...), nil
 }

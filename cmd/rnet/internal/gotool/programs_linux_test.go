@@ -264,6 +264,17 @@ func TestStaticBinaries(t *testing.T) {
 	}
 }
 
+// A static C library that loads the host's shared one crashes, unless they are of one version.
+func TestAStaticCLibraryLoadsNoOther(t *testing.T) {
+	s := newModule(t, "CGO_ENABLED=1")
+	s.write("dials/main.go", dials)
+	assert.Contains(t, s.rnetGo("build", "-ldflags", "-extldflags -static", "-o", "program", "./dials"), "has shm, and no RDMA")
+	require.True(t, isStatic(t, s.path("program")))
+	said := s.with("RNET_LOG=info").run(s.path("program"))
+	assert.Contains(t, said, "the program is linked statically")
+	assert.Contains(t, said, hasPath)
+}
+
 func TestCrossBuilds(t *testing.T) {
 	needsManyBuilds(t)
 	for goarch, machine := range map[string]elf.Machine{"arm64": elf.EM_AARCH64, "riscv64": elf.EM_RISCV} {

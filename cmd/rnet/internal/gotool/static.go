@@ -1,6 +1,7 @@
 package gotool
 
 import (
+	"regexp"
 	"slices"
 	"strings"
 
@@ -9,11 +10,19 @@ import (
 
 var loaders = map[string]string{"amd64": "/lib64/ld-linux-x86-64.so.2", "arm64": "/lib/ld-linux-aarch64.so.1"}
 
+// staticFlag matches the C linker's -static and -static-pie, and not -static-libgcc.
+var staticFlag = regexp.MustCompile(`-static(-pie)?($|[^-\w])`)
+
+// linksStaticC reports a program with a C library of its own, which cannot load the adapter's libraries.
+func linksStaticC(env goEnv, line commandLine) bool {
+	return env.CgoEnabled == "1" && staticFlag.MatchString(line.flags["ldflags"])
+}
+
 // noLongerStatic names the programs that a plain build would link statically, and
 // that will need glibc's loader, through which purego reaches the adapter's libraries.
 func noLongerStatic(plain call, env goEnv, line commandLine) []string {
 	// With cgo, package net needs the loader anyway, unless the tag says otherwise.
-	wouldBeStatic := env.CgoEnabled != "1" || line.hasTag("netgo") && !line.has("race") && !strings.Contains(line.flags["ldflags"], "-static")
+	wouldBeStatic := env.CgoEnabled != "1" || line.hasTag("netgo") && !line.has("race") && !linksStaticC(env, line)
 	if !wouldBeStatic || !goroot.UsesPurego(env.GOARCH) || line.hasTag("nordma") {
 		return nil
 	}
