@@ -13,17 +13,8 @@ import (
 
 // connection is what every connection of network tcp has that is no *net.TCPConn.
 type connection interface {
-	net.Conn
+	negotiate.TCPMethods
 	WriteBuffers(buffers [][]byte) (int64, error)
-	CloseRead() error
-	CloseWrite() error
-	SetNoDelay(noDelay bool) error
-	SetKeepAlive(keepalive bool) error
-	SetKeepAlivePeriod(d time.Duration) error
-	SetKeepAliveConfig(config net.KeepAliveConfig) error
-	SetLinger(sec int) error
-	SetReadBuffer(bytes int) error
-	SetWriteBuffer(bytes int) error
 }
 
 // A Conn takes the calls of a *net.TCPConn that has a path, or may get one. Its

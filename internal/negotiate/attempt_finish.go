@@ -109,7 +109,7 @@ func (a *attempt) stayOnTCP(reader *greetingReader) (net.Conn, error) {
 	// A copy, since a.why would keep the attempt, and so the connection, for ever.
 	a.host.recordFallback(a.tcp, &Fallback{a.why.causes}, logging.Now)
 	if reader != nil && !reader.settled {
-		return &lateGreetingConn{tcpMethods: a.tcp, fileWait: a.host.fileWait, greeting: reader}, nil
+		return &lateGreetingConn{TCPMethods: a.tcp, fileWait: a.host.fileWait, greeting: reader}, nil
 	}
 	return a.tcp, nil
 }

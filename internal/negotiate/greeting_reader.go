@@ -66,9 +66,9 @@ func (r *greetingReader) take() error {
 	return nil
 }
 
-// tcpMethods are the methods of *net.TCPConn that neither read nor give out the
+// TCPMethods are the methods of *net.TCPConn that neither read nor give out the
 // descriptor, and those of net.Conn.
-type tcpMethods interface {
+type TCPMethods interface {
 	net.Conn
 	io.ReaderFrom
 	CloseRead() error
@@ -85,7 +85,7 @@ type tcpMethods interface {
 // A lateGreetingConn is a TCP connection whose dialer has marked it and then
 // given up waiting. The greeting may still come, and is dropped.
 type lateGreetingConn struct {
-	tcpMethods
+	TCPMethods
 	fileWait time.Duration
 	// settled follows the reader's, for calls that must not wait behind a Read.
 	settled atomic.Bool

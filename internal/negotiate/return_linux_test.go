@@ -28,7 +28,7 @@ func newFeed(t *testing.T, client, server net.Conn, writer string, halfClosed bo
 	require.NoError(t, f.from.SetDeadline(time.Now().Add(patience)))
 	require.NoError(t, f.to.SetDeadline(time.Now().Add(patience)))
 	if halfClosed {
-		require.NoError(t, f.to.(tcpMethods).CloseWrite())
+		require.NoError(t, f.to.(TCPMethods).CloseWrite())
 		_, err := f.from.Read(make([]byte, 1))
 		require.ErrorIs(t, err, io.EOF)
 	}

@@ -253,7 +253,7 @@ func sayAndCloseWrite(t *testing.T, conn net.Conn, text string) {
 	t.Helper()
 	_, err := io.WriteString(conn, text)
 	require.NoError(t, err)
-	require.NoError(t, conn.(tcpMethods).CloseWrite())
+	require.NoError(t, conn.(TCPMethods).CloseWrite())
 }
 
 func requireStream(t *testing.T, conn net.Conn, want string) {

@@ -48,7 +48,7 @@ func (e echo) exchange() {
 func (e echo) finish() {
 	e.t.Helper()
 	e.exchange()
-	require.NoError(e.t, e.client.(tcpMethods).CloseWrite())
+	require.NoError(e.t, e.client.(TCPMethods).CloseWrite())
 	_, err := e.ended()
 	require.NoError(e.t, err)
 	require.NoError(e.t, e.server.Close())
