@@ -79,9 +79,10 @@ func (s *Stream) Flush(patience time.Duration) {
 	if !isPrograms {
 		return
 	}
-	s.abandon()
+	s.qp.CatchUp()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.closeAlone() // the program still runs, so it keeps its loans
 	for idle := time.Duration(0); idle < patience && s.qp.State() == queuepair.Open; idle += flushPoll {
 		confirmed := s.out.answered()
 		s.mu.Unlock()

@@ -47,6 +47,21 @@ func TestWriteFlushExitLosesNothing(t *testing.T) {
 	}
 }
 
+// The program's other goroutines run until the process is gone.
+func TestFlushLeavesTheProgramItsLoans(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		p, data := w.connect(), content(0, 1000)
+		send(t, p.a, data)
+		lent, err := p.a.Borrow()
+		require.NoError(t, err)
+		engine(p.a).Flush(time.Second)
+		expect(t, p.b, data)
+		require.ErrorIs(t, readError(p.b), io.EOF)
+		_, err = lent.Commit(1)
+		require.ErrorIs(t, err, net.ErrClosed, "its memory has been taken back")
+	})
+}
+
 func TestFlushGivesUpOnAStoppedPeer(t *testing.T) {
 	simulate(t, setup{fabric: ibvtest.Config{IWARP: true}}, func(t *testing.T, w *world) {
 		p, began := w.connect(), time.Now()

@@ -52,7 +52,13 @@ func (s *Stream) abandon() {
 	s.qp.CatchUp()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.recallLoans(); s.closing.closed {
+	s.recallLoans()
+	s.closeAlone()
+}
+
+// closeAlone closes the stream, unless the program has, and leaves it to go on alone.
+func (s *Stream) closeAlone() {
+	if s.closing.closed {
 		return
 	}
 	if s.startClose(); s.qp.State() == queuepair.Open {
