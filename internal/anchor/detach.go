@@ -38,8 +38,9 @@ type handover struct {
 	// leaving counts the calls that keep the sender off the path.
 	leaving int
 
-	// headerDue says that the peer has written a header, which no data may follow.
-	headerDue bool
+	// headerDue says that the peer has written a header, which no data may follow,
+	// and dropping that a goroutine is on its way to take it.
+	headerDue, dropping bool
 	// barred says that the peer keeps it off, and holdLeft how much longer a hold lasts.
 	barred   bool
 	holdLeft time.Duration
@@ -86,7 +87,7 @@ func (c *Conn) detachIfTaken() {
 		return
 	}
 	defer c.readers.Unlock()
-	r := c.beginRequest(false)
+	r := c.beginRequest(true) // another Close must not cut it short
 	defer c.endRequest()
 	c.in.direct = nil
 	// A copy that cannot have the stream must not take what is left for it.

@@ -1,6 +1,7 @@
 package anchor
 
 import (
+	"math"
 	"sync"
 	"time"
 )
@@ -25,19 +26,27 @@ func (g *Group) Flush() {
 func (c *Conn) flush() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	leave, progress := c.beginLeaving(), uint64(0)
+	leave, progress := c.beginLeaving(), int64(0)
+	// owed is the anchor's position when every byte was first safe. Later Writes prolong no wait for duplicates.
+	owed := int64(math.MaxInt64)
 	for idle, pause := time.Duration(0), minExitPoll; idle < ExitTimeout && !c.closing.done; idle, pause = idle+pause, min(2*pause, maxExitPoll) {
 		c.steps(false)
 		if c.anchor.failed { // so only the path can end the stream
 			c.out.End()
 		}
 		c.dropDuplicates()
-		if c.goOnLeaving(&leave) && !c.out.AtRisk() && !c.pathOwesEnd() && !c.fearsDuplicates() || c.out.Broken() {
-			return
-		}
-		now := c.out.Written() + c.out.First()
+		safe := c.goOnLeaving(&leave) && !c.out.AtRisk() && !c.pathOwesEnd()
+		now := int64(c.out.Written())
 		if !c.anchor.closed {
-			now -= uint64(c.socket.Unacknowledged())
+			now -= int64(c.socket.Unacknowledged())
+		}
+		if safe {
+			owed = min(owed, int64(c.out.Written()))
+		}
+		if safe && (!c.fearsDuplicates() || now >= owed) || c.out.Broken() {
+			return
+		} else if !safe {
+			now += int64(c.out.First())
 		}
 		if now != progress {
 			progress, idle, pause = now, 0, minExitPoll

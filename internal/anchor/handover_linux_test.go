@@ -1,6 +1,7 @@
 package anchor_test
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"io"
@@ -84,6 +85,13 @@ func TestFlushAfterARead(t *testing.T) {
 	}
 }
 
+// awaitEmptySocket waits until the first end has taken all that the second has written to its socket.
+func (r *rig) awaitEmptySocket(p *pair) {
+	r.await("the header to be taken", func() bool {
+		return p.link.Ends[1].Unacknowledged() == 0 && errors.Is(errOf(p.link.Ends[0].Peek(make([]byte, 1))), anchor.ErrWouldBlock)
+	})
+}
+
 // A process that only writes exits on shm, with no Close. Its peer has only written too.
 func TestControlSpoilsNoExitOfThePeer(t *testing.T) {
 	for _, control := range []bool{false, true} {
@@ -97,7 +105,7 @@ func TestControlSpoilsNoExitOfThePeer(t *testing.T) {
 			_ = p.ends[1].DivertedSyscallConn().Control(func(uintptr) {}) // a simulated socket has no number
 		}
 		r.write(p.ends[0], []byte("result"))
-		time.Sleep(50 * time.Millisecond)
+		r.awaitEmptySocket(p)
 		p.link.Ends[0].Exit()
 		_ = r.stacks[0].Close()
 		time.Sleep(50 * time.Millisecond)
@@ -243,12 +251,47 @@ func TestFileSpoilsNoExitOfThePeer(t *testing.T) {
 	r.moveToPath(p)
 	r.write(p.ends[1], []byte("go ahead"))
 	require.NoError(t, p.conn(1).Detach())
-	time.Sleep(50 * time.Millisecond)
+	r.awaitEmptySocket(p)
 	r.expect(p.ends[0], []byte("go ahead"))
 	r.write(p.ends[0], []byte("result"))
-	time.Sleep(50 * time.Millisecond)
 	p.link.Ends[0].Exit()
 	got, err := io.ReadAll(p.ends[1])
 	require.NoError(t, err)
 	assert.Equal(t, "result", string(got))
+}
+
+// The connection has lost its path, and another goroutine streams to a slow reader.
+func TestFlushDoesNotWaitForLaterWrites(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		p := r.connect()
+		r.moveToPath(p)
+		require.NoError(t, p.conn(1).Detach())
+		require.NoError(t, errors.Join(p.ends[0].SetDeadline(time.Time{}), p.ends[1].SetDeadline(time.Time{})))
+		written := testbed.Go(func() error { return errOf(p.ends[0].Write(make([]byte, 16<<20))) })
+		go func() {
+			for chunk := make([]byte, 64<<10); errOf(p.ends[1].Read(chunk)) == nil; {
+				time.Sleep(10 * time.Millisecond)
+			}
+		}()
+		time.Sleep(100 * time.Millisecond)
+		p.conn(0).Flush()
+		assert.Empty(t, written, "the exit has waited for the whole stream")
+	})
+}
+
+func TestHeaderNotesShareOneGoroutine(t *testing.T) {
+	const notes = 2000
+	r := newSHMRig(t)
+	peer, h := r.connectRaw()
+	require.NoError(t, h.CloseRead()) // so that the function gets a stand-in
+	require.NoError(t, h.DivertedSyscallConn().Read(func(uintptr) bool {
+		before := runtime.NumGoroutine()
+		unsent := append(bytes.Repeat(note(headerNote, 0, 0), notes), note(hold, 0, 0)...)
+		r.await("an answer to the last note", func() bool {
+			unsent = unsent[peer.path.TryNote(unsent):]
+			return len(peer.path.TakeNotes()) > 0
+		})
+		assert.Less(t, runtime.NumGoroutine()-before, notes/10)
+		return true
+	}))
 }

@@ -25,7 +25,7 @@ func header(marker byte, offset uint64) []byte {
 	return binary.BigEndian.AppendUint64([]byte{marker}, offset)
 }
 
-const hold, resume = 1, 5
+const hold, resume, headerNote = 1, 5, 8
 
 func note(kind byte, offset, count uint64) []byte {
 	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64([]byte{kind, 0, 0, 0, 0, 1}, offset), count)

@@ -23,15 +23,24 @@ func (c *Conn) expectHeader() {
 }
 
 func (c *Conn) dropHeaderSoon() {
-	if h := &c.handover; h.headerDue {
-		h.headerDue = false
-		go c.inReadersPlace(true, c.dropHeader) //nolint:errcheck // a function that reads has seen to it
+	h := &c.handover
+	if !h.headerDue || h.dropping {
+		return
 	}
+	h.dropping = true
+	go func() {
+		if c.inReadersPlace(true, c.dropHeader) != nil { // a function that reads has seen to it
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			h.headerDue, h.dropping = false, false
+		}
+	}()
 }
 
 // dropHeader may go ahead of the path's bytes, since a header alone is no gap.
 func (c *Conn) dropHeader(*request) error {
 	in := &c.in
+	c.handover.headerDue, c.handover.dropping = false, false
 	if !in.engaged || c.closing.closed || len(in.stash) > 0 {
 		return nil
 	}

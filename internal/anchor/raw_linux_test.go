@@ -39,6 +39,16 @@ func (d *divertedReader) Read(p []byte) (n int, err error) {
 	return max(n, 0), errors.Join(waitErr, err)
 }
 
+// awaitDiversion has the second end read until its bytes need no copy. That takes
+// a call of the function that finds nothing, and is not held up.
+func (r *rig) awaitDiversion(p *pair, reader *divertedReader) {
+	r.await("a diverted read", func() bool {
+		time.AfterFunc(time.Millisecond, func() { _, _ = p.ends[0].Write([]byte("a")) })
+		r.expect(reader, []byte("a"))
+		return reader.diverted > 0
+	})
+}
+
 func TestDivertedRawReadsMoveToThePathAndNeedNoCopy(t *testing.T) {
 	r := newSHMRig(t)
 	p := r.connect()
@@ -47,6 +57,7 @@ func TestDivertedRawReadsMoveToThePathAndNeedNoCopy(t *testing.T) {
 	r.write(p.ends[0], []byte("before any wait"))
 	r.expect(reader, []byte("before any wait"))
 
+	r.awaitDiversion(p, reader)
 	data := testbed.Bytes(3, 4<<20)
 	written := testbed.Go(func() error {
 		for p.conn(0).Stats().Carrier != "shm" {
@@ -68,11 +79,7 @@ func TestAnotherFunctionStillSeesTheStream(t *testing.T) {
 	p := r.connect()
 	r.moveToPath(p)
 	reader := &divertedReader{raw: p.ends[1].DivertedSyscallConn()}
-	for range 3 {
-		r.write(p.ends[0], []byte("ab"))
-		r.expect(reader, []byte("ab"))
-	}
-	require.NotZero(t, reader.diverted)
+	r.awaitDiversion(p, reader)
 	r.write(p.ends[0], []byte("cd"))
 	peeked := make([]byte, 2)
 	require.NoError(t, reader.raw.Read(func(fd uintptr) bool {
@@ -122,9 +129,18 @@ func TestLooksKeepNoDescriptorForEachConnection(t *testing.T) {
 		require.NoError(t, err)
 		return len(entries)
 	}
+	var kind int
+	look := func(fd uintptr) bool {
+		kind, _ = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_TYPE)
+		return true
+	}
+	r.await("a call that is not held up", func() bool { // after which the function gets the shared socket
+		require.NoError(t, pairs[0].ends[0].DivertedSyscallConn().Read(look))
+		return kind == unix.SOCK_DGRAM
+	})
 	before := open()
 	for _, p := range pairs {
-		require.NoError(t, p.ends[0].DivertedSyscallConn().Read(func(uintptr) bool { return true }))
+		require.NoError(t, p.ends[0].DivertedSyscallConn().Read(look))
 	}
 	assert.LessOrEqual(t, open(), before+2)
 }
@@ -140,4 +156,24 @@ func TestWritingToTheNumberWhileOnThePathGivesNoEOF(t *testing.T) {
 	_ = p.ends[0].Close()
 	_, err := io.ReadAll(p.ends[1])
 	require.ErrorIs(t, err, syscall.ECONNRESET)
+}
+
+func TestCloseShowsARunningFunctionNoEOF(t *testing.T) {
+	r := newSHMRig(t)
+	p := r.connect()
+	r.moveToPath(p)
+	r.write(p.ends[0], []byte("a"))
+	var closed <-chan error
+	require.NoError(t, p.ends[1].DivertedSyscallConn().Read(func(fd uintptr) bool {
+		closed = testbed.Go(p.ends[1].Close)
+		var err error
+		r.await("an end", func() bool {
+			var n int
+			n, err = unix.Read(int(fd), make([]byte, 1))
+			return n <= 0 && !errors.Is(err, unix.EAGAIN)
+		})
+		assert.ErrorIs(t, err, unix.ECONNRESET, "the peer has not ended the stream")
+		return true
+	}))
+	require.NoError(t, testbed.Await(t, closed))
 }

@@ -24,7 +24,8 @@ var (
 
 // A request is one call of Detach, or else a brief errand in the reader's place.
 type request struct {
-	done  chan struct{}
+	done chan struct{}
+	// brief says that Close waits for it.
 	brief bool
 	// path is where the last hold was asked for, and wantsCut whether a cut was too.
 	path     *stream.Stream

@@ -3,6 +3,7 @@ package anchor
 import (
 	"errors"
 	"io"
+	"net"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -151,8 +152,10 @@ func (s *showing) feed() {
 	end := c.gather(maxShown)
 	rest := c.in.again[s.shown:min(len(c.in.again), maxShown)]
 	s.shown += s.standIn.give(rest)
-	if end == nil && (c.closing.readClosed || c.closing.closed) {
+	if end == nil && c.closing.readClosed {
 		end = io.EOF
+	} else if end == nil && c.closing.closed { // Close waits for the function, and the stream is not whole
+		end = net.ErrClosed
 	}
 	if end != nil && s.shown == len(c.in.again) {
 		s.end = end

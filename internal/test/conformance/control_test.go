@@ -5,6 +5,7 @@ package conformance
 import (
 	"errors"
 	"io"
+	"net"
 	"os"
 	"syscall"
 	"testing"
@@ -44,10 +45,7 @@ func TestTheDescriptorAfterThePeersCloseLosesNothing(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			steady(t, func(t *testing.T, n *testbed.Network) {
 				client, server := pair(t, n)
-				for n.Is(testbed.Anchored) && !isOnPath(server) {
-					send(t, server, "banner")
-					expect(t, client, "banner")
-				}
+				sendBanners(t, n, client, server)
 				total := fill(t, client)
 				require.NoError(t, client.Close())
 				time.Sleep(10 * moment)
@@ -186,10 +184,7 @@ func TestBothEndsCopyAtOnce(t *testing.T) {
 func TestAPollerKeepsASenderOnItsPath(t *testing.T) {
 	testbed.Run(t, testbed.Bare|testbed.Variant|testbed.Kernel, func(t *testing.T, n *testbed.Network) {
 		client, server := pair(t, n)
-		for !isOnPath(server) {
-			send(t, server, "banner")
-			expect(t, client, "banner")
-		}
+		sendBanners(t, n, client, server)
 		read := testbed.Go(func() error { return errOf(io.Copy(io.Discard, client)) })
 		for chunk := range n.Scale(2000) {
 			if chunk%4 == 0 {
@@ -200,5 +195,23 @@ func TestAPollerKeepsASenderOnItsPath(t *testing.T) {
 		require.NoError(t, errors.Join(server.CloseWrite(), testbed.Await(t, read)))
 		stats, _ := rnet.StatsOf(server)
 		assert.Less(t, stats.TCPBytesSent, stats.BytesSent/5, "of %d, in %d moves", stats.BytesSent, stats.Moves)
+	})
+}
+
+func TestACopyOutlivesTwoClosesAtOnce(t *testing.T) {
+	steady(t, func(t *testing.T, n *testbed.Network) {
+		for range n.Scale(20) {
+			t.Run("", func(t *testing.T) {
+				client, server := pair(t, n)
+				warm(t, n, client, server)
+				var fd int
+				require.NoError(t, rawOf(t, server).Control(func(own uintptr) { fd, _ = unix.FcntlInt(own, unix.F_DUPFD_CLOEXEC, 0) }))
+				defer unix.Close(fd)
+				closed := testbed.Go(server.Close)
+				require.ErrorIs(t, errors.Join(server.Close(), testbed.Await(t, closed)), net.ErrClosed)
+				send(t, client, "ping")
+				expect(t, number(fd), "ping")
+			})
+		}
 	})
 }

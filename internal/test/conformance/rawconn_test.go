@@ -48,6 +48,15 @@ func warm(t *testing.T, n *testbed.Network, a, b net.Conn) {
 	}
 }
 
+// sendBanners moves only the server's direction to the path, where there is one.
+func sendBanners(t *testing.T, n *testbed.Network, client, server net.Conn) {
+	t.Helper()
+	for start := time.Now(); n.Is(testbed.Anchored) && !isOnPath(server); expect(t, client, "banner") {
+		require.Less(t, time.Since(start), testbed.Patience, "no move to the path")
+		send(t, server, "banner")
+	}
+}
+
 // newAndUsed runs check on a connection that has carried nothing, and on one that is on its path.
 func newAndUsed(t *testing.T, n *testbed.Network, check func(t *testing.T, client, server rnet.Conn)) {
 	for _, name := range []string{"new", "used"} {
@@ -198,9 +207,10 @@ func rawReadWaitsForMoreThanItPeeked(t *testing.T, n *testbed.Network) {
 	})
 }
 
+// awaitEvent gives up in the end, and the call that follows then fails with EAGAIN.
 func awaitEvent(fd uintptr, event int16) {
-	for count := 0; count <= 0; {
-		count, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: event}}, -1)
+	for count, start := 0, time.Now(); count <= 0 && time.Since(start) < hang; {
+		count, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: event}}, 1000)
 	}
 }
 
@@ -306,10 +316,7 @@ func numberOf(t *testing.T, c net.Conn) (fd number) {
 // The server's banner is on the path, since its client has been waiting for it.
 func eventLoopKeepsTheNumber(t *testing.T, n *testbed.Network) {
 	client, server := pair(t, n)
-	for start := time.Now(); n.Is(testbed.Anchored) && !isOnPath(server); expect(t, client, "banner") {
-		require.Less(t, time.Since(start), testbed.Patience)
-		send(t, server, "banner")
-	}
+	sendBanners(t, n, client, server)
 	fd := numberOf(t, server)
 	for range 50 {
 		send(t, client, "ping")
