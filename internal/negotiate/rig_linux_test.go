@@ -2,7 +2,9 @@ package negotiate
 
 import (
 	"context"
+	"errors"
 	"io"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"syscall"
@@ -187,12 +189,16 @@ func (p process) squat(transport Transport) (net.Listener, *stack.Listener) {
 }
 
 // closedPort returns an address that refuses connections until a listener with
-// SO_REUSEADDR takes it. The kernel gives it to nobody else meanwhile.
+// SO_REUSEADDR takes it. The kernel gives it to nobody else meanwhile. It is below the
+// ephemeral ports, one of which a dial or a door may hold on another transport.
 func closedPort(t *testing.T) string {
 	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = syscall.Close(fd) })
-	require.NoError(t, syscall.Bind(fd, &syscall.SockaddrInet4{Addr: netip.MustParseAddr(serverHost).As4()}))
+	for err = syscall.EADDRINUSE; errors.Is(err, syscall.EADDRINUSE); {
+		err = syscall.Bind(fd, &syscall.SockaddrInet4{Addr: netip.MustParseAddr(serverHost).As4(), Port: 10_000 + rand.N(20_000)})
+	}
+	require.NoError(t, err)
 	require.NoError(t, syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1))
 	return boundAddr(fd).String()
 }

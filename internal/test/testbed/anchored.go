@@ -20,14 +20,14 @@ import (
 )
 
 func anchoredOnSHM(testing.TB) *Network {
-	return anchored(loopback, negotiate.Options{}, negotiate.Options{})
+	return anchored(loopback, negotiate.Options{}, negotiate.Options{}, Patience)
 }
 
 func anchoredOnAdapter(t testing.TB) *Network {
 	provider, err := rdmacore.New()
 	require.NoError(t, err)
 	both := onOwnHost(t, provider, rsock.StackConfig{})
-	return anchored(AdapterHosts()[0], both, both)
+	return anchored(AdapterHosts()[0], both, both, Patience)
 }
 
 // anchoredOnSimulator has real TCP on loopback, and a simulated adapter whose
@@ -37,11 +37,12 @@ func anchoredOnSimulator(moves bool) func(testing.TB) *Network {
 	return func(t testing.TB) *Network {
 		adapter := ibvtest.NewFabric(t, ibvtest.Config{RetryTimeout: 2 * Patience}).Host(SimulatedServer, SimulatedServer6)
 		cfg := rsock.StackConfig{MemoryLimit: 256 << 20}
-		n := anchored(loopback, onOwnHost(t, adapter, cfg), onOwnHost(t, adapter, cfg))
+		server, client, wait := onOwnHost(t, adapter, cfg), onOwnHost(t, adapter, cfg), Patience
 		if moves {
 			forceMoves(t, adapter)
+			wait = time.Second // a handshake that meets a port which is down waits for RetryTimeout
 		}
-		return n
+		return anchored(loopback, server, client, wait)
 	}
 }
 
@@ -61,11 +62,11 @@ func forceMoves(t testing.TB, adapter *ibvtest.Host) {
 
 // anchored returns network tcp as programs get it. A dial that stays on kernel
 // TCP for any reason but brevity or a forced fault would pass every test, so it fails.
-func anchored(host netip.Addr, server, client negotiate.Options) *Network {
+func anchored(host netip.Addr, server, client negotiate.Options, wait time.Duration) *Network {
 	return &Network{
 		Host: host,
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			conn, err := negotiate.Dial(ctx, "tcp", address, negotiate.DialConfig{Options: client, NegotiationTimeout: Patience})
+			conn, err := negotiate.Dial(ctx, "tcp", address, negotiate.DialConfig{Options: client, NegotiationTimeout: wait})
 			if why := negotiate.FallbackOf(conn); why != nil && (why.Reason() == negotiate.ReasonRestricted || why.Reason() == negotiate.ReasonUnavailable) {
 				_ = conn.Close()
 				return nil, fmt.Errorf("no path: %w", why)
