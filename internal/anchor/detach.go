@@ -90,8 +90,11 @@ func (c *Conn) detachIfTaken() {
 	r := c.beginRequest(true) // another Close must not cut it short
 	defer c.endRequest()
 	c.in.direct = nil
-	// A copy that cannot have the stream must not take what is left for it.
-	if c.detach(r, takenTimeout, time.Now().Add(closeTimeout)) != nil && !c.anchor.closed && c.socket.IsCopied() {
+	if c.detach(r, takenTimeout, time.Now().Add(closeTimeout)) == nil || c.anchor.closed || !c.socket.IsCopied() {
+		return
+	}
+	// It is a guess no longer. A copy that cannot have the stream must not take what is left for it.
+	if *r = (request{done: r.done, brief: true}); c.detach(r, handoverTimeout, time.Time{}) != nil {
 		c.fail(errCopied)
 	}
 }

@@ -295,3 +295,23 @@ func TestHeaderNotesShareOneGoroutine(t *testing.T) {
 		return true
 	}))
 }
+
+func TestCloseWaitsLongerForACopy(t *testing.T) {
+	for _, copied := range []bool{false, true} {
+		simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+			p := r.connect()
+			r.moveToPath(p)
+			time.Sleep(time.Second)
+			r.hosts[0].Pause()
+			time.AfterFunc(1500*time.Millisecond, r.hosts[0].Resume)
+			p.link.Ends[1].Copied = copied
+			_ = p.ends[1].DivertedSyscallConn().Control(func(uintptr) {}) // a simulated socket has no number
+			start := time.Now()
+			require.NoError(t, p.ends[1].Close())
+			assert.Equal(t, copied, time.Since(start) > time.Second)
+			time.Sleep(2 * time.Second)
+			assert.Equal(t, copied, errors.Is(p.conn(0).Why(), anchor.ErrDetached))
+			require.ErrorIs(t, errOf(p.ends[0].Read(make([]byte, 1))), io.EOF)
+		})
+	}
+}

@@ -14,6 +14,9 @@ import (
 
 // A Socket is one end of a [Link], and an [anchor.Socket]. It panics if it is used after Close.
 type Socket struct {
+	// Copied is what IsCopied says.
+	Copied bool
+
 	link *Link
 	peer *Socket
 	port int
@@ -278,11 +281,11 @@ func (s *Socket) receive(seg segment) {
 func (s *Socket) LocalAddr() net.Addr  { return &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: s.port} }
 func (s *Socket) RemoteAddr() net.Addr { return s.peer.LocalAddr() }
 
-// A simulated socket has no descriptor, and so nobody else who could use it.
+// A simulated socket has no descriptor, so nobody else reads or writes it.
 func (*Socket) Control(func(uintptr)) error { return errors.ErrUnsupported }
 func (*Socket) File() (*os.File, error)     { return nil, errors.ErrUnsupported }
 func (*Socket) Traffic() anchor.Traffic     { return anchor.Traffic{} }
-func (*Socket) IsCopied() bool              { return false }
+func (s *Socket) IsCopied() bool            { return s.Copied }
 func (*Socket) Abort()                      {}
 func (*Socket) MakeRoom(int)                {}
 func (*Socket) RecheckLinger()              {}
