@@ -11,8 +11,11 @@ func (c *Conn) awaitSafety() bool {
 	for {
 		c.settle()
 		switch c.steps(false); {
-		case !c.out.AtRisk() || c.out.Broken():
+		case !c.out.AtRisk() && !c.out.Held() || c.out.Broken(): // a hold may end with bytes given back
 			return true
+		case c.closing.patience <= 0 && c.out.Held():
+			c.out.Lapse()
+			continue
 		case c.closing.patience <= 0 || c.closing.orphaned && c.closing.unread:
 			return false
 		case c.out.Unsettled() && c.out.Logged() == 0:

@@ -41,6 +41,8 @@ type handover struct {
 	// headerDue says that the peer has written a header, which no data may follow,
 	// and dropping that a goroutine is on its way to take it.
 	headerDue, dropping bool
+	// exiting says that bytes given back might never be sent again.
+	exiting bool
 	// barred says that the peer keeps it off, and holdLeft how much longer a hold lasts.
 	barred   bool
 	holdLeft time.Duration

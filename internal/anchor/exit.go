@@ -26,6 +26,7 @@ func (g *Group) Flush() {
 func (c *Conn) flush() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.handover.exiting = true
 	leave, progress := c.beginLeaving(), int64(0)
 	// owed is the anchor's position when every byte was first safe. Later Writes prolong no wait for duplicates.
 	owed := int64(math.MaxInt64)
@@ -35,7 +36,7 @@ func (c *Conn) flush() {
 			c.out.End()
 		}
 		c.dropDuplicates()
-		safe := c.goOnLeaving(&leave) && !c.out.AtRisk() && !c.pathOwesEnd()
+		safe := c.goOnLeaving(&leave) && !c.out.AtRisk() && !c.out.Held() && !c.pathOwesEnd()
 		now := int64(c.out.Written())
 		if !c.anchor.closed {
 			now -= int64(c.socket.Unacknowledged())

@@ -315,3 +315,28 @@ func TestCloseWaitsLongerForACopy(t *testing.T) {
 		})
 	}
 }
+
+func TestLeavingWaitsForTheEndOfAHold(t *testing.T) {
+	for name, leave := range map[string]func(*anchor.Handle){
+		"Close": func(h *anchor.Handle) { _ = h.Close() },
+		"Flush": func(h *anchor.Handle) { anchor.ConnOf(h).Flush() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+				sockets, link := r.sockets()
+				peer, h := r.joinRaw(sockets[0], sockets[1])
+				r.write(h, []byte("abc"))
+				r.expect(plainSocket{peer.socket}, []byte("abc"))
+				time.Sleep(time.Second)
+				peer.path.TryNote(note(hold, 1, 0))
+				synctest.Wait()
+				time.AfterFunc(100*time.Millisecond, func() { peer.path.TryNote(append(note(resume, 1, 2), "bc"...)) })
+				leave(h)
+				link.Ends[1].Exit()
+				got, err := io.ReadAll(plainSocket{peer.socket})
+				require.NoError(t, err)
+				assert.Equal(t, append(header(0xf7, 1), "bc"...), got)
+			})
+		})
+	}
+}

@@ -32,7 +32,7 @@ func (c *Conn) hold(asked note) {
 	}
 	answer := note{kind: noteEnded, serial: asked.serial}
 	switch {
-	case o.CanHold() && (asked.offset != 0 || !o.Uncut()):
+	case o.CanHold() && !c.handover.exiting && (asked.offset != 0 || !o.Uncut()):
 		cut := o.Hold(o.log.Bytes()[o.Logged()-o.Unsent():])
 		answer = note{noteHeld, cut.Marker, asked.serial, o.First(), cut.Position}
 	case o.Uncut() && !c.anchor.failed:

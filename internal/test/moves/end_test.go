@@ -240,11 +240,12 @@ func (e *end) mayDetach() {
 		return
 	}
 	e.talk.w.step()
-	if e.detachErr = e.conn.Detach(); e.detachErr != nil {
+	err := e.conn.Detach()
+	if e.detachErr = errors.Join(e.detachErr, err); err != nil {
 		e.refusals++
 		e.peerHadLeft = e.peerHadLeft || e.peer.left.Load()
 	}
-	e.detached = e.detachErr == nil
+	e.detached = err == nil
 }
 
 func (e *end) readOnce(p []byte) (int, error) {
