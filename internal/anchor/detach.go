@@ -123,7 +123,7 @@ func (c *Conn) awaitPlain(r *request, leave *leaving, patience time.Duration, li
 			return net.ErrClosed
 		case c.in.lent.Standing() != 0:
 			return loan.ErrBorrowed
-		case c.handover.detached && len(c.in.again)+len(c.in.stash) == 0:
+		case c.handover.detached && !c.in.hasInHand():
 			return nil
 		}
 		exact, err := c.reclaim(r)

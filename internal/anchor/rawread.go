@@ -70,7 +70,7 @@ func (c *Conn) rawRead(f func(fd uintptr) bool, diverted bool) error {
 
 func (c *Conn) anchorIsStream() bool {
 	in := &c.in
-	return !in.engaged && len(in.again)+len(in.stash) == 0 && !c.closing.readClosed && !c.anchor.failed && !c.prefaceDue()
+	return !in.engaged && !in.hasInHand() && !c.closing.readClosed && !c.anchor.failed && !c.prefaceDue()
 }
 
 func (c *Conn) readOnAnchor(f func(fd uintptr) bool) (done bool, err error) {

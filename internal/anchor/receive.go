@@ -38,6 +38,9 @@ type incoming struct {
 	raw            rawReader
 }
 
+// hasInHand reports whether bytes wait outside the carriers.
+func (in *incoming) hasInHand() bool { return len(in.again)+len(in.stash) > 0 }
+
 // A source is where the next bytes are: on a path, or else in data. With neither,
 // the reader is to wait on the path if there is one, and on c.readable if not.
 type source struct {

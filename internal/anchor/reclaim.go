@@ -9,7 +9,6 @@ import (
 	"github.com/rsock-go/rnet/internal/anchor/rules"
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/engine/failure"
-	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
 // This is the incoming half of Detach. Each step leaves a connection that can go on.
@@ -21,21 +20,6 @@ var (
 	errPeerEnded = errors.New("bytes have arrived outside kernel TCP, and the peer can no longer send them again")
 	errTooMany   = fmt.Errorf("more than %d MiB have arrived unread", maxReturned>>20)
 )
-
-// A request is one call of Detach, or else a brief errand in the reader's place.
-type request struct {
-	done chan struct{}
-	// brief says that Close waits for it.
-	brief bool
-	// path is where the last hold was asked for, and wantsCut whether a cut was too.
-	path     *stream.Stream
-	wantsCut bool
-	answer   note
-	// promised says that the peer's anchor has or will get all that follows its next header.
-	promised bool
-	// headerEnd is the position after that header, once the peer has been told to resume.
-	headerEnd uint64
-}
 
 // reclaim takes the next steps, and reports whether the socket holds exactly the unread stream.
 func (c *Conn) reclaim(r *request) (exact bool, err error) {
@@ -50,7 +34,7 @@ func (c *Conn) reclaim(r *request) (exact bool, err error) {
 	} else if pathIsQuiet && c.socketIsExact(r) {
 		return true, nil
 	}
-	inHand := len(in.again)+len(in.stash) > 0
+	inHand := in.hasInHand()
 	switch {
 	case c.path == nil && pathIsQuiet && (c.anchor.hungUp || inHand && c.handover.over()):
 		return false, errPeerEnded
@@ -62,16 +46,13 @@ func (c *Conn) reclaim(r *request) (exact bool, err error) {
 	case r.answer.kind == noteHeld && in.Position() < r.headerEnd && !c.anchor.finished:
 	case r.answer.kind == noteHeld && inHand:
 		return false, errNoHandover
-	case r.answer.kind == noteUncut && !r.wantsCut && (inHand || !c.awaitsDuplicates()):
+	case r.answer.kind == noteUncut && !r.wantsCut && (inHand || !in.CanRewind(0)):
 		c.askForHold(r, true)
 	case inHand || c.anchor.hungUp:
 		return false, errPeerEnded
 	}
 	return false, nil
 }
-
-// awaitsDuplicates reports whether nothing but those keeps the anchor from being plain.
-func (c *Conn) awaitsDuplicates() bool { return c.in.Rewind(0) }
 
 func (c *Conn) askForHold(r *request, wantsCut bool) {
 	c.handover.serial++
@@ -119,7 +100,7 @@ func (c *Conn) giveBack(r *request) error {
 func (c *Conn) socketIsExact(r *request) bool {
 	in := &c.in
 	if !in.engaged {
-		return len(in.again)+len(in.stash) == 0
+		return !in.hasInHand()
 	}
 	c.look()
 	promised := r.promised || !in.hadCut
@@ -131,7 +112,7 @@ func (c *Conn) socketIsExact(r *request) bool {
 		from, end := c.lookAhead(limit)
 		if !promised || !c.dropInHand() {
 			_, front := c.look()
-			drained := !from.ready && len(in.again)+len(in.stash) == 0 && front != rules.FrontSeek && front != rules.FrontBytes
+			drained := !from.ready && !in.hasInHand() && front != rules.FrontSeek && front != rules.FrontBytes
 			return drained && (in.Plain() || errors.Is(end, io.EOF) && c.anchor.finished)
 		}
 	}
@@ -143,9 +124,10 @@ func (c *Conn) socketIsExact(r *request) bool {
 // dropInHand forgets the bytes that have been taken from the carriers, if the anchor will bring them again.
 func (c *Conn) dropInHand() bool {
 	in := &c.in
-	if len(in.stash) > 0 || !in.Rewind(len(in.again)) {
+	if len(in.stash) > 0 || !in.CanRewind(len(in.again)) {
 		return false
 	}
+	in.Rewind(len(in.again))
 	c.counts.duplicates += uint64(len(in.again))
 	in.again = nil
 	return true

@@ -3,9 +3,26 @@ package anchor
 import (
 	"errors"
 	"time"
+
+	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
 var errInRawRead = errors.New("a function of RawConn.Read is still running")
+
+// A request is one call of Detach, or else a brief errand in the reader's place.
+type request struct {
+	done chan struct{}
+	// brief says that Close waits for it.
+	brief bool
+	// path is where the last hold was asked for, and wantsCut whether a cut was too.
+	path     *stream.Stream
+	wantsCut bool
+	answer   note
+	// promised says that the peer's anchor has or will get all that follows its next header.
+	promised bool
+	// headerEnd is the position after that header, once the peer has been told to resume.
+	headerEnd uint64
+}
 
 // inReadersPlace calls f with c.mu held, while no Read can go on.
 func (c *Conn) inReadersPlace(brief bool, f func(*request) error) error {

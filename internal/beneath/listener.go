@@ -11,12 +11,7 @@ import (
 	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
-type listener interface {
-	net.Listener
-	syscall.Conn
-	SetDeadline(t time.Time) error
-	File() (*os.File, error)
-}
+type listener = negotiate.SocketListener
 
 // A Listener takes the calls of a *net.TCPListener. Its loss closes the listener.
 type Listener struct{ current atomic.Pointer[listener] }

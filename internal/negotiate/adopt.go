@@ -24,7 +24,7 @@ func Adopt(ln net.Listener, cfg ListenConfig) (net.Listener, error) {
 	case *listenerHandle:
 		return unlessClosed(ln, ln.listener.tcp, nw)
 	case *kernelListener:
-		return unlessClosed(ln, ln.socketListener, nw)
+		return unlessClosed(ln, ln.SocketListener, nw)
 	case *leasedListener, *leasedSocketListener, *rsock.Listener:
 		return ln, nil
 	}

@@ -115,7 +115,7 @@ func TestAdoptSetsKeepAlive(t *testing.T) {
 
 func TestListenersGiveOutTheirSocket(t *testing.T) {
 	for _, host := range []HostConfig{{}, {SHM: newSHM(t)}} {
-		ln := newProcess(t, host).listen(ListenConfig{}).(socketListener)
+		ln := newProcess(t, host).listen(ListenConfig{}).(SocketListener)
 		var bound string
 		control(ln, func(fd int) { bound = boundAddr(fd).String() })
 		assert.Equal(t, ln.Addr().String(), bound)

@@ -89,7 +89,7 @@ func (l *lease) listener(ln timedListener) net.Listener {
 		return ln
 	}
 	leased := &leasedListener{ln, l, l.hold()}
-	if socket, ok := ln.(socketListener); ok {
+	if socket, ok := ln.(SocketListener); ok {
 		return &leasedSocketListener{leased, socket}
 	}
 	return leased
@@ -97,7 +97,7 @@ func (l *lease) listener(ln timedListener) net.Listener {
 
 type leasedSocketListener struct {
 	*leasedListener
-	socket socketListener
+	socket SocketListener
 }
 
 func (l *leasedSocketListener) SyscallConn() (syscall.RawConn, error) { return l.socket.SyscallConn() }

@@ -19,7 +19,7 @@ func TestFileFromAfarSeesNoGreetingAfterALateHandshake(t *testing.T) {
 	host := HostConfig{RDMA: newAdapter(t)}
 	ln, p := newProcess(t, host).unhurried().listen(ListenConfig{}), newProcess(t, host).afar()
 	p.afarWait = brief
-	control(ln.(socketListener), func(fd int) {
+	control(ln.(SocketListener), func(fd int) {
 		require.NoError(t, unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, 60))
 	})
 	client := p.dial(ln, patient)

@@ -9,7 +9,7 @@ import (
 // A kernelListener serves network tcp where no other transport is bound. It
 // needs no goroutine.
 type kernelListener struct {
-	socketListener // a *net.TCPListener, without the methods that would bypass Admit
+	SocketListener // a *net.TCPListener, without the methods that would bypass Admit
 
 	host *Host
 	cfg  ListenConfig
@@ -18,7 +18,7 @@ type kernelListener struct {
 
 func (l *kernelListener) Accept() (net.Conn, error) {
 	for {
-		conn, err := l.socketListener.Accept()
+		conn, err := l.SocketListener.Accept()
 		if err != nil {
 			return nil, err
 		}

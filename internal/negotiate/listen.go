@@ -25,8 +25,8 @@ type timedListener interface {
 	SetDeadline(t time.Time) error
 }
 
-// A socketListener is a listener of network tcp, which has the kernel's socket.
-type socketListener interface {
+// A SocketListener is a listener of network tcp, which has the kernel's socket.
+type SocketListener interface {
 	timedListener
 	syscall.Conn
 	File() (*os.File, error)

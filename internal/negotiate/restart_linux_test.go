@@ -105,7 +105,7 @@ func (w worker) listen(t *testing.T) (ln net.Listener) {
 // drainReusedPort steers connections to the port's second socket, and waits for ln's
 // queue to empty. A plain program must do so too, or its Close resets that queue.
 func drainReusedPort(t *testing.T, ln net.Listener) {
-	control(ln.(socketListener), func(fd int) {
+	control(ln.(SocketListener), func(fd int) {
 		second := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: 1}}
 		assert.NoError(t, unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_REUSEPORT_CBPF, &second))
 		for empty := 0; empty < 5; time.Sleep(brief / 3) {
@@ -137,7 +137,7 @@ func (w worker) start(t *testing.T) (proc *processes.Process, address string) {
 func activate(t *testing.T) (socket *os.File, address string) {
 	ln, err := net.Listen("tcp", net.JoinHostPort(cmp.Or(adapterAddr(), "127.0.0.1"), "0"))
 	require.NoError(t, err)
-	control(ln.(socketListener), func(fd int) {
+	control(ln.(SocketListener), func(fd int) {
 		fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 		socket = closing(t, os.NewFile(uintptr(fd), "listener"), err)
 	})

@@ -22,7 +22,7 @@ var reusePort = net.ListenConfig{Control: setOption(unix.SOL_SOCKET, unix.SO_REU
 
 // inherit returns a plain listener on ln's socket.
 func inherit(t *testing.T, ln net.Listener) net.Listener {
-	file, err := ln.(socketListener).File()
+	file, err := ln.(SocketListener).File()
 	require.NoError(t, err)
 	defer file.Close()
 	heir, err := net.FileListener(file)
@@ -358,7 +358,7 @@ func TestCloseEndsAnAcceptThatWaitedBeforeTheSocketWasMadeToBlock(t *testing.T) 
 			}
 			return false
 		}, patience, time.Millisecond)
-		file, err := ln.(socketListener).File()
+		file, err := ln.(SocketListener).File()
 		require.NoError(t, unix.SetNonblock(int(closing(t, file, err).Fd()), false))
 		runtime.Gosched()
 		_, err = background(t, func() (net.Conn, error) { return nil, ln.Close() })()

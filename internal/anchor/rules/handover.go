@@ -123,11 +123,8 @@ func (r *Receiver) HeaderEnd() (position uint64, ok bool) {
 	return r.position + HeaderSize, slices.ContainsFunc(r.cuts, func(cut Cut) bool { return cut.Position == r.position })
 }
 
-// Rewind goes back by n bytes, if the anchor's run has yet to bring them.
-func (r *Receiver) Rewind(n int) bool {
-	ok := r.uncut() && r.anchorNext+uint64(n) <= r.next
-	if ok {
-		r.next -= uint64(n)
-	}
-	return ok
-}
+// CanRewind reports whether the anchor's run has yet to bring the last n bytes taken, and all after them.
+func (r *Receiver) CanRewind(n int) bool { return r.uncut() && r.anchorNext+uint64(n) <= r.next }
+
+// Rewind goes back by a count that CanRewind allows.
+func (r *Receiver) Rewind(n int) { r.next -= uint64(n) }
