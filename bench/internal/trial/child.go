@@ -7,6 +7,7 @@
 package trial
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 	"runtime/debug"
 	"runtime/pprof"
 
+	"github.com/rsock-go/rnet/bench/internal/confine"
 	"github.com/rsock-go/rnet/internal/leaf/child"
 )
 
@@ -22,6 +24,7 @@ const (
 	roleVariable = "RNET_BENCH_ROLE"
 	// The profile's path is not in a request, which may come from another host.
 	profileVariable = "RNET_BENCH_PROFILE"
+	limitVariable   = "RNET_BENCH_LIMIT"
 )
 
 // RunIfChild plays this process's part in a trial and exits, if it has one.
@@ -41,6 +44,9 @@ func RunIfChild() {
 }
 
 func play(role string, parent *child.Channel) error {
+	if err := enterLimit(); err != nil {
+		return err
+	}
 	if path := os.Getenv(profileVariable); path != "" {
 		file, err := os.Create(path)
 		if err != nil {
@@ -62,10 +68,17 @@ func play(role string, parent *child.Channel) error {
 	return fmt.Errorf("unknown %s", roleVariable)
 }
 
-func startChild(role, profile string, oneProc bool) (*child.Process, error) {
+func startChild(role, profile string, oneProc bool, limit confine.Limit) (*child.Process, error) {
 	cmd := child.Command(roleVariable+"="+role, profileVariable+"="+profile)
 	if oneProc {
 		cmd.Env = append(cmd.Env, "GOMAXPROCS=1")
+	}
+	if !limit.IsZero() {
+		text, err := json.Marshal(limit)
+		if err != nil {
+			return nil, err
+		}
+		cmd.Env = append(cmd.Env, limitVariable+"="+string(text))
 	}
 	return child.Start(cmd)
 }
@@ -73,7 +86,7 @@ func startChild(role, profile string, oneProc bool) (*child.Process, error) {
 // startHog returns once every core is busy. The hog is a process of its own so
 // that its CPU time is charged to neither end.
 func startHog() (*child.Process, error) {
-	hog, err := startChild("hog", "", false)
+	hog, err := startChild("hog", "", false, confine.Limit{})
 	if err != nil {
 		return nil, err
 	}

@@ -70,6 +70,7 @@ type peer struct {
 	*child.Channel
 	io.Closer
 	address string
+	pid     int
 }
 
 func startPeer(spec Spec, w work.Workload, c contender.Contender) (*peer, error) {
@@ -107,11 +108,11 @@ func connectPeer(spec Spec, w work.Workload, c contender.Contender) (*peer, erro
 		}
 		return &peer{Channel: child.NewChannel(conn, conn), Closer: conn}, nil
 	}
-	server, err := startChild("server", spec.profile("server"), w.OneProc)
+	server, err := startChild("server", spec.profile("server"), w.OneProc, spec.ServerLimit)
 	if err != nil {
 		return nil, err
 	}
-	return &peer{Channel: server.Channel, Closer: server}, nil
+	return &peer{Channel: server.Channel, Closer: server, pid: server.Cmd.Process.Pid}, nil
 }
 
 func call[T request | command](p *peer, message T) (r reply, err error) {
@@ -125,6 +126,8 @@ func call[T request | command](p *peer, message T) (r reply, err error) {
 }
 
 func (p *peer) Address() string { return p.address }
+
+func (p *peer) PID() int { return p.pid }
 
 func (p *peer) Ask(q work.Question) (work.Answer, error) {
 	r, err := call(p, command{Question: q})

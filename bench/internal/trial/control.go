@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/rsock-go/rnet/bench/internal/confine"
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/work"
 	"github.com/rsock-go/rnet/ibv"
@@ -60,7 +61,7 @@ func problemOf(err error) Problem {
 	switch _, skip := errors.AsType[skipError](err); {
 	case err == nil:
 		return Problem{}
-	case skip, errors.Is(err, ibv.ErrUnavailable), errors.Is(err, contender.ErrUnavailable):
+	case skip, errors.Is(err, ibv.ErrUnavailable), errors.Is(err, contender.ErrUnavailable), errors.Is(err, confine.ErrUnavailable):
 		return Problem{Skipped: err.Error()}
 	}
 	return Problem{Failed: err.Error()}
@@ -83,6 +84,8 @@ func checkFit(w work.Workload, c contender.Contender, remote bool) error {
 	switch {
 	case remote && (c.Reach == contender.SameHost || c.Reach == contender.Simulated):
 		return skipError("works within one host only")
+	case w.OneHost && (remote || c.Reach == contender.Simulated):
+		return skipError("needs separate processes on one host")
 	case c.Reach == contender.Simulated && !w.IgnoresPayload:
 		return skipError("moves no payload, so runs only rtt, write and lend")
 	case usesTool(w, c) || c.Ability >= w.Needs:

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rsock-go/rnet/bench/internal/confine"
 	"github.com/rsock-go/rnet/bench/internal/work"
 	"github.com/rsock-go/rnet/internal/leaf/child"
 )
@@ -65,7 +66,7 @@ func (d Daemon) session(conn net.Conn) error {
 	if err != nil {
 		return err
 	}
-	process, err := startChild("server", "", w.OneProc)
+	process, err := startChild("server", "", w.OneProc, confine.Limit{})
 	if err != nil {
 		return err
 	}

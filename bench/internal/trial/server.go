@@ -47,6 +47,7 @@ func (s *server) start(r request) (address string, err error) {
 	if err != nil {
 		return "", err
 	}
+	s.Dial = c.Dial
 	go s.Serve(w, ln)
 	if w.BusyCores {
 		s.hog, err = startHog()

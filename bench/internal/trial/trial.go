@@ -2,11 +2,14 @@ package trial
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"time"
 
+	"github.com/rsock-go/rnet/bench/internal/confine"
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/stats"
+	"github.com/rsock-go/rnet/bench/internal/work"
 	"github.com/rsock-go/rnet/internal/leaf/child"
 )
 
@@ -19,8 +22,9 @@ type Spec struct {
 	Daemon              string // IP:port of the host that runs the servers; empty means this one
 	Time                time.Duration
 	Timeout             time.Duration
-	Profile             string // the start of the CPU profiles' paths; empty means none
-	ToolCount           int    // from the last Result, to save calibrating again
+	Profile             string        // the start of the CPU profiles' paths; empty means none
+	ToolCount           int           // from the last Result, to save calibrating again
+	ServerLimit         confine.Limit // set by Run, for the client
 }
 
 // A Result has figures or a problem.
@@ -63,7 +67,17 @@ func run(spec Spec) (Result, error) {
 	if c.Reach == contender.RDMAAddress && spec.IP == "" {
 		return Result{}, skipError("needs -addr with the IP address of an RDMA device")
 	}
-	client, err := startChild("client", spec.profile("client"), w.OneProc)
+	limits, err := limitsFor(w.Placement)
+	if err != nil {
+		return Result{}, errors.Join(err, limits.release())
+	}
+	spec.ServerLimit = limits.server
+	result, err := runClient(spec, w, limits.client)
+	return result, errors.Join(err, limits.release())
+}
+
+func runClient(spec Spec, w work.Workload, limit confine.Limit) (Result, error) {
+	client, err := startChild("client", spec.profile("client"), w.OneProc, limit)
 	if err != nil {
 		return Result{}, err
 	}

@@ -42,7 +42,8 @@ func requireMeasured(t *testing.T, spec Spec) Result {
 
 func TestEveryWorkload(t *testing.T) {
 	for workload := range strings.FieldsSeq(`rtt-1 rtt-1m write-1 write-1m lend-1 lend-1m http-2 grpc-2 yamux-2 fanout-2 rtt-busy rtt-1p
-		idle-10 idle-read-10 busy-among-10 incast-4 stalled-2 dial dial-10`) {
+		idle-10 idle-read-10 busy-among-10 incast-4 stalled-2 dial dial-10
+		neighbour bulk-2 servefile-100k allreduce-1 allreduce-100k rtt-onecore rtt-moved`) {
 		t.Run(workload, func(t *testing.T) { requireMeasured(t, brief(workload, "tcp")) })
 	}
 }

@@ -17,6 +17,8 @@ import (
 type Peer interface {
 	// Address is where it listens through the contender.
 	Address() string
+	// PID is its process, if that is on this host.
+	PID() int
 	// Ask goes over the control channel, never through the contender.
 	Ask(Question) (Answer, error)
 }

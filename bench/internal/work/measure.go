@@ -122,6 +122,14 @@ func (c *Client) measure(size int, workers ...*worker) (stats.Figures, error) {
 	return f, nil
 }
 
+// measureAnswered adds the throughput of operations that each wait for an answer.
+func (c *Client) measureAnswered(size int, workers ...*worker) (stats.Figures, error) {
+	f, err := c.measure(size, workers...)
+	rate, _ := f.Get(stats.Rate)
+	f.Add(stats.Throughput, rate*float64(size))
+	return f, err
+}
+
 func addPercentiles(f *stats.Figures, latency *histogram.Of[uint32]) {
 	for _, p := range []stats.Figure{{Unit: stats.P50, Value: 0.5}, {Unit: stats.P99, Value: 0.99}, {Unit: stats.P999, Value: 0.999}} {
 		if latency.Resolves(p.Value) {

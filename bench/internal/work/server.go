@@ -42,7 +42,10 @@ type Answer struct {
 
 // A Server is the answering end of one round.
 type Server struct {
-	Time time.Duration // how long each measurement lasts
+	Time time.Duration                          // how long each measurement lasts
+	Dial func(address string) (net.Conn, error) // through the contender
+
+	n int // the number in the workload's name
 
 	mu       sync.Mutex
 	fault    string
@@ -51,6 +54,7 @@ type Server struct {
 
 // Serve runs the server's side of a workload until the listener fails.
 func (s *Server) Serve(w Workload, ln net.Listener) {
+	s.n = w.n
 	s.fail(w.Serve(s, ln))
 }
 

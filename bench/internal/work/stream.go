@@ -161,6 +161,13 @@ func echo(conn net.Conn, buf []byte) error {
 
 var expected = sync.OnceValue(func() []byte { return pattern(minSinkBuffer + patternPeriod) })
 
+func checkPattern(p []byte, offset int64) error {
+	if !bytes.Equal(p, expected()[offset%patternPeriod:][:len(p)]) {
+		return fmt.Errorf("wrong data in the %d bytes from offset %d", len(p), offset)
+	}
+	return nil
+}
+
 // sink compares the bytes with the pattern if it has somewhere to count them.
 func sink(conn net.Conn, buf []byte, checked *atomic.Int64) error {
 	var total int64
@@ -174,8 +181,8 @@ func sink(conn net.Conn, buf []byte, checked *atomic.Int64) error {
 			n--
 		}
 		if checked != nil {
-			if !bytes.Equal(buf[:n], expected()[total%patternPeriod:][:n]) {
-				return fmt.Errorf("wrong data in the %d bytes from offset %d", n, total)
+			if err := checkPattern(buf[:n], total); err != nil {
+				return err
 			}
 			checked.Add(int64(n))
 		}

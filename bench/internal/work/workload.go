@@ -4,6 +4,7 @@ package work
 
 import (
 	"fmt"
+	"maps"
 	"net"
 	"slices"
 	"strings"
@@ -40,8 +41,12 @@ type Workload struct {
 	Peers     int  // server processes
 	OneProc   bool // both ends run with GOMAXPROCS=1
 	BusyCores bool // another process keeps every core busy
+	Placement Placement
+	OneHost   bool // it cannot run with -peer
 	Run       func(*Client) (stats.Figures, error)
 	Serve     func(*Server, net.Listener) error
+
+	n int // the number in its name
 }
 
 // A family is the workloads named PREFIX-N.
@@ -58,6 +63,9 @@ var families = []family{
 	{"rtt", MaxSize, stats.TimePerOp, contender.OneStream, (*Client).roundTrips, serveStreams},
 	{"write", MaxSize, stats.Rate, contender.OneStream, (*Client).writes, serveStreams},
 	{"lend", MaxSize, stats.Rate, contender.OneStream, (*Client).loans, serveStreams},
+	{"bulk", maxCallers, stats.Throughput, contender.ManyStreams, (*Client).parallelWrites, serveStreams},
+	{"servefile", MaxSize, stats.Throughput, contender.FullConn, (*Client).downloads, serveFile},
+	{"allreduce", MaxSize, stats.Throughput, contender.FullConn, (*Client).allReduces, serveRank},
 	{"fanout", MaxPeers, stats.Rate, contender.ManyStreams, (*Client).fanout, serveStreams},
 	{"http", maxCallers, stats.Rate, contender.FullConn, (*Client).httpRequests, serveHTTP},
 	{"grpc", maxCallers, stats.Rate, contender.FullConn, (*Client).grpcCalls, serveGRPC},
@@ -71,7 +79,7 @@ var families = []family{
 }
 
 func (f family) member(name string, n int) Workload {
-	w := Workload{Name: name, Headline: f.headline, Needs: f.needs, Peers: 1, Serve: f.serve}
+	w := Workload{Name: name, Headline: f.headline, Needs: f.needs, Peers: 1, Serve: f.serve, n: n}
 	w.Run = func(c *Client) (stats.Figures, error) { return f.run(c, n) }
 	switch f.prefix {
 	case "rtt", "write":
@@ -80,21 +88,46 @@ func (f family) member(name string, n int) Workload {
 		w.IgnoresPayload = true
 	case "fanout":
 		w.Peers = n
+	case "allreduce":
+		w.Peers, w.OneHost = ranks-1, true
 	}
 	return w
 }
 
+// A variant is a family's member under a name of its own, with any changes.
+type variant struct {
+	of     string
+	change func(*Workload)
+}
+
+var variants = map[string]variant{
+	"rtt-busy":    {"rtt-64", func(w *Workload) { w.BusyCores = true }},
+	"rtt-1p":      {"rtt-64", func(w *Workload) { w.OneProc = true }},
+	"rtt-pinned":  {"rtt-64", placed(OwnCores)},
+	"rtt-onecore": {"rtt-64", placed(OneCore)},
+	"rtt-quota":   {"rtt-64", placed(OwnQuotas)},
+	"rtt-moved":   {"rtt-64", func(w *Workload) { w.Run, w.OneHost = (*Client).movedRoundTrips, true }},
+	"neighbour":   {"bulk-1", func(w *Workload) { w.Run, w.Headline = (*Client).quietNeighbour, stats.P50 }},
+	"dial":        {"dial-1", func(w *Workload) { w.Run = (*Client).dialRate }},
+	"servefile":   {of: "servefile-16m"},
+	"allreduce":   {of: "allreduce-64m"},
+}
+
+func placed(p Placement) func(*Workload) {
+	return func(w *Workload) { w.Placement, w.OneHost = p, true }
+}
+
 // Find returns the workload with a name.
 func Find(name string) (Workload, error) {
-	switch name {
-	case "rtt-busy", "rtt-1p":
-		w, err := Find("rtt-64")
-		w.Name, w.Size, w.BusyCores, w.OneProc = name, 0, name == "rtt-busy", name == "rtt-1p"
+	if v, ok := variants[name]; ok {
+		w, err := Find(v.of)
+		w.Name, w.Size = name, 0
+		if v.change != nil {
+			v.change(&w)
+		}
 		return w, err
-	case "dial":
-		return Workload{Name: name, Headline: stats.Rate, Needs: contender.ManyStreams, Peers: 1, Run: (*Client).dialRate, Serve: serveDials}, nil
 	}
-	known := []string{"rtt-busy", "rtt-1p", "dial"}
+	known := slices.Sorted(maps.Keys(variants))
 	dash := strings.LastIndexByte(name, '-')
 	for _, f := range families {
 		if dash >= 0 && name[:dash] == f.prefix {
@@ -110,19 +143,21 @@ func Find(name string) (Workload, error) {
 }
 
 var (
-	targets = strings.Fields("rtt-64 write-2k write-64 write-1m http-1 http-64 grpc-1 grpc-64 yamux-16 fanout-16 rtt-busy rtt-1p")
-	scale   = strings.Fields("idle-100 idle-1000 idle-10000 idle-read-10000 busy-among-10000 incast-256 stalled-64 dial dial-100000")
+	targets  = strings.Fields("rtt-64 write-2k write-64 write-1m http-1 http-64 grpc-1 grpc-64 yamux-16 fanout-16 rtt-busy rtt-1p")
+	everyday = strings.Fields("neighbour bulk-16 bulk-128 servefile allreduce rtt-pinned rtt-onecore rtt-moved rtt-quota")
+	scale    = strings.Fields("idle-100 idle-1000 idle-10000 idle-read-10000 busy-among-10000 incast-256 stalled-64 dial dial-100000")
 )
 
 // Groups are the names that stand for several workloads.
 var Groups = map[string][]string{
-	"basic":   {"rtt-64", "write-2k", "write-1m"},
-	"targets": targets,
-	"scale":   scale,
-	"engine":  {"rtt-64", "write-64", "write-2k", "write-1m"},
-	"lending": {"write-2k", "lend-2k", "write-64k", "lend-64k", "write-1m", "lend-1m"},
-	"all":     slices.Concat(targets, scale),
-	"sweep":   slices.Concat(sweep("rtt"), sweep("write")),
+	"basic":    {"rtt-64", "write-2k", "write-1m"},
+	"targets":  targets,
+	"everyday": everyday,
+	"scale":    scale,
+	"engine":   {"rtt-64", "write-64", "write-2k", "write-1m"},
+	"lending":  {"write-2k", "lend-2k", "write-64k", "lend-64k", "write-1m", "lend-1m"},
+	"all":      slices.Concat(targets, everyday, scale),
+	"sweep":    slices.Concat(sweep("rtt"), sweep("write")),
 }
 
 func sweep(prefix string) (names []string) {
