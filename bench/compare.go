@@ -49,7 +49,15 @@ func compare(o options, out io.Writer) (err error) {
 		if err != nil {
 			return err
 		}
-		block, failure := interleave(o, w, trial.Run)
+		run := trial.Run
+		if w.Proxied && o.command == "" {
+			if o.command, err = buildCommand(); err != nil {
+				run = func(trial.Spec) trial.Result { return trial.Result{Problem: trial.Problem{Skipped: err.Error()}} }
+			} else {
+				defer func(dir string) { _ = os.RemoveAll(dir) }(filepath.Dir(o.command))
+			}
+		}
+		block, failure := interleave(o, w, run)
 		blocks, failures = append(blocks, block), append(failures, failure)
 		if err := errors.Join(report.Table(table, block), report.Benchstat(benchstat, block)); err != nil {
 			return err
@@ -124,7 +132,7 @@ func (e *entry) record(result trial.Result, round int) {
 }
 
 func (o options) spec(workload, contender string) trial.Spec {
-	spec := trial.Spec{Workload: workload, Contender: contender, IP: o.ip(), Time: o.time, Timeout: o.timeout}
+	spec := trial.Spec{Workload: workload, Contender: contender, IP: o.ip(), Time: o.time, Timeout: o.timeout, Command: o.command}
 	if o.peer.IsValid() {
 		spec.Daemon = o.peer.String()
 	}

@@ -23,6 +23,7 @@ type options struct {
 	addr                           netip.Addr
 	serve, peer                    netip.AddrPort
 	benchstat, profileDir, plotDir string
+	command                        string
 }
 
 func parseOptions(args []string, usage io.Writer) (o options, err error) {
@@ -39,6 +40,7 @@ func parseOptions(args []string, usage io.Writer) (o options, err error) {
 	flags.StringVar(&o.benchstat, "benchstat", "", "also write benchstat's format to `file`; - prints it in place of the table")
 	flags.StringVar(&o.profileDir, "cpuprofile", "", "write each round's client and server CPU profiles to `dir`")
 	flags.StringVar(&o.plotDir, "plot", "", "write latency.svg and throughput.svg to `dir`")
+	flags.StringVar(&o.command, "rnet", "", "`path` of the rnet command, for proxy-redis (default: built with the go tool)")
 	if err := flags.Parse(args); err != nil {
 		return o, err
 	}

@@ -59,16 +59,29 @@ type Contender struct {
 	Negotiates bool
 	// Tool, when set, takes over the plain round-trip and write workloads.
 	Tool tool.Tool
+	// Proxy is how a pair of rnet proxy uses it. It is zero if none does here.
+	Proxy Hop
+}
+
+// A Hop is the network between two proxies, and the flags that both get.
+type Hop struct {
+	Network string
+	Flags   []string
+}
+
+func (c Contender) proxied(network string, flags ...string) Contender {
+	c.Proxy = Hop{network, flags}
+	return c
 }
 
 var all = []Contender{
-	{Name: "tcp", Ability: FullConn, Listen: listenTCP, Dial: dialOn(net.Dial, "tcp")},
+	Contender{Name: "tcp", Ability: FullConn, Listen: listenTCP, Dial: dialOn(net.Dial, "tcp")}.proxied("tcp", "-transports", "tcp"),
 	{Name: "unix", Reach: SameHost, Ability: FullConn, Listen: listenUnix, Dial: dialOn(net.Dial, "unix")},
 	{Name: "ring", Reach: SameHost, Ability: OneStream, Listen: listenRing, Dial: dialRing},
 	{Name: "sim", Reach: Simulated, Ability: FullConn, Listen: listenSimulated, Dial: dialSimulated},
-	onRnet("shm", "shm", SameHost),
+	onRnet("shm", "shm", SameHost).proxied("shm"),
 	onRnet("rdma", "rdma", RDMAAddress),
-	onRnet("auto", "tcp", AnyAddress),
+	onRnet("auto", "tcp", AnyAddress).proxied("tcp"),
 	onRnet("auto-rdma", "tcp", RDMAAddress, rnet.RDMA, rnet.TCP),
 	{Name: "fallback", Ability: FullConn, Negotiates: true, Listen: listenTCP, Dial: dialOn(new(rnet.Dialer).Dial, "tcp")},
 	rsockets("rsockets", tool.Rstream{}),

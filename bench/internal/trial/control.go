@@ -7,6 +7,7 @@ import (
 
 	"github.com/rsock-go/rnet/bench/internal/confine"
 	"github.com/rsock-go/rnet/bench/internal/contender"
+	"github.com/rsock-go/rnet/bench/internal/program"
 	"github.com/rsock-go/rnet/bench/internal/work"
 	"github.com/rsock-go/rnet/ibv"
 )
@@ -61,7 +62,8 @@ func problemOf(err error) Problem {
 	switch _, skip := errors.AsType[skipError](err); {
 	case err == nil:
 		return Problem{}
-	case skip, errors.Is(err, ibv.ErrUnavailable), errors.Is(err, contender.ErrUnavailable), errors.Is(err, confine.ErrUnavailable):
+	case skip, errors.Is(err, ibv.ErrUnavailable), errors.Is(err, contender.ErrUnavailable), errors.Is(err, confine.ErrUnavailable),
+		errors.Is(err, program.ErrAbsent):
 		return Problem{Skipped: err.Error()}
 	}
 	return Problem{Failed: err.Error()}
@@ -88,6 +90,8 @@ func checkFit(w work.Workload, c contender.Contender, remote bool) error {
 		return skipError("needs separate processes on one host")
 	case c.Reach == contender.Simulated && !w.IgnoresPayload:
 		return skipError("moves no payload, so runs only rtt, write and lend")
+	case w.Proxied && c.Proxy.Network == "":
+		return skipError("runs only on tcp, auto and shm")
 	case usesTool(w, c) || c.Ability >= w.Needs:
 		return nil
 	case c.Ability == contender.None:

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/rsock-go/rnet/bench/internal/program"
 	"github.com/rsock-go/rnet/bench/internal/stats"
 	"github.com/rsock-go/rnet/bench/internal/tool"
 	"github.com/rsock-go/rnet/bench/internal/work"
@@ -30,14 +31,7 @@ func jobOf(w work.Workload, ip string) tool.Job {
 	return tool.Job{RoundTrip: w.Headline == stats.TimePerOp, Size: w.Size, IP: ip}
 }
 
-func toolCommand(argv []string) (*exec.Cmd, error) {
-	cmd := exec.Command(argv[0], argv[1:]...)
-	if errors.Is(cmd.Err, exec.ErrNotFound) {
-		return nil, skipError(argv[0] + " is not installed")
-	}
-	cmd.SysProcAttr = diesWithParent()
-	return cmd, nil
-}
+func toolCommand(argv []string) (*exec.Cmd, error) { return program.Command(argv[0], argv[1:]...) }
 
 // measureTool turns a time into the count that the tools want, by trying.
 func measureTool(spec Spec, w work.Workload, t tool.Tool, server *peer) (result Result, err error) {

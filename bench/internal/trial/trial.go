@@ -24,6 +24,7 @@ type Spec struct {
 	Timeout             time.Duration
 	Profile             string        // the start of the CPU profiles' paths; empty means none
 	ToolCount           int           // from the last Result, to save calibrating again
+	Command             string        // the path of the rnet command, for a workload that runs it
 	ServerLimit         confine.Limit // set by Run, for the client
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/bench/internal/contender"
+	"github.com/rsock-go/rnet/bench/internal/program"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
@@ -30,6 +31,9 @@ type Client struct {
 	Peers     []Peer
 	Remote    bool          // the peers are on another host
 	Time      time.Duration // how long each measurement lasts
+	Command   string        // the path of the rnet command
+
+	programs []*program.Program
 
 	mu     sync.Mutex
 	chosen map[string]int
@@ -45,22 +49,28 @@ func (c *Client) Chosen() map[string]int {
 func (c *Client) dial(peer Peer) (net.Conn, error) {
 	conn, err := c.Contender.Dial(peer.Address())
 	if err == nil && c.Contender.Negotiates {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.chosen == nil {
-			c.chosen = map[string]int{}
-		}
-		c.chosen[rnet.TransportOf(conn).String()]++
+		c.noteChoice(rnet.TransportOf(conn).String())
 	}
 	return conn, err
 }
 
-// spent sums over the client and all its peers.
+func (c *Client) noteChoice(transport string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.chosen == nil {
+		c.chosen = map[string]int{}
+	}
+	c.chosen[transport]++
+}
+
+// spent sums over the client, its peers and its programs.
 func (c *Client) spent() (total usage.Spent, err error) {
 	total = usage.ReadSpent()
 	if c.Contender.Reach == contender.Simulated {
 		return total, nil // the peers are in this process
 	}
+	cpu, err := c.programsCPU()
+	total.CPU += cpu
 	for _, peer := range c.Peers {
 		answer, failure := peer.Ask(AskSpent)
 		err = errors.Join(err, failure)

@@ -28,6 +28,8 @@ var clockCost = sync.OnceValue(func() time.Duration {
 	return gaps[len(gaps)/2]
 })
 
+const allocations stats.Unit = "allocs/op"
+
 // clockShare keeps a batch's two readings to 1% of its time.
 const clockShare = 200
 
@@ -145,5 +147,5 @@ func addCosts(f *stats.Figures, before, after usage.Spent, ops float64, size int
 		f.Add("cpu-ns/B", cpu/float64(size))
 	}
 	// Rounding hides the few allocations of the control channel.
-	f.Add("allocs/op", math.Round(float64(after.Allocations-before.Allocations)/ops*10)/10)
+	f.Add(allocations, math.Round(float64(after.Allocations-before.Allocations)/ops*10)/10)
 }

@@ -8,10 +8,6 @@ import (
 	"net/http"
 
 	"github.com/hashicorp/yamux"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/health"
-	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/rsock-go/rnet/bench/internal/stats"
 )
@@ -59,32 +55,6 @@ func get(transport *http.Transport, request *http.Request) error {
 		err = fmt.Errorf("HTTP status %d with %d bytes, want 200 with %d", response.StatusCode, n, smallMessage)
 	}
 	return err
-}
-
-// grpcCalls has all callers share one connection, as gRPC clients do.
-func (c *Client) grpcCalls(callers int) (stats.Figures, error) {
-	conn, err := grpc.NewClient("passthrough:///"+authority,
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return c.dial(c.Peers[0]) }))
-	if err != nil {
-		return nil, err
-	}
-	client := grpc_health_v1.NewHealthClient(conn)
-	call := func() error {
-		_, err := client.Check(context.Background(), &grpc_health_v1.HealthCheckRequest{})
-		return err
-	}
-	workers := make([]*worker, callers)
-	for i := range workers {
-		workers[i] = &worker{op: call}
-	}
-	return c.measure(0, workers...)
-}
-
-func serveGRPC(_ *Server, ln net.Listener) error {
-	server := grpc.NewServer()
-	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
-	return server.Serve(ln)
 }
 
 func quietYamux() *yamux.Config {

@@ -22,6 +22,8 @@ const (
 	// MaxPeers is the most server processes that one workload has.
 	MaxPeers       = 64
 	maxCallers     = 4096
+	maxBulkCallers = 256
+	maxRedisValue  = 4 << 20
 	maxConnections = 1_000_000
 	maxCycles      = 100_000_000
 )
@@ -43,6 +45,7 @@ type Workload struct {
 	BusyCores bool // another process keeps every core busy
 	Placement Placement
 	OneHost   bool // it cannot run with -peer
+	Proxied   bool // it runs the rnet command
 	Run       func(*Client) (stats.Figures, error)
 	Serve     func(*Server, net.Listener) error
 
@@ -69,6 +72,8 @@ var families = []family{
 	{"fanout", MaxPeers, stats.Rate, contender.ManyStreams, (*Client).fanout, serveStreams},
 	{"http", maxCallers, stats.Rate, contender.FullConn, (*Client).httpRequests, serveHTTP},
 	{"grpc", maxCallers, stats.Rate, contender.FullConn, (*Client).grpcCalls, serveGRPC},
+	{"grpc-bulk", maxBulkCallers, stats.Rate, contender.FullConn, (*Client).grpcBulk, serveGRPC},
+	{"proxy-redis", maxRedisValue, stats.Rate, contender.FullConn, (*Client).proxiedRedis, nil},
 	{"yamux", maxCallers, stats.Throughput, contender.FullConn, (*Client).yamuxBulk, serveYamux},
 	{"idle", maxConnections, residentPerEnd, contender.ManyStreams, (*Client).idle, serveStreams},
 	{"idle-read", maxConnections, residentPerEnd, contender.ManyStreams, (*Client).idleReading, serveStreams},
@@ -90,6 +95,8 @@ func (f family) member(name string, n int) Workload {
 		w.Peers = n
 	case "allreduce":
 		w.Peers, w.OneHost = ranks-1, true
+	case "proxy-redis":
+		w.Peers, w.OneHost, w.Proxied = 0, true, true
 	}
 	return w
 }
@@ -101,16 +108,19 @@ type variant struct {
 }
 
 var variants = map[string]variant{
-	"rtt-busy":    {"rtt-64", func(w *Workload) { w.BusyCores = true }},
-	"rtt-1p":      {"rtt-64", func(w *Workload) { w.OneProc = true }},
-	"rtt-pinned":  {"rtt-64", placed(OwnCores)},
-	"rtt-onecore": {"rtt-64", placed(OneCore)},
-	"rtt-quota":   {"rtt-64", placed(OwnQuotas)},
-	"rtt-moved":   {"rtt-64", func(w *Workload) { w.Run, w.OneHost = (*Client).movedRoundTrips, true }},
-	"neighbour":   {"bulk-1", func(w *Workload) { w.Run, w.Headline = (*Client).quietNeighbour, stats.P50 }},
-	"dial":        {"dial-1", func(w *Workload) { w.Run = (*Client).dialRate }},
-	"servefile":   {of: "servefile-16m"},
-	"allreduce":   {of: "allreduce-64m"},
+	"rtt-busy":           {"rtt-64", func(w *Workload) { w.BusyCores = true }},
+	"rtt-1p":             {"rtt-64", func(w *Workload) { w.OneProc = true }},
+	"rtt-pinned":         {"rtt-64", placed(OwnCores)},
+	"rtt-onecore":        {"rtt-64", placed(OneCore)},
+	"rtt-quota":          {"rtt-64", placed(OwnQuotas)},
+	"rtt-moved":          {"rtt-64", func(w *Workload) { w.Run, w.OneHost = (*Client).movedRoundTrips, true }},
+	"neighbour":          {"bulk-1", func(w *Workload) { w.Run, w.Headline = (*Client).quietNeighbour, stats.P50 }},
+	"dial":               {"dial-1", func(w *Workload) { w.Run = (*Client).dialRate }},
+	"servefile":          {of: "servefile-16m"},
+	"grpc-bulk":          {of: "grpc-bulk-1"},
+	"proxy-redis":        {of: "proxy-redis-64"},
+	"proxy-redis-single": {"proxy-redis-64", func(w *Workload) { w.Run = (*Client).proxiedRedisAlone }},
+	"allreduce":          {of: "allreduce-64m"},
 }
 
 func placed(p Placement) func(*Workload) {
@@ -144,7 +154,7 @@ func Find(name string) (Workload, error) {
 
 var (
 	targets  = strings.Fields("rtt-64 write-2k write-64 write-1m http-1 http-64 grpc-1 grpc-64 yamux-16 fanout-16 rtt-busy rtt-1p")
-	everyday = strings.Fields("neighbour bulk-16 bulk-128 servefile allreduce rtt-pinned rtt-onecore rtt-moved rtt-quota")
+	everyday = strings.Fields("neighbour bulk-16 bulk-128 servefile grpc-64 grpc-bulk allreduce proxy-redis proxy-redis-single proxy-redis-256k rtt-pinned rtt-onecore rtt-moved rtt-quota")
 	scale    = strings.Fields("idle-100 idle-1000 idle-10000 idle-read-10000 busy-among-10000 incast-256 stalled-64 dial dial-100000")
 )
 
