@@ -13,6 +13,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
+	"github.com/rsock-go/rnet/ibv/rdmacore/internal/ccall"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
@@ -21,12 +22,14 @@ import (
 // takes a lock in C.
 const ackBatch = 256
 
+// pollBatch is how many completions one call into C can bring.
+const pollBatch = 64
+
 type completionQueue struct {
 	object
-	pollEntry, armEntry uintptr
-	home                scratchHome
-	onEvent             func(ibv.Event)
-	overrun, closed     atomic.Bool
+	poll, arm       ccall.Site
+	onEvent         func(ibv.Event)
+	overrun, closed atomic.Bool
 	// lost is set after the device's subscribers have heard of its end, so that
 	// they know the cause before Arm fails.
 	lost atomic.Bool
@@ -34,8 +37,16 @@ type completionQueue struct {
 	channel *abi.CompChannel
 	file    pollfile.File
 	// fetch is fetchEvent, bound once so that Wait allocates nothing.
-	fetch   func(uintptr) bool
-	unacked atomic.Uint32
+	fetch    func(uintptr) bool
+	getEvent ccall.Site
+	// eventOf takes the results of getEvent, which are known.
+	eventOf [2]uintptr
+	// unacked is the waiter's, and Close's once no Wait is left.
+	unacked uintptr
+	ack     ccall.Site
+
+	// polled needs no lock, since a CQ has one poller at a time.
+	polled [pollBatch]abi.WC
 }
 
 var _ ibv.ResizableCQ = (*completionQueue)(nil)
@@ -49,8 +60,7 @@ func (d *device) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 		return nil, err
 	}
 	q := &completionQueue{
-		pollEntry: d.context.PollCQ, armEntry: d.context.ReqNotifyCQ,
-		home: newScratchHome(), onEvent: cfg.OnEvent, channel: at[abi.CompChannel](channel),
+		onEvent: cfg.OnEvent, channel: at[abi.CompChannel](channel),
 	}
 	q.fetch = q.fetchEvent
 	if q.file, err = newPollFile(q.channel.FD, "RDMA completion channel"); err != nil {
@@ -63,6 +73,9 @@ func (d *device) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 		q.destroyChannel()
 		return nil, explainPinning(err)
 	}
+	q.poll, q.arm = ccall.Direct(d.context.PollCQ, handle, 0, 0), ccall.Direct(d.context.ReqNotifyCQ, handle, 0, 0)
+	q.getEvent = ccall.Direct(lib.getCQEvent.addr, channel, addrOf(&q.eventOf[0]), addrOf(&q.eventOf[1]))
+	q.ack = ccall.Plain(lib.ackCQEvents.addr, handle, ackBatch, 0)
 	q.adopt(d, handle, census.CQ, q.onAsync)
 	if d.err() != nil {
 		q.lost.Store(true) // The end came too early for onAsync.
@@ -83,17 +96,16 @@ func (q *completionQueue) onAsync(event int32) {
 }
 
 func (q *completionQueue) Poll(into []ibv.Completion) (int, error) {
-	s := q.home.borrow()
-	defer s.release()
 	total := 0
 	for total < len(into) {
-		want := min(len(into)-total, scratchRequests)
-		got := int(s.call(q.pollEntry, q.handle, uintptr(want), addrOf(&s.completions[0])))
+		want := min(len(into)-total, pollBatch)
+		q.poll.Args[1], q.poll.Args[2] = uintptr(want), addrOf(&q.polled[0])
+		got := int(q.poll.Call())
 		if got < 0 {
 			return total, &ibv.EventError{Event: ibv.Event{Type: ibv.EventCQError, Status: got}}
 		}
 		for i := range got {
-			into[total+i] = completionOf(&s.completions[i])
+			setCompletion(&into[total+i], &q.polled[i])
 		}
 		if total += got; got < want {
 			break
@@ -105,38 +117,34 @@ func (q *completionQueue) Poll(into []ibv.Completion) (int, error) {
 	return total, nil
 }
 
-func completionOf(wc *abi.WC) ibv.Completion {
-	c := ibv.Completion{ID: wc.ID, QP: wc.QP, Status: ibv.Status(wc.Status)}
-	if c.Status != ibv.StatusSuccess {
+var completedOps = [256]ibv.Op{
+	abi.IBV_WC_SEND:               ibv.OpSend,
+	abi.IBV_WC_RDMA_WRITE:         ibv.OpWrite,
+	abi.IBV_WC_RDMA_READ:          ibv.OpRead,
+	abi.IBV_WC_COMP_SWAP:          ibv.OpCompareSwap,
+	abi.IBV_WC_FETCH_ADD:          ibv.OpFetchAdd,
+	abi.IBV_WC_RECV:               ibv.OpRecv,
+	abi.IBV_WC_RECV_RDMA_WITH_IMM: ibv.OpRecvImmediate,
+}
+
+// setCompletion takes only the fields that the status and the operation define.
+func setCompletion(c *ibv.Completion, wc *abi.WC) {
+	*c = ibv.Completion{ID: wc.ID, QP: wc.QP, Status: ibv.Status(wc.Status)}
+	if wc.Status != uint32(ibv.StatusSuccess) {
 		c.VendorErr = wc.VendorErr
-		return c
+	} else if c.Op = completedOps[uint8(wc.Opcode)]; c.Op >= ibv.OpRecv {
+		c.Len = wc.Len
+		if c.Op == ibv.OpRecvImmediate {
+			c.Immediate = bits.ReverseBytes32(wc.Immediate)
+		}
 	}
-	switch wc.Opcode {
-	case abi.IBV_WC_RECV:
-		c.Op, c.Len = ibv.OpRecv, wc.Len
-	case abi.IBV_WC_SEND:
-		c.Op = ibv.OpSend
-	case abi.IBV_WC_RECV_RDMA_WITH_IMM:
-		c.Op, c.Len, c.Immediate = ibv.OpRecvImmediate, wc.Len, bits.ReverseBytes32(wc.Immediate)
-	case abi.IBV_WC_RDMA_WRITE:
-		c.Op = ibv.OpWrite
-	case abi.IBV_WC_RDMA_READ:
-		c.Op = ibv.OpRead
-	case abi.IBV_WC_COMP_SWAP:
-		c.Op = ibv.OpCompareSwap
-	case abi.IBV_WC_FETCH_ADD:
-		c.Op = ibv.OpFetchAdd
-	}
-	return c
 }
 
 func (q *completionQueue) Arm() error {
 	if q.lost.Load() {
 		return q.device.err()
 	}
-	s := q.home.borrow()
-	defer s.release()
-	if result := s.call(q.armEntry, q.handle, 0, 0); result != 0 {
+	if result := q.arm.Call(); result != 0 {
 		return commandError("ibv_req_notify_cq", errnoOf(result))
 	}
 	return nil
@@ -145,14 +153,12 @@ func (q *completionQueue) Arm() error {
 // fetchEvent goes through the library, where mlx5 counts events for its next
 // arming. It fails only on an empty channel or a hang-up, which the poller sees.
 func (q *completionQueue) fetchEvent(uintptr) bool {
-	s := q.home.borrow()
-	defer s.release()
-	// Both results are known, and land where they do no harm.
-	if s.call(lib.getCQEvent.addr, addrOf(q.channel), addrOf(&s.sges[0].Addr), addrOf(&s.refused)) != 0 {
+	if q.getEvent.Call() != 0 {
 		return false
 	}
-	if q.unacked.Add(1) == ackBatch {
-		s.call(lib.ackCQEvents.addr, q.handle, uintptr(q.unacked.Swap(0)), 0)
+	if q.unacked++; q.unacked == ackBatch {
+		q.ack.Call()
+		q.unacked = 0
 	}
 	return true
 }
@@ -180,7 +186,7 @@ func (q *completionQueue) Close() error {
 	q.mu.Lock()
 	if !q.closed.Swap(true) {
 		_ = q.file.Close()
-		lib.ackCQEvents.call(q.handle, uintptr(q.unacked.Swap(0)))
+		lib.ackCQEvents.call(q.handle, q.unacked)
 	}
 	q.mu.Unlock()
 	return q.destroy(&lib.destroyCQ, q.destroyChannel)

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/ibv/rdmacore/internal/ccall"
 	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
@@ -20,7 +21,7 @@ func TestDeviceEndFailsABlockedWait(t *testing.T) {
 	var abs function
 	_, err := openLibrary("libc.so.6", map[string]*function{"abs": &abs})
 	require.NoError(t, err)
-	require.NoError(t, mapScratch())
+	idle := ccall.Direct(abs.addr, 0, 0, 0)
 	silent, other, err := os.Pipe()
 	require.NoError(t, err)
 	defer silent.Close()
@@ -29,7 +30,7 @@ func TestDeviceEndFailsABlockedWait(t *testing.T) {
 	require.NoError(t, err)
 
 	d := &device{dead: make(chan struct{}), subscribers: map[*func(ibv.Event)]struct{}{}, queues: map[uintptr]func(int32){}}
-	cq := &completionQueue{object: object{device: d}, pollEntry: abs.addr, armEntry: abs.addr, file: pollfile.File{File: silent, Raw: raw}}
+	cq := &completionQueue{object: object{device: d}, poll: idle, arm: idle, file: pollfile.File{File: silent, Raw: raw}}
 	d.setQueueHandler(cq.handle, cq.onAsync)
 	d.Subscribe(func(ibv.Event) { assert.NoError(t, cq.Arm(), "subscribers hear first") })
 	cq.fetch = func(uintptr) bool {

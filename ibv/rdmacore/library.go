@@ -205,5 +205,5 @@ func errnoOf(result int32) syscall.Errno { return syscall.Errno(max(result, -res
 // at views memory outside the Go heap.
 func at[T any](addr uintptr) *T { return *(**T)(unsafe.Pointer(&addr)) }
 
-// addrOf is the address of memory outside the Go heap.
+// addrOf is the address of memory that does not move: any but a goroutine's stack.
 func addrOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }

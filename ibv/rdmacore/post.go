@@ -10,50 +10,77 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
+	"github.com/rsock-go/rnet/ibv/rdmacore/internal/ccall"
 )
 
 // A workQueue is a send or receive queue as the data path sees it.
 type workQueue struct {
-	name   string
-	entry  uintptr
-	handle uintptr
-	home   scratchHome
+	name string
+	// post takes the queue's handle, the first request and where to name a refused one.
+	post    ccall.Site
+	refused uintptr
+	home    scratchHome
 	// Not every driver checks these limits, which only sends have.
 	maxSGE, maxReadSGE, maxInline int
+
+	// A lone request is built here. A queue has one poster at a time, so that
+	// takes no lock.
+	sges [2]abi.SGE
+	recv abi.RecvWR
+	send abi.SendWR
 }
 
-// submit posts the count requests that are chained from first, and returns how
-// many the driver took. If it names none as refused, they are all queued and
-// only the doorbell failed.
-func (w *workQueue) submit(s *scratch, first, size uintptr, count int) (int, error) {
-	s.refused = 0
-	result := s.call(w.entry, w.handle, first, addrOf(&s.refused))
-	if result == 0 {
-		return count, nil
-	}
-	if s.refused != 0 {
-		count = min(count, int((s.refused-first)/size))
+// aim prepares a post of the requests that are chained from first.
+func (w *workQueue) aim(first uintptr) {
+	w.refused, w.post.Args[1], w.post.Args[2] = 0, first, addrOf(&w.refused)
+}
+
+// refusal says how many of count requests the driver took before it failed. If
+// it names none as refused, they are all queued and only the doorbell failed.
+func (w *workQueue) refusal(result int32, size uintptr, count int) (int, error) {
+	if w.refused != 0 {
+		count = min(count, int((w.refused-w.post.Args[1])/size))
 	}
 	return count, commandError(w.name, errnoOf(result))
 }
 
-// setSGE refuses an empty buffer, which some adapters read as one of 2 GiB.
-func setSGE(to *abi.SGE, from *ibv.SGE) error {
-	if len(from.Buf) == 0 || len(from.Buf) > math.MaxInt32 {
-		return invalid("buffer of %d bytes", len(from.Buf))
+// submit posts count requests of the given size, and returns how many the driver took.
+func (w *workQueue) submit(first, size uintptr, count int) (int, error) {
+	w.aim(first)
+	if result := w.post.Call(); result != 0 {
+		return w.refusal(result, size, count)
 	}
-	to.Addr, to.Len, to.Key = uintptr(unsafe.Pointer(&from.Buf[0])), uint32(len(from.Buf)), from.Key
-	return nil
+	return count, nil
 }
 
-func (w *workQueue) postRecv(requests []ibv.RecvRequest) (posted int, err error) {
+// setSGE refuses an empty buffer, which some adapters read as one of 2 GiB.
+func setSGE(to *abi.SGE, from *ibv.SGE) bool {
+	to.Addr, to.Len, to.Key = uintptr(unsafe.Pointer(unsafe.SliceData(from.Buf))), uint32(len(from.Buf)), from.Key
+	return uint(len(from.Buf)-1) < math.MaxInt32
+}
+
+func badBuffer(sge *ibv.SGE) error { return invalid("buffer of %d bytes", len(sge.Buf)) }
+
+func (w *workQueue) postRecv(requests []ibv.RecvRequest) (int, error) {
+	if len(requests) != 1 || !setSGE(&w.sges[0], &requests[0].SGE) {
+		return w.postRecvBatch(requests)
+	}
+	w.recv.ID, w.recv.List, w.recv.Count = requests[0].ID, addrOf(&w.sges[0]), 1
+	w.aim(addrOf(&w.recv))
+	if result := w.post.Call(); result != 0 {
+		return w.refusal(result, unsafe.Sizeof(w.recv), 1)
+	}
+	return 1, nil
+}
+
+func (w *workQueue) postRecvBatch(requests []ibv.RecvRequest) (posted int, err error) {
 	s := w.home.borrow()
-	defer s.release()
 	for posted < len(requests) && err == nil {
 		count := 0
 		for ; count < min(len(requests)-posted, scratchRequests); count++ {
 			request, wr := &requests[posted+count], &s.recvs[count]
-			if err = setSGE(&s.sges[count], &request.SGE); err != nil {
+			if !setSGE(&s.sges[count], &request.SGE) {
+				err = badBuffer(&request.SGE)
 				break
 			}
 			*wr = abi.RecvWR{ID: request.ID, Next: addrOf(wr) + unsafe.Sizeof(*wr), List: addrOf(&s.sges[count]), Count: 1}
@@ -62,11 +89,12 @@ func (w *workQueue) postRecv(requests []ibv.RecvRequest) (posted int, err error)
 			break
 		}
 		s.recvs[count-1].Next = 0
-		taken, refusal := w.submit(s, addrOf(&s.recvs[0]), unsafe.Sizeof(s.recvs[0]), count)
+		taken, refusal := w.submit(addrOf(&s.recvs[0]), unsafe.Sizeof(s.recvs[0]), count)
 		if posted += taken; refusal != nil {
 			err = refusal
 		}
 	}
+	s.release()
 	return posted, err
 }
 
@@ -93,8 +121,8 @@ func (c *sendChain) add(id uint64, opcode uint32, flags ibv.SendFlags, list []ib
 	c.scratch.sges[c.sges] = abi.SGE{}
 	size := 0
 	for i := range list {
-		if err := setSGE(&c.scratch.sges[c.sges+i], &list[i]); err != nil {
-			return nil, err
+		if !setSGE(&c.scratch.sges[c.sges+i], &list[i]) {
+			return nil, badBuffer(&list[i])
 		}
 		size += len(list[i].Buf)
 	}
@@ -131,7 +159,7 @@ func (c *sendChain) submit() error {
 	}
 	sends := &c.scratch.sends
 	sends[c.count-1].Next = 0
-	taken, err := c.queue.submit(c.scratch, addrOf(&sends[0]), unsafe.Sizeof(sends[0]), c.count)
+	taken, err := c.queue.submit(addrOf(&sends[0]), unsafe.Sizeof(sends[0]), c.count)
 	c.count, c.sges, c.joined, c.posted = 0, 0, 0, c.posted+taken
 	return err
 }
@@ -158,8 +186,34 @@ func sendFlags(flags ibv.SendFlags) (raw uint32) {
 	return raw
 }
 
+// postSend leaves all but a lone, valid send of one or two pieces to postSendBatch.
 func (w *workQueue) postSend(requests []ibv.SendRequest) (int, error) {
-	// Inline bytes may be Go's, and the scratch holds only their addresses.
+	if len(requests) != 1 || requests[0].Op != ibv.OpSend {
+		return w.postSendBatch(requests)
+	}
+	r, simple := &requests[0], false
+	switch inline := r.Flags&ibv.SendInline != 0; len(r.List) {
+	case 1:
+		simple = setSGE(&w.sges[0], &r.List[0]) && (!inline || len(r.List[0].Buf) <= w.maxInline)
+	case 2:
+		simple = !inline && w.maxSGE >= 2 && setSGE(&w.sges[0], &r.List[0]) && setSGE(&w.sges[1], &r.List[1])
+	}
+	if !simple {
+		return w.postSendBatch(requests)
+	}
+	wr := &w.send
+	wr.ID, wr.Opcode, wr.Flags = r.ID, abi.IBV_WR_SEND, sendFlags(r.Flags)
+	wr.List, wr.Count = addrOf(&w.sges[0]), int32(len(r.List))
+	w.aim(addrOf(wr))
+	result := w.post.Call()
+	runtime.KeepAlive(r) // Inline bytes may be Go's, and C has only their addresses.
+	if result != 0 {
+		return w.refusal(result, unsafe.Sizeof(*wr), 1)
+	}
+	return 1, nil
+}
+
+func (w *workQueue) postSendBatch(requests []ibv.SendRequest) (int, error) {
 	defer runtime.KeepAlive(unsafe.SliceData(requests))
 	chain := sendChain{queue: w, scratch: w.home.borrow()}
 	var err error

@@ -15,6 +15,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
+	"github.com/rsock-go/rnet/ibv/rdmacore/internal/ccall"
 )
 
 // A fakeDriver stands behind a queue's entry point, and is called through C.
@@ -60,7 +61,7 @@ var (
 func fakeQueues(t *testing.T, room int) (send, recv *workQueue) {
 	require.NoError(t, mapScratch())
 	driver = &fakeDriver{room: room, refusal: syscall.ENOMEM}
-	return &workQueue{entry: fakePost, handle: 1, maxSGE: 3, maxReadSGE: 1, maxInline: 8}, &workQueue{entry: fakePost}
+	return &workQueue{post: ccall.Plain(fakePost, 1, 0, 0), maxSGE: 3, maxReadSGE: 1, maxInline: 8}, &workQueue{post: ccall.Plain(fakePost, 0, 0, 0)}
 }
 
 // heapBytes stays put, as whatever passes through the contract's interfaces does.
@@ -118,11 +119,84 @@ func TestBadRequestEndsTheBatch(t *testing.T) {
 		assert.Equal(t, 2, posted, name)
 		assert.Len(t, driver.ids, 2, name)
 		assert.Equal(t, 1, driver.doorbells, name)
+
+		posted, err = send.postSend([]ibv.SendRequest{bad})
+		require.ErrorIs(t, err, syscall.EINVAL, name)
+		assert.Zero(t, posted, name)
 	}
 	_, recv := fakeQueues(t, 10)
 	posted, err := recv.postRecv([]ibv.RecvRequest{{SGE: piece(0)}, {}, {SGE: piece(0)}})
 	require.ErrorIs(t, err, syscall.EINVAL)
 	assert.Equal(t, 1, posted)
+}
+
+func TestLoneRequestIsPostedAsInABatch(t *testing.T) {
+	one, two, long := []ibv.SGE{piece(0)}, []ibv.SGE{piece(8), piece(16)}, []ibv.SGE{{Buf: heapBytes[:9]}}
+	sends := []ibv.SendRequest{
+		{ID: 1, List: two, Flags: ibv.SendSignaled}, {ID: 2, List: one, Flags: ibv.SendInline | ibv.SendFence},
+		{ID: 3, List: long}, {ID: 4}, {ID: 5, List: long, Flags: ibv.SendInline}, {ID: 6, List: one},
+	}
+	recvs := []ibv.RecvRequest{{ID: 7, SGE: piece(1)}, {ID: 8}, {ID: 9, SGE: piece(2)}}
+	for _, room := range []int{0, 10} {
+		for _, maxSGE := range []int{1, 2} {
+			var seen [2][]any
+			for way := range seen {
+				send, recv := fakeQueues(t, room)
+				send.maxSGE = maxSGE
+				postSend, postRecv := send.postSend, recv.postRecv
+				if way == 1 {
+					postSend, postRecv = send.postSendBatch, recv.postRecvBatch
+				}
+				note := func(posted int, err error) { seen[way] = append(seen[way], posted, err) }
+				for i := range sends {
+					note(postSend(sends[i : i+1]))
+				}
+				for i := range recvs {
+					note(postRecv(recvs[i : i+1]))
+				}
+				for i := range driver.sends {
+					driver.sends[i].List = 0
+				}
+				seen[way] = append(seen[way], driver.ids, driver.lists, driver.sends)
+			}
+			assert.Equal(t, seen[1], seen[0])
+		}
+	}
+}
+
+var completionsLeft uintptr
+
+// fakePoll has as many completions as its handle points to. It fills every field.
+var fakePoll = purego.NewCallback(func(left, want, into uintptr) uintptr {
+	got := min(*at[uintptr](left), want)
+	for i := range got {
+		wc := &unsafe.Slice(at[abi.WC](into), want)[i]
+		*at[uintptr](left)--
+		*wc = abi.WC{ID: uint64(*at[uintptr](left)), QP: 1, Len: 2, Immediate: 3 << 24, VendorErr: 4}
+		wc.Opcode = []uint32{abi.IBV_WC_RECV, abi.IBV_WC_RECV_RDMA_WITH_IMM, abi.IBV_WC_RDMA_READ, abi.IBV_WC_RECV}[wc.ID%4]
+		if wc.ID%4 == 3 {
+			wc.Status = uint32(ibv.StatusFlushed)
+		}
+	}
+	return got
+})
+
+func TestLongPollTakesOnlyDefinedFields(t *testing.T) {
+	const total = 2*pollBatch + 3
+	completionsLeft = total
+	cq := &completionQueue{poll: ccall.Plain(fakePoll, addrOf(&completionsLeft), 0, 0)}
+	into := slices.Repeat([]ibv.Completion{{Len: 9, Immediate: 9, VendorErr: 9, Op: ibv.OpWrite}}, total+1)
+	n, err := cq.Poll(into)
+	require.NoError(t, err)
+	require.Equal(t, total, n)
+	for i, got := range into[:n] {
+		id := uint64(total - 1 - i)
+		want := []ibv.Completion{
+			{Op: ibv.OpRecv, Len: 2}, {Op: ibv.OpRecvImmediate, Len: 2, Immediate: 3}, {Op: ibv.OpRead}, {Status: ibv.StatusFlushed, VendorErr: 4},
+		}[id%4]
+		want.ID, want.QP = id, 1
+		require.Equal(t, want, got)
+	}
 }
 
 func TestEmptyListPointsAtABlankEntry(t *testing.T) {
@@ -230,8 +304,9 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 	_, err := openLibrary("libc.so.6", map[string]*function{"abs": &abs})
 	require.NoError(t, err)
 	require.NoError(t, mapScratch())
-	queue := workQueue{entry: abs.addr, maxSGE: 1}
-	cq := completionQueue{pollEntry: abs.addr, armEntry: abs.addr}
+	idle := ccall.Direct(abs.addr, 0, 0, 0)
+	queue := workQueue{post: idle, maxSGE: 1}
+	cq := completionQueue{poll: idle, arm: idle}
 	sends, recvs := []ibv.SendRequest{{List: []ibv.SGE{piece(0)}}}, []ibv.RecvRequest{{SGE: piece(0)}}
 	into := make([]ibv.Completion, 4)
 	assert.Zero(t, testing.AllocsPerRun(1000, func() {

@@ -14,6 +14,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
+	"github.com/rsock-go/rnet/ibv/rdmacore/internal/ccall"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -84,11 +85,11 @@ func (pd *protectionDomain) createQP(cfg ibv.QPConfig, onFirstPacket func()) (*q
 	context, home := pd.device.context, newScratchHome()
 	q := &queuePair{
 		send: workQueue{
-			name: "ibv_post_send", entry: context.PostSend, handle: handle, home: home,
+			name: "ibv_post_send", post: ccall.Direct(context.PostSend, handle, 0, 0), home: home,
 			maxSGE: int(wish.MaxSendSGE), maxReadSGE: pd.device.attr.MaxReadSGE,
 			maxInline: min(int(granted.MaxInline), pd.device.traits.inline),
 		},
-		recv: workQueue{name: "ibv_post_recv", entry: context.PostRecv, handle: handle, home: home},
+		recv: workQueue{name: "ibv_post_recv", post: ccall.Direct(context.PostRecv, handle, 0, 0), home: home},
 		num:  at[abi.QP](handle).Num, shared: cfg.SRQ != nil,
 		onEvent: cfg.OnEvent, onFirstPacket: onFirstPacket, lastWQE: make(chan struct{}),
 	}
@@ -115,13 +116,19 @@ func (q *queuePair) MaxInline() int { return q.send.maxInline }
 
 func (q *queuePair) PostSend(requests []ibv.SendRequest) (int, error) {
 	posted, err := q.send.postSend(requests)
-	return q.explainPost(posted, err, q.device.iWARP)
+	if err != nil {
+		err = q.explainPost(err, q.device.iWARP)
+	}
+	return posted, err
 }
 
 func (q *queuePair) PostOneSided(requests []ibv.OneSidedRequest) (int, error) {
 	// Here EINVAL may as well mean an operation that iWARP lacks.
 	posted, err := q.send.postOneSided(requests)
-	return q.explainPost(posted, err, false)
+	if err != nil {
+		err = q.explainPost(err, false)
+	}
+	return posted, err
 }
 
 func (q *queuePair) PostRecv(requests []ibv.RecvRequest) (int, error) {
@@ -129,24 +136,24 @@ func (q *queuePair) PostRecv(requests []ibv.RecvRequest) (int, error) {
 		return 0, invalid("the QP receives through an SRQ")
 	}
 	posted, err := q.recv.postRecv(requests)
-	return q.explainPost(posted, err, q.device.iWARP)
+	if err != nil {
+		err = q.explainPost(err, q.device.iWARP)
+	}
+	return posted, err
 }
 
 // explainPost reads the refusal of a request that was checked here already. On a
 // failed QP, MANA says EINVAL and erdma EIO. On one whose connection has ended,
 // which the library may not know yet, cxgb4 says EINVAL and siw ENOTCONN.
-func (q *queuePair) explainPost(posted int, err error, mayHaveEnded bool) (int, error) {
-	if err == nil {
-		return posted, nil
-	}
+func (q *queuePair) explainPost(err error, mayHaveEnded bool) error {
 	if _, byDriver := errors.AsType[*os.SyscallError](err); !byDriver {
-		return posted, err
+		return err
 	}
 	if at[abi.QP](q.handle).State == abi.IBV_QPS_ERR ||
 		mayHaveEnded && (errors.Is(err, syscall.EINVAL) || errors.Is(err, syscall.ENOTCONN)) {
-		err = &ibv.StatusError{Status: ibv.StatusFlushed}
+		return &ibv.StatusError{Status: ibv.StatusFlushed}
 	}
-	return posted, err
+	return err
 }
 
 // modify is safe against Close, since the QP's endpoint outlives it.

@@ -8,8 +8,6 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/ebitengine/purego"
-
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 )
 
@@ -20,18 +18,14 @@ const (
 	scratchJoined   = 4 * maxInline
 )
 
-// A scratch holds the C form of one post or poll, outside the Go heap. Queues
+// A scratch holds the C form of a batch of requests, outside the Go heap. Queues
 // borrow one for the length of a call, so their number follows the cores and
 // not the connections.
 type scratch struct {
-	busy atomic.Bool
-	args [3]uintptr
-	// refused is where a post stopped.
-	refused     uintptr
-	sges        [scratchSGEs]abi.SGE
-	sends       [scratchRequests]abi.SendWR
-	recvs       [scratchRequests]abi.RecvWR
-	completions [scratchRequests]abi.WC
+	busy  atomic.Bool
+	sges  [scratchSGEs]abi.SGE
+	sends [scratchRequests]abi.SendWR
+	recvs [scratchRequests]abi.RecvWR
 	// joined holds the inline messages that came in several pieces.
 	joined [scratchJoined]byte
 }
@@ -77,10 +71,3 @@ func (home scratchHome) borrow() *scratch {
 }
 
 func (s *scratch) release() { s.busy.Store(false) }
-
-// call runs a data-path entry point without allocating an argument list.
-func (s *scratch) call(entry, a, b, c uintptr) int32 {
-	s.args = [3]uintptr{a, b, c}
-	result, _, _ := purego.SyscallN(entry, s.args[:]...)
-	return int32(result)
-}

@@ -10,6 +10,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/check"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
+	"github.com/rsock-go/rnet/ibv/rdmacore/internal/ccall"
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
@@ -33,7 +34,7 @@ func (pd *protectionDomain) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 		return nil, explainPinning(err)
 	}
 	q := &sharedReceiveQueue{
-		queue: workQueue{name: "ibv_post_srq_recv", entry: d.context.PostSRQRecv, handle: handle, home: newScratchHome()},
+		queue: workQueue{name: "ibv_post_srq_recv", post: ccall.Direct(d.context.PostSRQRecv, handle, 0, 0), home: newScratchHome()},
 		depth: cfg.Depth,
 	}
 	q.adopt(d, handle, census.SRQ, func(event int32) {

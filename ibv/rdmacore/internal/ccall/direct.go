@@ -1,0 +1,47 @@
+//go:build linux && (amd64 || arm64) && !nordma && gc && !go1.28 && !race && !msan && !asan && !nodirectcall
+
+package ccall
+
+import (
+	"runtime"
+	"sync"
+	"unsafe"
+)
+
+// A goroutine mirrors the start of the runtime's g.
+type goroutine struct {
+	stackLow, stackHigh uintptr
+	_                   [4]uintptr
+	thread              *thread
+	// These say where it stopped. For a thread's system goroutine, the stack below sp is free.
+	sp, pc uintptr
+	self   *goroutine
+	_      uintptr
+	lr     uintptr //nolint:unused // by the assembly
+}
+
+// A thread mirrors the start of the runtime's m.
+type thread struct{ system *goroutine }
+
+// Enabled says whether calls can be direct: whether the mirrors fit the runtime.
+var Enabled = sync.OnceValue(func() bool {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	g := current()
+	if g == nil || g.self != g || !g.owns(uintptr(unsafe.Pointer(&g))) || g.thread == nil {
+		return false
+	}
+	system := g.thread.system
+	return system != nil && system != g && system.self == system && system.thread == g.thread && system.owns(system.sp)
+})
+
+//go:nosplit
+func (g *goroutine) owns(sp uintptr) bool { return g.stackLow < sp && sp <= g.stackHigh }
+
+// current returns the goroutine that a signal handler would find, or nil if the
+// place where it looks is unknown. It must precede the first direct call.
+func current() *goroutine
+
+// enter jumps to enterPlainly unless the site is direct. It leaves the caller's
+// place in the goroutine, for the report of a crash.
+func enter(s *Site) int32
