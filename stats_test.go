@@ -48,7 +48,7 @@ func TestStatsAgreeWithATransfer(t *testing.T) {
 	received, _ := rnet.StatsOf(server)
 	assert.EqualValues(t, size, sent.BytesSent-sentBefore.BytesSent)
 	assert.EqualValues(t, size, received.BytesReceived-receivedBefore.BytesReceived)
-	assert.EqualValues(t, 4, sent.SegmentsSent-sentBefore.SegmentsSent)
+	assert.EqualValues(t, 2, sent.SegmentsSent-sentBefore.SegmentsSent)
 	assert.Equal(t, received.QP, sent.PeerQP)
 	assert.Equal(t, client.RemoteAddr().String(), sent.Remote)
 

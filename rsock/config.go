@@ -25,8 +25,8 @@ type StackConfig struct {
 	// Zero means 512 MiB.
 	UnreadLimit int64
 	// SegmentSize is the size of a registered buffer, and so of the largest
-	// message, from 256 bytes to 1 MiB. Zero means 32 KiB, or 16 KiB when
-	// MemoryLimit is under 128 MiB.
+	// message with its header of 16 bytes, from 256 bytes to 1 MiB. Zero means a
+	// header and 16, 32 or 64 KiB, as MemoryLimit allows.
 	SegmentSize int
 	// NoSRQ gives each connection a receive queue of its own, as on a device
 	// that has no shared one. Credits alone then prevent RNR.

@@ -13,7 +13,7 @@ type ownQueues struct{ *Pools }
 
 // Offer gives each a small part of what is left, so that many fit.
 func (o ownQueues) Offer() Offer {
-	left := min(o.pinned.Admission.Left()/int64(o.size.BufferPrice), o.pinned.Left()/int64(o.size.Segment))
+	left := min(o.pinned.Admission.Left()/int64(o.size.BufferPrice), o.pinned.Left()/int64(o.size.Stride()))
 	n := max(int(min(left/32, int64(o.size.Credits))), credits.Min)
 	return Offer{Credits: n, RecvDepth: n}
 }

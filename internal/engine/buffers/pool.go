@@ -57,6 +57,8 @@ type Pool struct {
 	pools               *Pools
 	access              ibv.Access
 	bufferSize, maxLent int
+	// lead is the part of bufferSize that lies unused before each buffer.
+	lead int
 	// table finds a chunk by its index without a lock. It is copied on change.
 	table atomic.Pointer[[]*chunk]
 
@@ -186,7 +188,7 @@ func (p *Pool) grow() error {
 	p.generation++
 	c := &chunk{mr: mr, free: chunkBuffers}
 	for i := range c.buffers {
-		b, start, end := &c.buffers[i], i*p.bufferSize, (i+1)*p.bufferSize
+		b, start, end := &c.buffers[i], i*p.bufferSize+p.lead, (i+1)*p.bufferSize
 		b.Buf, b.Key, b.chunk = mr.Bytes()[start:end:end], mr.LocalKey(), c
 		b.id = (uint64(p.generation)<<32 | uint64(index*chunkBuffers+i)) & math.MaxInt64
 		p.free = append(p.free, b)

@@ -30,8 +30,9 @@ type Pools struct {
 // NewPools returns empty pools. queuePairs counts those that use them.
 func NewPools(size *sizing.Sizes, pinned *Pinned, queuePairs func() int) *Pools {
 	p := &Pools{size: size, pinned: pinned}
-	p.Send.pools, p.Send.bufferSize, p.Send.maxLent = p, size.Segment, size.SendBuffers/loanShare
-	p.Recv.pools, p.Recv.bufferSize, p.Recv.maxLent = p, size.Segment, size.Spare/loanShare
+	p.Send.pools, p.Send.bufferSize, p.Send.maxLent = p, size.Stride(), size.SendBuffers/loanShare
+	p.Recv.pools, p.Recv.bufferSize, p.Recv.maxLent = p, size.Stride(), size.Spare/loanShare
+	p.Send.lead, p.Recv.lead = size.Lead, size.Lead
 	p.Recv.access = ibv.AccessLocalWrite
 	p.Slabs.pools, p.Slabs.bufferSize = p, sizing.Slab
 	p.sweeper.sweep = p.shrink

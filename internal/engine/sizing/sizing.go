@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 
@@ -19,6 +20,8 @@ const (
 	ChunkBuffers = 8
 	// Slab is the registered memory of a queue pair that cannot send inline.
 	Slab = 4 << 10
+	// MaxPayload is the most data in a message, unless the program sets the segment.
+	MaxPayload = 64 << 10
 	// MaxInline is the longest message that is built for an inline send.
 	MaxInline = deepInline
 
@@ -28,8 +31,11 @@ const (
 
 const (
 	// roomyMemory is the budget from which segments are large and CQs several.
-	roomyMemory                = 128 << 20
-	smallSegment, largeSegment = 16 << 10, 32 << 10
+	roomyMemory = 128 << 20
+	// A full message's payload doubles at roomyMemory, and again at twice that.
+	smallPayload, roomyPayload = 16 << 10, 32 << 10
+	// A payload starts on a cache line, or with a roomy budget on a disk block.
+	cacheLine, diskBlock = 64, 4 << 10
 	// A completion queue takes about a cqShare of the budget, within these bounds.
 	cqShare, minCQEntries, maxCQEntries = 64, 1 << 12, 1 << 16
 	// A send queue is deep while the budget has room for that, and else Shallow:
@@ -59,7 +65,10 @@ type SendQueue struct{ Depth, Inline int }
 
 // Sizes holds every size that follows from a device and a budget.
 type Sizes struct {
+	// Segment is the longest message, with its header.
 	Segment int
+	// Lead is the gap before each buffer that aligns its payload.
+	Lead int
 	// BufferPrice is what a connection pays for a receive buffer of its own. It
 	// reaches a large segment's size gradually, before the segments do.
 	BufferPrice int
@@ -92,16 +101,16 @@ type Options struct {
 // For returns the sizes for a device that may pin memory bytes.
 func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 	s := Sizes{
-		Segment: largeSegment, Credits: 64, MaxSRQDepth: 4096, Spare: 160, rnrDelay: 300 * time.Microsecond,
+		Credits: 64, MaxSRQDepth: 4096, Spare: 160, rnrDelay: 300 * time.Microsecond,
 		Deep:    SendQueue{min(deepDepth, attr.MaxSendDepth), deepInline},
 		Shallow: SendQueue{min(shallowDepth, attr.MaxSendDepth), shallowInline},
 	}
 	sharedCredits := s.Credits
 	if memory < roomyMemory {
-		s.Segment, sharedCredits = smallSegment, 40
+		sharedCredits = 40
 	}
-	s.Segment = cmp.Or(cfg.SegmentSize, s.Segment)
-	s.BufferPrice = cmp.Or(cfg.SegmentSize, int(min(max(memory/(roomyMemory/largeSegment), smallSegment), largeSegment)))
+	shared := attr.MaxRecvDepth == 0 || attr.MaxSRQDepth > 0 && attr.RetriesRNR && !cfg.NoSRQ
+	s.sizeBuffers(cfg.SegmentSize, memory, shared)
 	if attr.PinsMemory {
 		s.Page, s.qpOverhead = cmp.Or(attr.PageSize, os.Getpagesize()), attr.QPOverhead
 	}
@@ -125,12 +134,12 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 	}
 
 	// Buffers get under a third of the budget, and the rest is for queues.
-	buffers := int(min(memory/int64(s.Segment), 1<<20))
+	buffers := int(min(memory/int64(s.InPages(ChunkBuffers*s.Stride())/ChunkBuffers), 1<<20))
 	s.SendBuffers = max(buffers/10, ChunkBuffers)
 	receive := max(buffers/5, 2*ChunkBuffers)
 	s.Spare = min(s.Spare, receive/4)
 
-	if attr.MaxRecvDepth == 0 || attr.MaxSRQDepth > 0 && attr.RetriesRNR && !cfg.NoSRQ {
+	if shared {
 		s.MaxSRQDepth = min(s.MaxSRQDepth, receive-s.Spare, attr.MaxSRQDepth, s.CQEntries/4)
 		s.SRQDepth = min(sharedCredits+RefillBatch, s.MaxSRQDepth)
 		s.Credits = max(s.SRQDepth-RefillBatch, min(s.SRQDepth, 8))
@@ -143,6 +152,30 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 	}
 	return s
 }
+
+// sizeBuffers chooses the segment, unless the program has. The largest is only
+// for an SRQ, since a connection's own receives would cost it twice as much.
+func (s *Sizes) sizeBuffers(segment int, memory int64, shared bool) {
+	payload, align := smallPayload, cacheLine
+	if memory >= roomyMemory {
+		payload, align = roomyPayload, diskBlock
+	}
+	if memory >= 2*roomyMemory && shared {
+		payload = MaxPayload
+	}
+	if s.Segment = cmp.Or(segment, wire.HeaderSize+payload); s.Payload()%align == 0 {
+		s.Lead = align - wire.HeaderSize
+	}
+	if s.BufferPrice = s.Stride(); segment == 0 {
+		s.BufferPrice = max(s.BufferPrice, int(min(memory, roomyMemory)*(roomyPayload+diskBlock)/roomyMemory))
+	}
+}
+
+// Payload is the most data in a message.
+func (s *Sizes) Payload() int { return s.Segment - wire.HeaderSize }
+
+// Stride is the memory that a buffer takes.
+func (s *Sizes) Stride() int { return s.Lead + s.Segment }
 
 // Usable reports whether the queues are long enough for a stream.
 func (s *Sizes) Usable() bool { return s.Shallow.Depth >= minSendDepth && s.Credits >= credits.Min }

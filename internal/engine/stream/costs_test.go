@@ -117,13 +117,13 @@ func (w *world) transfer(p pair, total, size int) {
 	}
 }
 
-func TestBulkNeedsOneControlMessageIn16(t *testing.T) {
-	onBothQueues(t, setup{}, func(t *testing.T, w *world) {
+func TestBulkNeedsOneControlMessageIn15(t *testing.T) {
+	onBothQueues(t, setup{}.tight(1<<30), func(t *testing.T, w *world) {
 		p := w.connect()
 		w.lockstep()
 		c := w.measure(64, "MiB in 1 MiB writes, from a cold start", func() { w.transfer(p, 64<<20, 1<<20) })
-		assert.LessOrEqual(t, 16*c.control, c.data)
-		assert.LessOrEqual(t, c.data, 34.0)
+		assert.LessOrEqual(t, 15*c.control, c.data)
+		assert.LessOrEqual(t, c.data, 32.0)
 		assert.LessOrEqual(t, c.doorbells, 11.0)
 		assert.LessOrEqual(t, c.signaled, 10.0)
 		assert.LessOrEqual(t, c.wakeups, 2.5)

@@ -106,7 +106,7 @@ func TestWriteOfEverySizeArrives(t *testing.T) {
 }
 
 func TestDeviceThatCopiesOnPostTakesWholeSegments(t *testing.T) {
-	simulate(t, setup{fabric: ibvtest.Config{MaxInline: segment}}.tight(1<<30), func(t *testing.T, w *world) {
+	simulate(t, setup{fabric: ibvtest.Config{MaxInline: segment}}.tight(128<<20), func(t *testing.T, w *world) {
 		w.tapClient(new(tap)).attr = func(a *ibv.DeviceAttr) { a.CopiesOnPost = true }
 		p := w.connect()
 		send(t, p.a, content(0, 2*payload))

@@ -136,10 +136,10 @@ func TestLoansCopyNothing(t *testing.T) {
 		p := w.connect()
 		out := borrow(t, p.a)
 		require.Equal(t, payload, copy(out.Bytes, content(0, segment)))
-		assert.Equal(t, segment, w.client.stats().SendPoolInUse, "the loan is registered memory")
+		assert.Equal(t, stride, w.client.stats().SendPoolInUse, "the loan is registered memory")
 		w.client.Pause()
 		require.NoError(t, errorOf(out.Commit(payload)))
-		assert.Equal(t, segment, w.client.stats().SendPoolInUse, "and is what the device holds")
+		assert.Equal(t, stride, w.client.stats().SendPoolInUse, "and is what the device holds")
 
 		in := peek(t, p.b)
 		assert.Same(t, landed, &in.Bytes[0])

@@ -43,7 +43,7 @@ func TestSRQFollowsTheTraffic(t *testing.T) {
 		w.connect()
 		first := w.server.stats().RecvPoolBytes
 		pairs := w.connectMany(40)
-		assert.LessOrEqual(t, w.server.stats().RecvPoolBytes, first+16*segment, "connections alone take no buffers")
+		assert.LessOrEqual(t, w.server.stats().RecvPoolBytes, first+16*stride, "connections alone take no buffers")
 
 		require.Positive(t, w.burst(pairs))
 		for bursts := 1; w.burst(pairs) > 0; bursts++ {
@@ -66,7 +66,7 @@ func TestSRQFollowsTheTraffic(t *testing.T) {
 
 func TestSRQGetsTheBuffersThatReadersFreeDuringARefill(t *testing.T) {
 	// The limit gives the SRQ 16 receives, and the hook gives the pool no more.
-	simulate(t, setup{}.tight(105*tightSegment), func(t *testing.T, w *world) {
+	simulate(t, setup{}.tight(108*tightStride), func(t *testing.T, w *world) {
 		var allocations atomic.Int32
 		w.tapClient(&tap{allocMR: func() error {
 			if allocations.Add(1) <= 3 { // one is the send pool's
@@ -78,7 +78,7 @@ func TestSRQGetsTheBuffersThatReadersFreeDuringARefill(t *testing.T) {
 			return syscall.ENOMEM
 		}})
 		pairs, began := w.connectMany(4), time.Now()
-		require.Equal(t, 16*tightSegment, w.client.stats().RecvPoolBytes)
+		require.Equal(t, 16*tightStride, w.client.stats().RecvPoolBytes)
 		for round := range 20 {
 			var readers sync.WaitGroup
 			for _, p := range pairs {

@@ -15,7 +15,7 @@ import (
 // Read returns the bytes that have arrived, waiting only if there are none.
 func (s *Stream) Read(p []byte) (n int, err error) {
 	// The window reopens only afterwards, so even a large p takes a part at a time.
-	p = p[:min(len(p), progress.BatchSize*s.qp.Sizes().Segment)]
+	p = p[:min(len(p), progress.BatchSize*s.qp.Sizes().Payload())]
 	s.readers.Lock()
 	s.mu.Lock()
 	if len(p) > 0 || s.closing.closed {

@@ -139,7 +139,7 @@ func (s *sender) roomForTwo() bool {
 // mayHold reports whether the write buffer has room for more buffers in flight.
 func (s *sender) mayHold(more int) bool {
 	total := s.qp.InFlight().Buffers + more
-	return total == 1 || total*s.qp.Sizes().Segment <= s.writeBuffer
+	return total == 1 || total*s.qp.Sizes().Payload() <= s.writeBuffer
 }
 
 func (s *sender) startCoalescing(b *buffers.Buffer, p []byte) (n int, ok bool) {

@@ -38,7 +38,7 @@ func TestWriteGivesBackABufferThatItWaitedForAndDidNotUse(t *testing.T) {
 		for range 2 {
 			_, err = p.a.Write(content(0, 5000))
 			require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-			assert.Equal(t, 7*tightSegment, w.client.stats().SendPoolInUse)
+			assert.Equal(t, 7*tightStride, w.client.stats().SendPoolInUse)
 		}
 	})
 }

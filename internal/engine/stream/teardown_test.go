@@ -42,7 +42,7 @@ func TestCompletionsThatOutliveTheirQPLeaveTheCQWithIt(t *testing.T) {
 			idle(0)
 		}
 		tp.qpClosed = nil
-		assert.Less(t, w.client.stats().RecvPoolInUse, 120*segment, "their buffers came back")
+		assert.Less(t, w.client.stats().RecvPoolInUse, 120*stride, "their buffers came back")
 		exchange(t, 1<<20, keeper)
 	})
 }
@@ -135,7 +135,7 @@ func TestEndedConnectionsLeaveNoMemoryRegistered(t *testing.T) {
 			send(t, p.a, content(0, 2000))
 			send(t, p.a, content(0, 10)) // coalesced behind it
 		}
-		require.Equal(t, 2*len(pairs)*segment, w.client.stats().SendPoolInUse)
+		require.Equal(t, 2*len(pairs)*stride, w.client.stats().SendPoolInUse)
 		for _, p := range pairs {
 			abort(t, p.a)
 		}

@@ -166,7 +166,7 @@ func (s *Stream) tiedReadError() error {
 // ReadTied is Read up to the next seek. With an empty p it only waits for bytes.
 // Calls of it, Skip and PeekTied must not overlap.
 func (s *Stream) ReadTied(p []byte) (n int, err error) {
-	p = p[:min(len(p), progress.BatchSize*s.qp.Sizes().Segment)]
+	p = p[:min(len(p), progress.BatchSize*s.qp.Sizes().Payload())]
 	s.mu.Lock()
 	s.in.reading = true
 	for err = s.tiedReadError(); err == errWouldBlock; err = s.tiedReadError() { //nolint:errorlint // never wrapped

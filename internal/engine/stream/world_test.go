@@ -28,10 +28,12 @@ import (
 func TestMain(m *testing.M) { leakcheck.Main(m) }
 
 const (
-	// segment is the default, and tightSegment that under a small MemoryLimit.
-	segment, tightSegment = 32 << 10, 16 << 10
-	payload, tightPayload = segment - wire.HeaderSize, tightSegment - wire.HeaderSize
-	firstWindow           = 256 << 10
+	// segment is a world's unless it has a MemoryLimit, and tightSegment that under a small one.
+	segment, tightSegment = payload + wire.HeaderSize, tightPayload + wire.HeaderSize
+	payload, tightPayload = 32 << 10, 16 << 10
+	// stride and tightStride are the memory that their buffers take.
+	stride, tightStride = payload + 4096, tightPayload + 64
+	firstWindow         = 256 << 10
 )
 
 // A setup describes a fabric, and the two hosts that it starts with.
@@ -72,6 +74,9 @@ type node struct {
 func simulate(t *testing.T, s setup, test func(*testing.T, *world)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
+		if s.stack.MemoryLimit == 0 && s.stack.SegmentSize == 0 {
+			s.stack.SegmentSize = segment
+		}
 		s.conn.SpinTime = -1
 		s.listen.Config = s.conn
 		w := &world{setup: s, t: t, net: ibvtest.NewFabric(t, s.fabric)}
