@@ -40,6 +40,27 @@ type PublishingQP interface {
 	Intact() bool
 }
 
+// A ClaimingQP is a [QP] that can lend the buffer of one of the peer's receives,
+// so that a message is built where it will arrive.
+type ClaimingQP interface {
+	// Claim returns a buffer of size bytes, or nil if none can be spared now.
+	// Claims never take the receives that other sends need.
+	Claim(size int) Claim
+}
+
+// A Claim is a receive of the peer's, which can see its bytes at any time. They
+// stay valid until Release, even if the QP or the device is closed. A peer that
+// closes its SRQ must close the regions of its receives too, and not post them again.
+type Claim interface {
+	Bytes() []byte
+	// Post sends the first length bytes as [QP.PostSend] would, unless that would
+	// wait or fail. If they are published, as for a [PublishingQP], they are the
+	// peer's from then on. Otherwise the caller may still read them.
+	Post(id uint64, flags SendFlags, length int) (posted, published bool)
+	// Release must be called once, after any Post.
+	Release()
+}
+
 // PortTables is a [Device] whose address tables can be read.
 type PortTables interface {
 	// QueryGID returns an entry below PortAttr.GIDs, zero if it is unused.

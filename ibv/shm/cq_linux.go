@@ -40,7 +40,7 @@ type cq struct {
 type sendCompletion struct {
 	qp *qp
 	id uint64
-	// after is how many receives complete first, so that a failure does not
+	// after is how many slots are read first, so that a failure does not
 	// overtake messages that arrived before it.
 	after    uint64
 	sequence uint32

@@ -17,12 +17,12 @@ const (
 	helloDescriptors = 3
 )
 
-// The versions differ only in how memory is committed.
+// The versions differ only in how memory is committed. 1 and 2 had another layout.
 const (
 	// sparseVersion takes pages as they are touched, and gives them back.
-	sparseVersion = 1
+	sparseVersion = 3
 	// committedVersion takes pages ahead of use, and lets nobody punch them out.
-	committedVersion = 2
+	committedVersion = 4
 )
 
 type versions struct{ oldest, newest uint8 }

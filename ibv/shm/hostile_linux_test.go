@@ -36,6 +36,14 @@ func TestScribblingEndsThatLinkOnly(t *testing.T) {
 		}
 	}
 	send := func(r *rig, c *conn) { r.dialer.send(c, 0, 0, make([]byte, 200)) }
+	forged := func(handle, floor uint32) func(*rig, *conn) {
+		return func(r *rig, c *conn) {
+			r.dialer.post(0, 1)
+			s := &r.server.peer.slots[0]
+			s.qp, s.handle, s.floor = c.qp.Num(), handle, floor
+			s.stamp.Store(1)
+		}
+	}
 	for name, scribble := range map[string]func(*rig, *conn){
 		"slot stamp": func(r *rig, _ *conn) {
 			r.dialer.post(0, 1)
@@ -45,6 +53,21 @@ func TestScribblingEndsThatLinkOnly(t *testing.T) {
 		"slot length": func(r *rig, _ *conn) {
 			r.dialer.post(0, 1)
 			r.server.peer.slots[0].length = math.MaxUint32
+			r.server.peer.slots[0].stamp.Store(1)
+		},
+		"handle out of range":  forged(recvSlots, 0),
+		"handle not posted":    forged(1, 0),
+		"floor that never was": forged(0, 1),
+		"handle that is in use": func(r *rig, c *conn) {
+			r.dialer.post(0, 2)
+			r.server.send(r.conns[1], 0, 0, []byte("first"))
+			r.dialer.await(r.t, 1)
+			r.server.peer.slots[1].qp = c.qp.Num()
+			r.server.peer.slots[1].stamp.Store(2)
+		},
+		"slots that outrun the receives": func(r *rig, _ *conn) {
+			r.dialer.post(0, 1)
+			r.server.peer.slots[1].stamp.Store(2) // both are for no QP, so the receive is offered again
 			r.server.peer.slots[0].stamp.Store(1)
 		},
 		"posted": func(r *rig, c *conn) {
@@ -126,7 +149,7 @@ func TestBadOffersAreRefused(t *testing.T) {
 	offer := greeting(welcome).encode()
 
 	require.NoError(t, meet(t, append(hello{versions: versions{1, 9}}.encode(), "more"...), good, epoll, epoll))
-	require.ErrorContains(t, meet(t, hello{versions: versions{3, 4}}.encode()), "versions 3 to 4, and this end 1 to 2")
+	require.ErrorContains(t, meet(t, hello{versions: versions{1, 2}}.encode()), "versions 1 to 2, and this end 3 to 4")
 	require.ErrorContains(t, meet(t, []byte("GET / HTTP/1.1")), "not a hello")
 	require.ErrorContains(t, meet(t, offer, good, epoll), "2 descriptors")
 	require.ErrorContains(t, meet(t, offer, good, epoll, epoll, epoll, epoll, epoll), "descriptors, not 3")
@@ -212,22 +235,23 @@ func FuzzRendezvous(f *testing.F) {
 	})
 }
 
-// FuzzSharedMemory runs a script of traffic and scribbles on both headers.
+// FuzzSharedMemory runs a script of traffic, claims and scribbles on both headers.
 // Whatever happens, a receive completes at most once and within its length, and
 // a link that ends says why.
 func FuzzSharedMemory(f *testing.F) {
 	f.Add([]byte{0, 9, 0, 1, 200, 0, 2, 0, 0, 3, 1, 0})
 	f.Add([]byte{0, 0, 0, 4, 20, 1, 4, 21, 1, 3, 0, 0, 5, 4, 3, 1, 255, 0})
 	f.Add([]byte{1, 0, 0, 5, 2, 250, 4, 14, 2, 6, 0, 0, 0, 1, 0})
+	f.Add([]byte{0, 7, 1, 0, 7, 1, 7, 0, 0, 7, 0, 0, 101, 200, 0, 8, 200, 1, 3, 0, 1, 5, 2, 1, 8, 9, 0, 3, 0, 1})
 	var words []uintptr
 	var h header
-	for offset := uintptr(0); offset <= unsafe.Offsetof(h.controlFull); offset += 128 {
+	for offset := uintptr(0); offset <= unsafe.Offsetof(h.lent); offset += 128 {
 		words = append(words, offset)
 	}
-	words = append(words, unsafe.Offsetof(h.listening), unsafe.Offsetof(h.descriptors), unsafe.Offsetof(h.descriptors)+8)
+	words = append(words, unsafe.Offsetof(h.listening), unsafe.Offsetof(h.handles), unsafe.Offsetof(h.descriptors), unsafe.Offsetof(h.descriptors)+8)
 	for _, ring := range []uintptr{unsafe.Offsetof(h.control), unsafe.Offsetof(h.slots)} {
 		for slot := ring; slot < ring+4*128; slot += 128 {
-			words = append(words, slot, slot+8)
+			words = append(words, slot, slot+8, slot+16)
 		}
 	}
 
@@ -236,17 +260,23 @@ func FuzzSharedMemory(f *testing.F) {
 		a, b := r.connect(endless)
 		sides, conns := [...]*side{r.dialer, r.server}, [...]*conn{a, b}
 		var posted [2]uint64
+		var claims []ibv.Claim
+		defer func() {
+			for _, c := range claims {
+				c.Release()
+			}
+		}()
 		completed := map[[2]uint64]bool{}
 		for script = script[:min(len(script), 3*60)]; len(script) >= 3; script = script[3:] {
 			op, x, y := script[0], script[1], script[2]
 			end := uint64(y % 2)
 			s := sides[end]
-			switch op % 7 {
+			switch op % 10 {
 			case 0:
 				s.post(posted[end], uint64(x%8))
 				posted[end] += uint64(x % 8)
 			case 1, 2:
-				s.send(conns[end], 0, ibv.SendSignaled, make([]byte, 1+int(x)*int(op)))
+				s.send(conns[end], 0, ibv.SendSignaled, make([]byte, 1+int(x)*int(op/2+1)))
 			case 3:
 				for _, c := range s.pollOnce() {
 					if c.Op == ibv.OpRecv {
@@ -261,9 +291,22 @@ func FuzzSharedMemory(f *testing.F) {
 				if op > 127 {
 					value = ^value
 				}
-				binary.NativeEndian.PutUint64(sides[op%7-4].own.headerPages[words[int(x)%len(words)]:], value)
+				binary.NativeEndian.PutUint64(sides[op%10-4].own.headerPages[words[int(x)%len(words)]:], value)
 			case 6:
 				s.advance()
+			case 7:
+				if c := conns[end].claim(); c != nil {
+					claims = append(claims, c)
+				}
+			case 8, 9:
+				if len(claims) > 0 {
+					i := int(y) % len(claims)
+					if op%10 == 8 {
+						claims[i].Post(0, 0, int(x))
+					}
+					claims[i].Release()
+					claims = slices.Delete(claims, i, i+1)
+				}
 			}
 		}
 		for _, s := range sides {

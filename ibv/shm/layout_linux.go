@@ -4,9 +4,12 @@ import "sync/atomic"
 
 // The sizes that both ends must agree on. Changing one makes a new version.
 const (
-	recvSlots    = 1024
+	recvSlots = 1024
+	// messageSlots has one to spare, for a message that crosses the withdrawal of its receive.
+	messageSlots = recvSlots + 1
 	controlSlots = 256
-	slotPayload  = 112
+	loanSlots    = 16
+	slotPayload  = 104
 	arenaOffset  = 2 << 20
 	arenaSize    = 256 << 20
 	regionSize   = arenaOffset + arenaSize
@@ -37,7 +40,7 @@ type header struct {
 	// starved is set by a peer that waits for posted to move.
 	starved atomic.Uint32
 	_       [124]byte
-	// copying is 1 while the peer may be writing to the arena.
+	// copying counts the peer's copies to the arena that are under way.
 	copying atomic.Uint32
 	_       [124]byte
 	// controlTaken counts the control messages that the owner has read.
@@ -45,20 +48,37 @@ type header struct {
 	_            [120]byte
 	// controlFull is set by a peer that waits for controlTaken to move.
 	controlFull atomic.Uint32
-	_           [3196]byte
+	_           [124]byte
+	// lent holds the receives that the peer has lent to its program, and zero elsewhere.
+	lent [loanSlots]atomic.Uint64
+	_    [768]byte
 
-	// descriptors hold an arena offset in the low half and a length in the high.
+	// handles and descriptors are the ring of receives. A handle is what a slot
+	// calls the receive, since one may stay claimed while the ring goes round.
+	handles     [recvSlots]uint16
 	descriptors [recvSlots]uint64
 	control     [controlSlots]controlSlot
-	slots       [recvSlots]slot
+	slots       [messageSlots]slot
 }
 
-// A slot announces the message that took the receive of the same index.
+// A descriptor holds an arena offset in the low half and a length in the high.
+type descriptor uint64
+
+func describe(offset, length uint32) descriptor { return descriptor(length)<<32 | descriptor(offset) }
+
+func (d descriptor) offset() uint64 { return uint64(uint32(d)) }
+func (d descriptor) length() uint64 { return uint64(d >> 32) }
+func (d descriptor) end() uint64    { return d.offset() + d.length() }
+
+// A slot announces a message.
 type slot struct {
 	// stamp is the index plus one, and is written last.
 	stamp  atomic.Uint64
 	qp     uint32
 	length uint32
+	// handle names the receive that it took, and floor is the low half of the
+	// header's at that time.
+	handle, floor uint32
 	// payload is the message if it fits. Otherwise it is in the receive buffer.
 	payload [slotPayload]byte
 }

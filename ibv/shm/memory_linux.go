@@ -21,6 +21,8 @@ type memory struct {
 	lastKey uint32
 	// free is sorted, and no two spans touch.
 	free []span
+	// onLoan is closed, and not yet free: see releasePages.
+	onLoan []span
 }
 
 // A span includes start and not end.
@@ -127,6 +129,7 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 	case size <= 0:
 		return nil, invalid("a memory region cannot have %d bytes", size)
 	case access&ibv.AccessLocalWrite != 0:
+		l.releasePages()
 		ok := false
 		if size <= arenaSize {
 			r.pages, ok = l.memory.reserve(roundUp(size, os.Getpagesize()))
@@ -178,11 +181,6 @@ func (l *link) preparePages(s span) error {
 		_, _, _ = unix.Syscall(unix.SYS_MLOCK2, address(pages), uintptr(len(pages)), onFault)
 	}
 	return nil
-}
-
-func (l *link) releasePages(s span) {
-	discard(l.own.arena[s.start:s.end])
-	l.memory.unreserve(s)
 }
 
 // discard zeroes pages by giving them back, which a committed link cannot do.

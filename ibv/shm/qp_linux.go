@@ -49,7 +49,7 @@ type qp struct {
 	rnrTimeout time.Duration
 	waiting    waitingSends
 
-	// cutoff is the first receive that the QP may not take. Guarded by link.rx.mu.
+	// cutoff is the first slot that the QP may not take. Guarded by link.rx.mu.
 	cutoff uint64
 }
 

@@ -15,12 +15,13 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
-func TestLayoutOfVersion1(t *testing.T) {
+func TestLayout(t *testing.T) {
 	var h header
-	assert.Equal(t, []uintptr{0, 128, 256, 264, 268, 384, 512, 640, 768, 896, 4096, 12288, 45056, 176128}, []uintptr{
+	assert.Equal(t, []uintptr{0, 128, 256, 264, 268, 384, 512, 640, 768, 896, 1024, 1920, 3968, 12160, 44928, 176128}, []uintptr{
 		unsafe.Offsetof(h.cqBell), unsafe.Offsetof(h.controlBell), unsafe.Offsetof(h.floor), unsafe.Offsetof(h.listening),
 		unsafe.Offsetof(h.ended), unsafe.Offsetof(h.posted), unsafe.Offsetof(h.starved), unsafe.Offsetof(h.copying), unsafe.Offsetof(h.controlTaken),
-		unsafe.Offsetof(h.controlFull), unsafe.Offsetof(h.descriptors), unsafe.Offsetof(h.control), unsafe.Offsetof(h.slots),
+		unsafe.Offsetof(h.controlFull), unsafe.Offsetof(h.lent), unsafe.Offsetof(h.handles), unsafe.Offsetof(h.descriptors),
+		unsafe.Offsetof(h.control), unsafe.Offsetof(h.slots),
 		unsafe.Sizeof(h),
 	})
 	var m controlMessage

@@ -18,32 +18,37 @@ import (
 // that a stop of this process costs only one.
 const withdrawPause, withdrawPauses = 500 * time.Microsecond, 2000
 
-// receiver is the incoming half of a link. The peer takes receives in order,
-// so one index names a receive, its descriptor and its slot.
+// receiver is the incoming half of a link.
 type receiver struct {
-	// head is the next receive to complete. It is written under mu.
+	// head is the next slot to read. It is written under mu.
 	head atomic.Uint64
 	// broken says that the peer's slots are no longer to be read.
 	broken atomic.Bool
 
-	mu       sync.Mutex
-	posted   uint64
+	mu sync.Mutex
+	// posted and floor are the private copies of the header's.
+	posted, floor uint64
+	// crossing is the stamp of the one slot that may name a withdrawn receive.
+	crossing uint64
 	srq      *srq
 	qps      map[uint32]*qp
 	recentQP *qp
 	recentMR *mr
-	// receives is the private copy of the descriptors, with their ids.
-	receives [recvSlots]receive
+	// receives is indexed by handle. handles[outstanding:] are those not in use.
+	receives    [recvSlots]receive
+	handles     [recvSlots]uint16
+	outstanding int
 }
 
 type receive struct {
-	id             uint64
-	offset, length uint32
+	id uint64
+	// descriptor is zero unless the receive is outstanding.
+	descriptor
 }
 
 type srq struct {
 	pd    *pd
-	depth uint64
+	depth int
 	qps   atomic.Int64
 }
 
@@ -57,7 +62,10 @@ func (p *pd) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	if rx.srq != nil {
 		return nil, exhausted("the device has its one SRQ")
 	}
-	rx.srq = &srq{pd: p, depth: uint64(cfg.Depth)}
+	rx.srq = &srq{pd: p, depth: cfg.Depth}
+	for i := range rx.handles {
+		rx.handles[i] = uint16(i)
+	}
 	p.children.Add(1)
 	census.Opened(census.SRQ)
 	return rx.srq, nil
@@ -67,10 +75,9 @@ func (s *srq) PostRecv(requests []ibv.RecvRequest) (n int, err error) {
 	l := s.pd.link
 	rx := &l.rx
 	rx.mu.Lock()
-	room := s.depth - (rx.posted - rx.head.Load())
 	for ; n < len(requests); n++ {
 		r := &requests[n]
-		if uint64(n) == room {
+		if rx.outstanding >= s.depth {
 			err = exhausted("the SRQ is full at %d receives", s.depth)
 			break
 		}
@@ -79,7 +86,10 @@ func (s *srq) PostRecv(requests []ibv.RecvRequest) (n int, err error) {
 			err = invalid("a receive buffer is not in a region with key %d and AccessLocalWrite", r.Key)
 			break
 		}
-		l.offerReceive(receive{r.ID, uint32(rx.recentMR.pages.start + offset), uint32(len(r.Buf))})
+		handle := rx.handles[rx.outstanding]
+		rx.outstanding++
+		rx.receives[handle] = receive{r.ID, describe(uint32(rx.recentMR.pages.start+offset), uint32(len(r.Buf)))}
+		l.offerReceive(handle)
 	}
 	l.own.posted.Store(rx.posted)
 	rx.mu.Unlock()
@@ -87,10 +97,9 @@ func (s *srq) PostRecv(requests []ibv.RecvRequest) (n int, err error) {
 	return n, err
 }
 
-func (l *link) offerReceive(r receive) {
+func (l *link) offerReceive(handle uint16) {
 	i := l.rx.posted % recvSlots
-	l.rx.receives[i] = r
-	l.own.descriptors[i] = uint64(r.length)<<32 | uint64(r.offset)
+	l.own.handles[i], l.own.descriptors[i] = handle, uint64(l.rx.receives[handle].descriptor)
 	l.rx.posted++
 }
 
@@ -115,12 +124,16 @@ func (s *srq) Close() error {
 		rx.mu.Unlock()
 		return nil
 	}
-	rx.srq = nil
-	rx.head.Store(rx.posted)
-	l.own.floor.Store(rx.posted)
+	rx.srq, rx.floor, rx.outstanding = nil, rx.posted, 0
+	clear(rx.receives[:])
+	l.own.floor.Store(rx.floor)
+	// The peer reads floor before each stamp, so it has at most one more to store.
+	head := l.published()
+	rx.head.Store(head)
+	rx.crossing = head + 1
 	rx.mu.Unlock()
 
-	// The peer sets copying before it reads floor, so at most one copy is under way.
+	// The peer counts a copy before it reads floor, so no other can start.
 	for pauses := 0; l.own.copying.Load() != 0 && !l.ended(); pauses++ {
 		if pauses == withdrawPauses {
 			l.end(errors.New("shm peer stalled while writing to a withdrawn receive"))
@@ -135,14 +148,15 @@ func (s *srq) Close() error {
 // arrived says whether the slot at head is worth taking the lock for.
 func (l *link) arrived() bool {
 	head := l.rx.head.Load()
-	return l.own.slots[head%recvSlots].stamp.Load() > head && !l.rx.broken.Load()
+	return l.own.slots[head%messageSlots].stamp.Load() > head && !l.rx.broken.Load()
 }
 
-// published is the index of the first receive that the peer has not used. The
+// published is the index of the first slot that the peer has not stamped. The
 // caller holds rx.mu.
 func (l *link) published() uint64 {
-	i := l.rx.head.Load()
-	for i < l.rx.posted && l.own.slots[i%recvSlots].stamp.Load() == i+1 {
+	head := l.rx.head.Load()
+	i := head
+	for i-head < messageSlots && l.own.slots[i%messageSlots].stamp.Load() == i+1 {
 		i++
 	}
 	return i
@@ -155,42 +169,49 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 	rx.mu.Lock()
 	// Receives that are offered again below are not the peer's until the end.
 	head, posted, n := rx.head.Load(), rx.posted, 0
-	for ; n < len(into); head++ {
-		s := &l.own.slots[head%recvSlots]
+	for unused := rx.outstanding; n < len(into); head++ {
+		s := &l.own.slots[head%messageSlots]
 		stamp := s.stamp.Load()
 		if stamp <= head {
 			break
 		}
 		num, length := atomic.LoadUint32(&s.qp), atomic.LoadUint32(&s.length)
-		if stamp != head+1 || head >= posted || length > arenaSize {
+		handle, withdrawn := atomic.LoadUint32(&s.handle), atomic.LoadUint32(&s.floor) != uint32(rx.floor)
+		if withdrawn && stamp == head+1 && stamp == rx.crossing {
+			continue
+		}
+		r := &rx.receives[handle%recvSlots]
+		if unused--; stamp != head+1 || length > arenaSize || withdrawn || unused < 0 || handle >= recvSlots || r.descriptor == 0 {
 			rx.broken.Store(true)
-			l.end(violation("message %d has stamp %d and length %d, with %d receives posted", head, stamp, length, posted))
+			l.end(violation("message %d has stamp %d, length %d and receive %d, with %d outstanding", head, stamp, length, handle, rx.outstanding))
 			break
 		}
-		r := rx.receives[head%recvSlots]
 		q := rx.recentQP
 		if q == nil || q.num != num {
 			q = rx.qps[num]
 			rx.recentQP = q
 		}
 		if q == nil || head >= q.cutoff {
-			l.offerReceive(r)
+			l.offerReceive(uint16(handle))
 			continue
 		}
 		c := &into[n]
 		n++
 		*c = ibv.Completion{ID: r.id, QP: num, Len: length, Op: ibv.OpRecv}
-		if length > r.length {
+		if uint64(length) > r.length() {
 			c.Len, c.Status, q.cutoff = 0, ibv.StatusLocalLength, head
 			overrun = append(overrun, q)
 		} else if length <= slotPayload {
-			if _, ok := guarded.Copy(l.own.arena[r.offset:], s.payload[:length]); !ok {
+			if _, ok := guarded.Copy(l.own.arena[r.offset():], s.payload[:length]); !ok {
 				n--
 				rx.broken.Store(true)
 				l.end(commitLimit.Reached(unix.ENOMEM))
 				break
 			}
 		}
+		r.descriptor = 0
+		rx.outstanding--
+		rx.handles[rx.outstanding] = uint16(handle)
 	}
 	raceAcquire()
 	rx.head.Store(head)

@@ -123,9 +123,9 @@ func (l *link) canResumeSends() bool {
 
 func (l *link) resumeSends() {
 	l.tx.mu.Lock()
-	before := l.tx.next
+	before := l.tx.sent
 	l.deliverWaitingSends()
-	sent := l.tx.next != before
+	sent := l.tx.sent != before
 	l.tx.mu.Unlock()
 	if sent {
 		l.peerCQ.ring()

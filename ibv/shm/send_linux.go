@@ -9,6 +9,10 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
+// unlockedCopy is the size from which a message is copied without the link's
+// lock, so that other QPs can send meanwhile.
+const unlockedCopy = 4 << 10
+
 // sender is the outgoing half of a link.
 type sender struct {
 	// hasWaitingSends says that turn is set. It is apart from mu, since Poll reads it.
@@ -16,12 +20,19 @@ type sender struct {
 	_               [64]byte
 
 	mu sync.Mutex
-	// next is the peer's next receive, and posted its count when last read.
-	next, posted uint64
+	// sent counts the slots that have been stamped.
+	sent uint64
+	// next is the peer's next receive, and posted and floor its own when last read.
+	next, posted, floor uint64
+	// spare holds the receives that were claimed and not used.
+	spare []claim
 	// turn is the QP whose queued send goes next, in a ring of all that have one.
 	turn     *qp
 	recentMR *mr
 	rnrCount atomic.Uint64
+	// loans[i] is in the peer's lent[i], and lent counts those that are out.
+	loans [loanSlots]loan
+	lent  int
 }
 
 // A postedSend is what a send's completion needs.
@@ -46,19 +57,19 @@ const (
 func (q *qp) PostSend(requests []ibv.SendRequest) (n int, err error) {
 	l := q.link
 	l.tx.mu.Lock()
-	before := l.tx.next
+	before := l.tx.sent
 	if l.canResumeSends() {
 		l.deliverWaitingSends()
 	}
 	for ; n < len(requests); n++ {
-		if err = q.post(&requests[n]); err != nil {
+		if err = q.post(&requests[n], true); err != nil {
 			break
 		}
 	}
 	if l.tx.turn != nil && !l.tx.hasWaitingSends.Load() {
 		l.deliverWaitingSends()
 	}
-	sent := l.tx.next != before
+	sent := l.tx.sent != before
 	l.tx.mu.Unlock()
 	if sent {
 		l.peerCQ.ring()
@@ -66,7 +77,8 @@ func (q *qp) PostSend(requests []ibv.SendRequest) (n int, err error) {
 	return n, err
 }
 
-func (q *qp) post(r *ibv.SendRequest) error {
+// post is called with tx.mu held, which it releases for a long copy if it may.
+func (q *qp) post(r *ibv.SendRequest, mayUnlock bool) error {
 	l := q.link
 	size := 0
 	for i := range r.List {
@@ -82,8 +94,13 @@ func (q *qp) post(r *ibv.SendRequest) error {
 		return invalid("a gather list of %d is longer than MaxSGE, %d", len(r.List), q.maxSGE)
 	case inline && size > maxInline || uint(size) > arenaSize:
 		return invalid("a message of %d bytes is too long", size)
-	case q.sequence-q.retired.Load() >= q.depth:
+	case q.full():
 		return exhausted("the send queue is full at %d requests", q.depth)
+	case size >= unlockedCopy && mayUnlock && l.tx.turn == nil && q.state == qpReady && (inline || q.registered(r.List)):
+		if done, err := q.postUnlocked(r, size); done {
+			return err
+		}
+		return q.post(r, false)
 	}
 	q.sequence++
 	t := postedSend{r.ID, q.sequence, r.Flags&ibv.SendSignaled != 0, probe}
@@ -123,6 +140,53 @@ func (q *qp) post(r *ibv.SendRequest) error {
 	}
 	q.completeFailed(t, status)
 	return nil
+}
+
+func (q *qp) full() bool { return q.sequence-q.retired.Load() >= q.depth }
+
+// postUnlocked copies a message to a receive without tx.mu. The request takes its
+// place in the QP's order only afterwards, so unless it is done, nothing has changed.
+func (q *qp) postUnlocked(r *ibv.SendRequest, size int) (done bool, err error) {
+	l := q.link
+	l.peer.copying.Add(1)
+	c, ok := l.claimReceive()
+	var into []byte
+	if ok {
+		into = l.bufferOf(c)
+	}
+	result := noReceive
+	if len(into) >= size {
+		l.tx.mu.Unlock()
+		result = l.fill(into, r.List)
+		l.tx.mu.Lock()
+	}
+	l.peer.copying.Add(^uint32(0))
+	if result == delivered && q.postFilled(c, r.ID, r.Flags, size) {
+		return true, nil
+	}
+	if ok {
+		l.giveBack(c)
+	}
+	if result == unreadable {
+		return true, unix.EFAULT
+	}
+	return false, nil
+}
+
+// postFilled publishes a message that is in the buffer of c, if it can go now.
+func (q *qp) postFilled(c claim, id uint64, flags ibv.SendFlags, size int) bool {
+	l := q.link
+	if q.state != qpReady || q.waiting.first != nil || q.full() || l.ended() || l.withdrawn(c) {
+		return false
+	}
+	s := l.nextSlot()
+	if size <= slotPayload && l.fill(s.payload[:], []ibv.SGE{{Buf: l.bufferOf(c)[:size]}}) != delivered {
+		return false
+	}
+	l.stamp(s, c, q.num, size)
+	q.sequence++
+	q.complete(postedSend{id: id, sequence: q.sequence, signaled: flags&ibv.SendSignaled != 0})
+	return true
 }
 
 // undoPost undoes the post of a request whose memory faults.
@@ -168,59 +232,52 @@ func (l *link) deliver(num uint32, list []ibv.SGE, size int) outcome {
 	if size <= slotPayload {
 		return l.publish(num, list, size)
 	}
-	l.peer.copying.Store(1)
+	l.peer.copying.Add(1)
 	result := l.publish(num, list, size)
-	l.peer.copying.Store(0)
+	l.peer.copying.Add(^uint32(0))
 	return result
 }
 
 func (l *link) publish(num uint32, list []ibv.SGE, size int) outcome {
-	tx, peer := &l.tx, &l.peer
-	if (tx.next >= tx.posted || tx.next < peer.floor.Load()) && !l.findReceive() || l.ended() {
+	c, ok := l.claimReceive()
+	if !ok {
 		return noReceive
 	}
-	i := tx.next % recvSlots
-	descriptor := atomic.LoadUint64(&peer.descriptors[i])
-	offset, length := descriptor&(1<<32-1), descriptor>>32
-	if offset+length > arenaSize {
-		l.end(violation("receive %d has offset %d and length %d", tx.next, offset, length))
-		return noReceive
-	}
-	s, result := &peer.slots[i], delivered
-	into := s.payload[:]
-	if size > slotPayload {
-		into = peer.arena[offset : offset+length]
-		if err := peer.open(int(offset + length)); err != nil {
-			l.end(err)
-			return noReceive
+	s, result := l.nextSlot(), tooLong
+	if uint64(size) <= c.length() {
+		into := s.payload[:]
+		if size > slotPayload {
+			if into = l.bufferOf(c); into == nil {
+				return noReceive
+			}
+		}
+		if result = l.fill(into, list); result != delivered {
+			l.giveBack(c)
+			return result
 		}
 	}
-	if uint64(size) > length {
-		result = tooLong
-	} else if fault, ok := gather(into, list); !ok {
-		if !containsAddress(into, fault) {
-			return unreadable
-		}
-		l.end(commitLimit.Reached(unix.ENOMEM))
-		return noReceive
-	}
-	s.qp, s.length = num, uint32(size)
-	tx.next++
-	raceRelease()
-	s.stamp.Store(tx.next)
+	l.stamp(s, c, num, size)
 	return result
 }
 
-// findReceive reads the peer's indices again, and says whether it has a receive.
-func (l *link) findReceive() bool {
-	tx := &l.tx
-	// Read in this order, floor is never too old for posted.
-	posted := l.peer.posted.Load()
-	next := max(tx.next, l.peer.floor.Load())
-	if posted < tx.posted || posted > next && posted-next > recvSlots || next > 1<<62 {
-		l.end(violation("its count of receives went from %d to %d, with %d used", tx.posted, posted, next))
-		return false
+// fill copies a message to the peer's memory. A fault there ends the link.
+func (l *link) fill(into []byte, list []ibv.SGE) outcome {
+	switch fault, ok := gather(into, list); {
+	case ok:
+		return delivered
+	case !containsAddress(into, fault):
+		return unreadable
 	}
-	tx.next, tx.posted = next, posted
-	return next < posted
+	l.end(commitLimit.Reached(unix.ENOMEM))
+	return noReceive
+}
+
+func (l *link) nextSlot() *slot { return &l.peer.slots[l.tx.sent%messageSlots] }
+
+// stamp publishes the next slot, whose message has used c.
+func (l *link) stamp(s *slot, c claim, num uint32, size int) {
+	s.qp, s.length, s.handle, s.floor = num, uint32(size), uint32(c.handle), uint32(c.floor)
+	l.tx.sent++
+	raceRelease()
+	s.stamp.Store(l.tx.sent)
 }

@@ -55,7 +55,12 @@ func (c *Conn) commit(serial uint64, n int) (int, error) {
 		return 0, err
 	}
 	if l.path != nil {
-		return l.path.CommitTied(l.serial, n, c.write)
+		sent, err := l.path.CommitTied(l.serial, n, c.write)
+		if errors.Is(err, stream.ErrDiverted) {
+			// The path has every byte, and has not said that they are safe.
+			return c.writeByRules(make([]byte, sent), sent, err)
+		}
+		return sent, err
 	}
 	defer l.block.Free()
 	return c.write(l.block.Bytes[:n])

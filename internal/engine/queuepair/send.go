@@ -45,15 +45,15 @@ type slot struct {
 type sendQueue struct {
 	slots    ring.Ring[slot]
 	inFlight InFlight
-	// failed says that a request has completed with an error.
-	failed bool
 
 	// Short messages never wait for the pool, so control messages can always go.
 	// They are built in inline, and go as one gather entry since some adapters
 	// drop the others.
 	maxShort int
 	inline   [sizing.MaxInline]byte
-	// slab takes its place where the device has no inline room. It is cut into one
+	// failed says that a request has completed with an error.
+	failed bool
+	// slab takes the place of inline where the device has no inline room. It is cut into one
 	// more place than there are slots, and the next starts at slabNext.
 	slab     *buffers.Buffer
 	slabNext int
@@ -155,13 +155,41 @@ func (q *QueuePair) PostInPlace(header, data []byte) (ok bool) {
 	posted, err := q.qp.PostSend(s.chain[:1])
 	s.lists[1].Buf = nil
 	if err == syscall.EFAULT { //nolint:errorlint // the contract has it bare
-		undone, _ := s.slots.Undo()
-		q.retire(undone)
-		s.inFlight.Unsignaled, s.chained = unsignaled, 0
+		q.unchain(unsignaled)
 		return false
 	}
 	q.endPost(posted, err)
 	return true
+}
+
+// Claim returns memory of the peer's in which to build a message of size bytes,
+// or nil if the device has none to lend.
+func (q *QueuePair) Claim(size int) ibv.Claim {
+	if lender, ok := q.qp.(ibv.ClaimingQP); ok {
+		return lender.Claim(size)
+	}
+	return nil
+}
+
+// PostClaim posts a message of data as [ibv.Claim.Post] does. If it is not
+// posted, nothing has changed.
+func (q *QueuePair) PostClaim(c ibv.Claim, length int) (posted, published bool) {
+	s := &q.sends
+	unsignaled := s.inFlight.Unsignaled
+	q.enqueue(ibv.OpSend, 0, nil, slot{Send: Send{Data: true}})
+	if posted, published = c.Post(s.chain[0].ID, s.chain[0].Flags, length); !posted {
+		q.unchain(unsignaled)
+	}
+	s.chained = 0
+	return posted, published
+}
+
+// unchain undoes the enqueue of a chain's only request.
+func (q *QueuePair) unchain(unsignaled int) {
+	s := &q.sends
+	undone, _ := s.slots.Undo()
+	q.retire(undone)
+	s.inFlight.Unsignaled, s.chained = unsignaled, 0
 }
 
 // ChainBuffer adds a message of data to a chain, and takes over its buffer from

@@ -220,7 +220,12 @@ func (s *sender) lend() (p piece, ok bool) {
 			s.pool().Put(b)
 		}
 	}
-	if p.buffer == nil {
+	if s.claim == nil {
+		if s.claim = s.qp.Claim(wire.HeaderSize + s.maxPayload); s.claim != nil {
+			p.data = s.claim.Bytes()[wire.HeaderSize:]
+		}
+	}
+	if p.data == nil {
 		p.block = buffers.GetBlock(buffers.MaxBlock)
 		p.data = p.block.Bytes
 	}
@@ -230,6 +235,9 @@ func (s *sender) lend() (p piece, ok bool) {
 
 // sendLent posts n bytes of a loan where they lie, and frees it, if they can go now.
 func (s *sender) sendLent(p piece, n int) bool {
+	if p.claimed() {
+		return s.sendClaim(n)
+	}
 	if p.buffer == nil || n <= s.maxShort || !s.canPost() {
 		return false
 	}
@@ -245,11 +253,50 @@ func (s *sender) sendLent(p piece, n int) bool {
 	return true
 }
 
-func (s *sender) freeLent(p piece) {
-	if p.buffer == nil {
-		p.block.Free()
-		return
+// claimed reports whether a piece from lend lies in the sender's claim.
+func (p piece) claimed() bool { return p.buffer == nil && p.block == nil }
+
+// sendClaim posts n bytes of data in the claim, and releases it, if they can go now.
+func (s *sender) sendClaim(n int) bool {
+	if n == 0 || n > s.window.Room() || !s.writable() {
+		return false
 	}
-	s.pool().EndLoan(p.buffer)
-	s.pool().Put(p.buffer)
+	// The claim's bytes cannot be kept once they are published, and so neither can
+	// any before them.
+	if s.kept != nil && s.kept.holds() {
+		return false
+	}
+	message, before := s.claim.Bytes()[:wire.HeaderSize+n], s.window
+	s.window.Spend(n)
+	window := s.draftHeader(message, msgData, n)
+	posted, published := s.qp.PostClaim(s.claim, len(message))
+	if !posted {
+		s.window = before
+		return false
+	}
+	s.commitHeader(msgData, credits.Data, n, window)
+	if s.kept != nil && published {
+		s.kept.offset += uint64(n)
+	} else if s.kept != nil {
+		s.kept.add(message[wire.HeaderSize:], nil, s.messagesSent)
+	}
+	s.releaseClaim()
+	return true
+}
+
+func (s *sender) releaseClaim() {
+	s.claim.Release()
+	s.claim = nil
+}
+
+func (s *sender) freeLent(p piece) {
+	switch {
+	case p.claimed():
+		s.releaseClaim()
+	case p.buffer == nil:
+		p.block.Free()
+	default:
+		s.pool().EndLoan(p.buffer)
+		s.pool().Put(p.buffer)
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 
+	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/engine/queuepair"
 	"github.com/rsock-go/rnet/internal/engine/wire"
@@ -50,6 +51,8 @@ type sender struct {
 	coalescedLen int
 
 	loan lentPiece
+	// claim is the peer's buffer that a loan lies in, if one does.
+	claim ibv.Claim
 	// onOffer hears the send pool, offered is what it brought, and queued says
 	// that the pool owes a call.
 	onOffer func(*buffers.Buffer)

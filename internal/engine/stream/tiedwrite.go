@@ -34,14 +34,17 @@ func (s *Stream) awaitPublishing() error {
 }
 
 // CommitTied ends a loan of Borrow. It sends the first n bytes where they lie if
-// it can, and else passes them to write.
+// it can, and then ends as WriteTied does. Else it passes them to write.
 func (s *Stream) CommitTied(serial uint64, n int, write func([]byte) (int, error)) (int, error) {
 	s.mu.Lock()
 	p, err := s.out.loan.end(serial, n)
 	sent := err == nil && s.writeError() == nil && s.out.sendLent(p, n)
+	if sent && s.out.kept.awaitsPublishing() {
+		err = s.awaitPublishing()
+	}
 	s.unlockAfterWrite()
 	if sent {
-		return n, nil
+		return n, err
 	} else if err != nil {
 		return 0, err
 	}

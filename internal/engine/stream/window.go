@@ -42,8 +42,6 @@ type window struct {
 	credits.RecvWindow
 	budgets *buffers.Unread
 	size    int
-	fixed   bool
-	inflow  inflow
 	// grown is what it holds of the two budgets for windows, and stalled the
 	// second one's part in that.
 	grown, stalled int
@@ -53,6 +51,8 @@ type window struct {
 	limiting bool
 	// retracting says that the peer has yet to answer a flagRetract.
 	retracting bool
+	fixed      bool
+	inflow     inflow
 
 	// read says that the program has read since the last review.
 	read bool
