@@ -8,7 +8,7 @@
 // [Listener], [Endpoint]) and reliable-connected SEND and RECV ([PD], [MR],
 // [CQ], [SRQ], [QP]). The rest of RDMA comes as optional interfaces, found by
 // type assertion: [DeviceOpener], [PortTables], [ManualPD], [QueryableQP],
-// [OneSidedQP] and [ResizableCQ].
+// [OneSidedQP], [ResizableCQ] and [BlockingCQ].
 //
 // # Rules for every provider
 //

@@ -5,7 +5,6 @@ package rdmacore
 import (
 	"errors"
 	"math/bits"
-	"net"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -15,7 +14,6 @@ import (
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/abi"
 	"github.com/rsock-go/rnet/ibv/rdmacore/internal/ccall"
 	"github.com/rsock-go/rnet/internal/leaf/census"
-	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 // ackBatch is how many completion events share one acknowledgement, which
@@ -27,17 +25,15 @@ const pollBatch = 64
 
 type completionQueue struct {
 	object
-	poll, arm       ccall.Site
-	onEvent         func(ibv.Event)
-	overrun, closed atomic.Bool
+	poll, arm ccall.Site
+	onEvent   func(ibv.Event)
+	overrun   atomic.Bool
 	// lost is set after the device's subscribers have heard of its end, so that
 	// they know the cause before Arm fails.
 	lost atomic.Bool
 
-	channel *abi.CompChannel
-	file    pollfile.File
-	// fetch is fetchEvent, bound once so that Wait allocates nothing.
-	fetch    func(uintptr) bool
+	channel  *abi.CompChannel
+	events   completionChannel
 	getEvent ccall.Site
 	// eventOf takes the results of getEvent, which are known.
 	eventOf [2]uintptr
@@ -49,7 +45,10 @@ type completionQueue struct {
 	polled [pollBatch]abi.WC
 }
 
-var _ ibv.ResizableCQ = (*completionQueue)(nil)
+var (
+	_ ibv.ResizableCQ = (*completionQueue)(nil)
+	_ ibv.BlockingCQ  = (*completionQueue)(nil)
+)
 
 func (d *device) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 	if err := errors.Join(d.err(), check.CQ(cfg, d.attr)); err != nil {
@@ -62,14 +61,13 @@ func (d *device) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 	q := &completionQueue{
 		onEvent: cfg.OnEvent, channel: at[abi.CompChannel](channel),
 	}
-	q.fetch = q.fetchEvent
-	if q.file, err = newPollFile(q.channel.FD, "RDMA completion channel"); err != nil {
+	if err = q.events.open(q.channel.FD, q.fetchEvent); err != nil {
 		q.destroyChannel()
 		return nil, err
 	}
 	handle, err := lib.createCQ.create(addrOf(d.context), uintptr(cfg.Entries), 0, channel, uintptr(cfg.Vector))
 	if err != nil {
-		_ = q.file.Close()
+		q.events.close()
 		q.destroyChannel()
 		return nil, explainPinning(err)
 	}
@@ -163,17 +161,11 @@ func (q *completionQueue) fetchEvent(uintptr) bool {
 	return true
 }
 
-func (q *completionQueue) Wait() error {
-	switch err := q.file.Wait(q.fetch); {
-	case q.closed.Load():
-		return net.ErrClosed
-	case err != nil:
-		return &ibv.EventError{Event: ibv.Event{Type: ibv.EventDeviceRemoved}}
-	}
-	return nil
-}
+func (q *completionQueue) Wait() error { return q.events.park() }
 
-func (q *completionQueue) Wake() { q.file.Wake() }
+func (q *completionQueue) Block() error { return q.events.block() }
+
+func (q *completionQueue) Wake() { q.events.wake() }
 
 func (q *completionQueue) Resize(entries int) error {
 	if err := check.Range("CQ size", entries, 1, q.device.attr.MaxCQEntries); err != nil {
@@ -184,8 +176,7 @@ func (q *completionQueue) Resize(entries int) error {
 
 func (q *completionQueue) Close() error {
 	q.mu.Lock()
-	if !q.closed.Swap(true) {
-		_ = q.file.Close()
+	if q.events.close() {
 		lib.ackCQEvents.call(q.handle, q.unacked)
 	}
 	q.mu.Unlock()

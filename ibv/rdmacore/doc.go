@@ -43,9 +43,11 @@
 // # Files
 //
 //   - The C libraries: library loads and calls them, internal/abi has their
-//     structures, and host checks sysfs first. traits lists each driver's habits.
+//     structures, internal/ccall is the data path's way in, and host checks sysfs
+//     first. traits lists each driver's habits.
 //   - Verbs: device, memory, cq, qp, srq, and async for their events. post builds
-//     requests in a scratch, and manual connects a QP without the connection manager.
+//     requests, a batch in a scratch. channel waits for completions, in the way that
+//     pace picks. manual connects a QP without the connection manager.
 //   - The connection manager: cmid, cmchannel and cmcontexts wrap its objects.
 //     resolve, endpoint and connect make a connection. listener takes requests
 //     through bindings, which follow the addresses that addresswatch reports.

@@ -30,10 +30,11 @@ func TestDeviceEndFailsABlockedWait(t *testing.T) {
 	require.NoError(t, err)
 
 	d := &device{dead: make(chan struct{}), subscribers: map[*func(ibv.Event)]struct{}{}, queues: map[uintptr]func(int32){}}
-	cq := &completionQueue{object: object{device: d}, poll: idle, arm: idle, file: pollfile.File{File: silent, Raw: raw}}
+	cq := &completionQueue{object: object{device: d}, poll: idle, arm: idle}
+	cq.events.file = pollfile.File{File: silent, Raw: raw}
 	d.setQueueHandler(cq.handle, cq.onAsync)
 	d.Subscribe(func(ibv.Event) { assert.NoError(t, cq.Arm(), "subscribers hear first") })
-	cq.fetch = func(uintptr) bool {
+	cq.events.fetch = func(uintptr) bool {
 		d.removed()
 		return false
 	}
