@@ -26,13 +26,12 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	server := grpc.NewServer()
+	server := rnetgrpc.NewServer() // was grpc.NewServer
 	healthpb.RegisterHealthServer(server, health.NewServer())
 	go func() { _ = server.Serve(ln) }()
 	defer server.GracefulStop()
 
-	conn, err := grpc.NewClient(ln.Addr().String(),
-		rnetgrpc.DialOption(), // the client's one change
+	conn, err := rnetgrpc.NewClient(ln.Addr().String(), // was grpc.NewClient
 		grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return err
