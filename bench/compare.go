@@ -51,10 +51,11 @@ func compare(o options, out io.Writer) (err error) {
 		}
 		run := trial.Run
 		if w.Proxied && o.command == "" {
-			if o.command, err = buildCommand(); err != nil {
+			if file, err := buildCommand(); err != nil {
 				run = func(trial.Spec) trial.Result { return trial.Result{Problem: trial.Problem{Skipped: err.Error()}} }
 			} else {
-				defer func(dir string) { _ = os.RemoveAll(dir) }(filepath.Dir(o.command))
+				defer func() { _ = file.Close() }() // it serves the later workloads too
+				o.command = pathOf(file)
 			}
 		}
 		block, failure := interleave(o, w, run)

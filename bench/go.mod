@@ -5,7 +5,8 @@ go 1.26.0
 require (
 	github.com/ebitengine/purego v0.11.3
 	github.com/hashicorp/yamux v0.1.2
-	github.com/rsock-go/rnet v0.0.0
+	github.com/rsock-go/rnet v0.1.0
+	github.com/rsock-go/rnet/rnetgrpc v0.0.0
 	github.com/stretchr/testify v1.12.1
 	golang.org/x/sys v0.50.0
 	gonum.org/v1/plot v0.17.0
@@ -29,3 +30,5 @@ require (
 )
 
 replace github.com/rsock-go/rnet => ../
+
+replace github.com/rsock-go/rnet/rnetgrpc => ../rnetgrpc

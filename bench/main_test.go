@@ -37,6 +37,13 @@ func TestCommand(t *testing.T) {
 	assert.Contains(t, string(text), "\nBenchmarkRnet/work=rtt-64/net=tcp 1 ")
 }
 
+func TestProxiesNeedTheCommand(t *testing.T) {
+	t.Setenv("PATH", t.TempDir())
+	var out strings.Builder
+	require.NoError(t, run(strings.Fields("-work proxy-redis -net tcp"), &out))
+	assert.Contains(t, out.String(), "tcp: not run: needs -rnet")
+}
+
 func TestBadOptions(t *testing.T) {
 	for args, want := range map[string]string{
 		"-work rtt-64,nope":                    `unknown workload "nope"`,

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -84,7 +85,7 @@ func Move(pid int, cores []int) error {
 }
 
 // NewQuota makes a cgroup with a CPU quota of one core, and returns its
-// directory, which the caller removes. It lies within this process's own cgroup,
+// directory, for [RemoveQuota]. It lies within this process's own cgroup,
 // whose limits therefore still hold.
 func NewQuota() (dir string, err error) {
 	const period = "100000" // µs, as container runtimes set it
@@ -105,6 +106,16 @@ func NewQuota() (dir string, err error) {
 		return "", errors.Join(unavailable(fmt.Errorf("no CPU quota in %s: %w", parent, err)), os.Remove(dir))
 	}
 	return dir, nil
+}
+
+// RemoveQuota waits up to 5 s for the cgroup's processes to end. A server ends
+// only some time after its client was killed.
+func RemoveQuota(dir string) error {
+	for deadline := time.Now().Add(5 * time.Second); ; time.Sleep(10 * time.Millisecond) {
+		if err := os.Remove(dir); !errors.Is(err, unix.EBUSY) || time.Now().After(deadline) {
+			return err
+		}
+	}
 }
 
 // cpuCgroup finds the directory that controls CPU time, from /proc/PID/cgroup.

@@ -15,5 +15,8 @@ func (Limit) Restart() error { return errNeedsLinux }
 // Move needs Linux.
 func Move(int, []int) error { return errNeedsLinux }
 
+// RemoveQuota needs Linux.
+func RemoveQuota(string) error { return errNeedsLinux }
+
 // NewQuota needs Linux.
 func NewQuota() (string, error) { return "", errNeedsLinux }

@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"errors"
 	"os"
+	"os/signal"
+	"syscall"
 
 	"github.com/rsock-go/rnet/bench/internal/confine"
 	"github.com/rsock-go/rnet/bench/internal/work"
@@ -32,14 +34,25 @@ func limitsFor(placement work.Placement) (l limits, err error) {
 	return l, err
 }
 
-// release fails while a process remains within the limits.
 func (l limits) release() (err error) {
 	for _, dir := range []string{l.client.Cgroup, l.server.Cgroup} {
 		if dir != "" {
-			err = errors.Join(err, os.Remove(dir))
+			err = errors.Join(err, confine.RemoveQuota(dir))
 		}
 	}
 	return err
+}
+
+// holdSignals keeps Ctrl-C and SIGTERM from ending this process until resume is
+// called. Cgroups would outlive it.
+func holdSignals() (resume func()) {
+	held := make(chan os.Signal, 1)
+	signal.Notify(held, os.Interrupt, syscall.SIGTERM)
+	return func() {
+		if signal.Stop(held); len(held) > 0 {
+			os.Exit(1)
+		}
+	}
 }
 
 // enterLimit restarts a child that was given a limit, within it.

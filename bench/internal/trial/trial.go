@@ -68,6 +68,9 @@ func run(spec Spec) (Result, error) {
 	if c.Reach == contender.RDMAAddress && spec.IP == "" {
 		return Result{}, skipError("needs -addr with the IP address of an RDMA device")
 	}
+	if w.Placement == work.OwnQuotas {
+		defer holdSignals()()
+	}
 	limits, err := limitsFor(w.Placement)
 	if err != nil {
 		return Result{}, errors.Join(err, limits.release())

@@ -43,7 +43,8 @@ func requireMeasured(t *testing.T, spec Spec) Result {
 func TestEveryWorkload(t *testing.T) {
 	for workload := range strings.FieldsSeq(`rtt-1 rtt-1m write-1 write-1m lend-1 lend-1m http-2 grpc-2 yamux-2 fanout-2 rtt-busy rtt-1p
 		idle-10 idle-read-10 busy-among-10 incast-4 stalled-2 dial dial-10
-		neighbour bulk-2 servefile-100k allreduce-1 allreduce-100k rtt-onecore rtt-moved`) {
+		neighbour bulk-2 servefile-100k allreduce-1 allreduce-100k rtt-onecore rtt-moved
+		grpc-stock-1 grpc-bulk grpc-bulk-raw-2`) {
 		t.Run(workload, func(t *testing.T) { requireMeasured(t, brief(workload, "tcp")) })
 	}
 }
@@ -67,11 +68,13 @@ func TestAutoNamesItsChoice(t *testing.T) {
 
 func TestMisfitsAreSkippedWithAReason(t *testing.T) {
 	for reason, spec := range map[string]Spec{
-		"single stream": brief("dial", "ring"),
-		"no deadlines":  brief("http-1", "rsockets"),
-		"only rtt-SIZE": brief("rtt-busy", "verbs"),
-		"no payload":    brief("http-1", "sim"),
-		"needs -addr":   brief("rtt-64", "rsockets"),
+		"single stream":      brief("dial", "ring"),
+		"no deadlines":       brief("http-1", "rsockets"),
+		"only rtt-SIZE":      brief("rtt-busy", "verbs"),
+		"no payload":         brief("http-1", "sim"),
+		"separate processes": brief("rtt-pinned", "sim"),
+		"only on tcp, auto":  brief("proxy-redis", "unix"),
+		"needs -addr":        brief("rtt-64", "rsockets"),
 	} {
 		result := Run(spec)
 		assert.Contains(t, result.Skipped, reason)
@@ -82,6 +85,7 @@ func TestMisfitsAreSkippedWithAReason(t *testing.T) {
 func TestAbsentToolIsSkipped(t *testing.T) {
 	t.Setenv("PATH", t.TempDir())
 	assert.Equal(t, Problem{Skipped: "rstream is not installed"}, Run(brief("rtt-64", "rstream-tcp")).Problem)
+	assert.Equal(t, Problem{Skipped: "redis-server is not installed"}, Run(brief("proxy-redis", "tcp")).Problem)
 }
 
 func TestToolCountIsCalibratedToTheTime(t *testing.T) {

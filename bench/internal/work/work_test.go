@@ -116,3 +116,33 @@ func TestRNRCountersAreSummedOverPorts(t *testing.T) {
 	assert.Equal(t, map[string]int64{"rcvd_rnr_err": 7, "out_of_buffer": 0}, readRNR(root))
 	assert.Empty(t, readRNR(filepath.Join(root, "absent")))
 }
+
+func TestAllReduceSumsAndItsCheckNoticesAWrongTerm(t *testing.T) {
+	const size = 1001 * floatSize // not a whole number of chunks
+	var near, far [ranks]net.Conn
+	for i := range ranks {
+		near[i], far[i] = net.Pipe()
+	}
+	var ring [ranks]*rank
+	for i := range ring {
+		ring[i] = newRank(i, size, far[(i+ranks-1)%ranks], near[i])
+	}
+	reduce := func() { require.NoError(t, inParallel(ranks, func(i int) error { return ring[i].allReduce() })) }
+	reduce()
+	for _, r := range ring {
+		require.NoError(t, r.check())
+	}
+	ring[2].input[1000]++
+	reduce()
+	for _, r := range ring {
+		assert.ErrorContains(t, r.check(), "at index 1000")
+	}
+}
+
+func TestDownloadsAreChecked(t *testing.T) {
+	var checker patternChecker
+	_, err := checker.Write(pattern(patternPeriod + 1))
+	require.NoError(t, err)
+	_, err = checker.Write(pattern(2))
+	assert.EqualError(t, err, "wrong data in the 2 bytes from offset 252")
+}

@@ -71,8 +71,11 @@ var families = []family{
 	{"allreduce", MaxSize, stats.Throughput, contender.FullConn, (*Client).allReduces, serveRank},
 	{"fanout", MaxPeers, stats.Rate, contender.ManyStreams, (*Client).fanout, serveStreams},
 	{"http", maxCallers, stats.Rate, contender.FullConn, (*Client).httpRequests, serveHTTP},
-	{"grpc", maxCallers, stats.Rate, contender.FullConn, (*Client).grpcCalls, serveGRPC},
-	{"grpc-bulk", maxBulkCallers, stats.Rate, contender.FullConn, (*Client).grpcBulk, serveGRPC},
+	grpcStyle{size: smallMessage}.family("grpc", maxCallers),
+	grpcStyle{size: smallMessage, stock: true}.family("grpc-stock", maxCallers),
+	grpcStyle{size: grpcBulkMessage}.family("grpc-bulk", maxBulkCallers),
+	grpcStyle{size: grpcBulkMessage, stock: true}.family("grpc-bulk-stock", maxBulkCallers),
+	grpcStyle{size: grpcBulkMessage, raw: true}.family("grpc-bulk-raw", maxBulkCallers),
 	{"proxy-redis", maxRedisValue, stats.Rate, contender.FullConn, (*Client).proxiedRedis, nil},
 	{"yamux", maxCallers, stats.Throughput, contender.FullConn, (*Client).yamuxBulk, serveYamux},
 	{"idle", maxConnections, residentPerEnd, contender.ManyStreams, (*Client).idle, serveStreams},
@@ -118,6 +121,8 @@ var variants = map[string]variant{
 	"dial":               {"dial-1", func(w *Workload) { w.Run = (*Client).dialRate }},
 	"servefile":          {of: "servefile-16m"},
 	"grpc-bulk":          {of: "grpc-bulk-1"},
+	"grpc-bulk-stock":    {of: "grpc-bulk-stock-1"},
+	"grpc-bulk-raw":      {of: "grpc-bulk-raw-1"},
 	"proxy-redis":        {of: "proxy-redis-64"},
 	"proxy-redis-single": {"proxy-redis-64", func(w *Workload) { w.Run = (*Client).proxiedRedisAlone }},
 	"allreduce":          {of: "allreduce-64m"},
@@ -154,7 +159,7 @@ func Find(name string) (Workload, error) {
 
 var (
 	targets  = strings.Fields("rtt-64 write-2k write-64 write-1m http-1 http-64 grpc-1 grpc-64 yamux-16 fanout-16 rtt-busy rtt-1p")
-	everyday = strings.Fields("neighbour bulk-16 bulk-128 servefile grpc-64 grpc-bulk allreduce proxy-redis proxy-redis-single proxy-redis-256k rtt-pinned rtt-onecore rtt-moved rtt-quota")
+	everyday = strings.Fields("neighbour bulk-16 bulk-128 servefile grpc-64 grpc-bulk grpc-bulk-raw allreduce proxy-redis proxy-redis-single proxy-redis-256k rtt-pinned rtt-onecore rtt-moved rtt-quota")
 	scale    = strings.Fields("idle-100 idle-1000 idle-10000 idle-read-10000 busy-among-10000 incast-256 stalled-64 dial dial-100000")
 )
 
