@@ -3,7 +3,8 @@
 //
 // A [Counter] counts messages: a credit stands for a receive buffer that the
 // peer has posted. A [SendWindow] and a [RecvWindow] count bytes that the
-// peer's application has room for.
+// peer's application has room for. A [Share] keeps a sender to fewer credits
+// than it was offered.
 package credits
 
 import (
@@ -30,8 +31,8 @@ const (
 	// Fin may take the last but one, and the last if it also returns credits.
 	Fin
 	// Return is a message sent only because credits are owed. It is allowed
-	// once half of them are, and may take the very last: its credits then let
-	// the peer answer.
+	// once half of them are, or about half of the peer's [Share], and may take the
+	// very last: its credits then let the peer answer.
 	Return
 )
 
@@ -40,6 +41,9 @@ const (
 type Counter struct {
 	word        atomic.Uint32 // send credits in the high half, owed in the low
 	ours, peers int
+	// returnAt is how many owed credits call for a Return, and withheld how many
+	// of the peer's lie outside this end's share.
+	returnAt, withheld atomic.Uint32
 }
 
 func pack(send, owed int) uint32 { return uint32(send)<<16 | uint32(owed) }
@@ -50,15 +54,17 @@ func unpack(word uint32) (send, owed int) { return int(word >> 16), int(word & M
 func (c *Counter) Init(ours, peers int) {
 	c.ours, c.peers = ours, peers
 	c.word.Store(pack(peers, 0))
+	c.returnAt.Store(uint32(ours / 2))
+	c.withheld.Store(0)
 }
 
 // Load returns the send credits in hand and the credits owed to the peer.
 func (c *Counter) Load() (send, owed int) { return unpack(c.word.Load()) }
 
-// Spare is how many Data messages may be sent.
+// Spare is how many Data messages may be sent within the share.
 func (c *Counter) Spare() int {
 	send, _ := c.Load()
-	return max(send-reserved, 0)
+	return max(send-max(reserved, int(c.withheld.Load())), 0)
 }
 
 // Allows reports whether Spend would succeed.
@@ -74,8 +80,8 @@ func (c *Counter) allows(p Purpose, send, owed int) bool {
 	case Fin:
 		return send > 1 || send == 1 && owed > 0
 	default:
-		// Half is at least two, so a Return never calls for another.
-		return send > 0 && owed >= c.ours/2
+		// That is at least two, so a Return never calls for another.
+		return send > 0 && owed >= int(c.returnAt.Load())
 	}
 }
 

@@ -26,6 +26,8 @@ var (
 	errDeadlock  = errors.New("a writer is blocked though its peer has read everything")
 	errLostFin   = errors.New("FIN is stuck")
 	errFinOwed   = errors.New("the credit of a FIN never comes back")
+	errUnbacked  = errors.New("more data under way than receives are posted for")
+	errCutOpen   = errors.New("a cut of the share is never settled")
 	errEndless   = errors.New("endless exchange of updates")
 )
 
@@ -40,6 +42,8 @@ const (
 type message struct {
 	kind                   kind
 	credits, length, limit uint8
+	share                  uint8
+	ask                    bool
 }
 
 type end struct {
@@ -50,8 +54,12 @@ type end struct {
 	// late, as it does in a batch of completions or behind a full send queue.
 	due                           bool
 	closing, finSent, finReceived bool
-	// finOwed says that the peer's Close waits for the credit of its FIN.
-	finOwed bool
+	// finOwed says that the peer's Close waits for the credit of its FIN, and
+	// answerOwed that the peer has asked for one.
+	finOwed, answerOwed bool
+	// keepsTo is the share that this end has heard of. The next three are the
+	// credits.Share that it gives, and backed the receives that it holds for that.
+	keepsTo, next, told, awaited, backed uint8
 	// inbound are the messages that each hold, or will take, a posted receive.
 	inbound [maxOffer]message
 	queued  uint8
@@ -65,10 +73,15 @@ type terms struct {
 	oneWay bool
 	// iWARP makes each end answer a FIN with its credit.
 	iWARP bool
+	// shares are those that an end may give at any time. The first end gives only
+	// the first of them unless bothShare.
+	shares    []uint8
+	bothShare bool
 
 	// Faults, to show that the search finds them.
 	missingReceives                       int
 	noWindowUpdates, lateFin, noFinAnswer bool
+	noAsk, earlySettling                  bool
 }
 
 // A move is one end at work on a copy of a state.
@@ -77,6 +90,7 @@ type move struct {
 	next       state
 	who        int
 	counter    credits.Counter
+	share      credits.Share
 	sendWindow credits.SendWindow
 	recvWindow credits.RecvWindow
 	err        error
@@ -87,6 +101,8 @@ func (m *move) begin(s *state, who int) *end {
 	e := &m.next[who]
 	m.counter.Init(m.offers[who], m.offers[1-who])
 	m.counter.Set(int(e.send), int(e.owed))
+	m.counter.KeepTo(int(e.keepsTo))
+	m.share = credits.ShareAt(&m.counter, e.next, e.told, e.awaited)
 	sent, received := origin+uint64(e.sent), origin+uint64(e.unread)
 	m.sendWindow = credits.SendWindowAt(sent, sent+uint64(e.room))
 	m.recvWindow = credits.RecvWindowAt(origin, received, received+uint64(e.promised))
@@ -98,21 +114,26 @@ func (m *move) finish() state {
 	send, owed := m.counter.Load()
 	e.send, e.owed, e.room = uint8(send), uint8(owed), uint8(m.sendWindow.Room())
 	e.unread, e.promised = uint8(m.recvWindow.Unread()), uint8(m.recvWindow.Promised())
+	e.next, e.told, e.awaited = m.share.State()
 	return m.next
 }
 
 // post is Conn.putHeader.
 func (m *move) post(k kind, purpose credits.Purpose, length int) {
+	ask := m.share.Lowers() && !m.noAsk
 	returned, _ := m.counter.Spend(purpose)
+	m.share.Sent(&m.counter)
 	limit := m.recvWindow.Advertise(m.windows[m.who])
-	m.next[m.who].finOwed = false
+	m.next[m.who].finOwed, m.next[m.who].answerOwed = false, false
 	peer := &m.next[1-m.who]
 	if int(peer.queued) >= m.offers[1-m.who]-m.missingReceives {
 		m.err = errNoReceive
 		return
 	}
-	peer.inbound[peer.queued] = message{k, uint8(returned), uint8(length), uint8(limit - origin)}
-	peer.queued++
+	peer.inbound[peer.queued] = message{k, uint8(returned), uint8(length), uint8(limit - origin), uint8(m.share.Next()), ask}
+	if peer.queued++; k == data && peer.queued > peer.backed {
+		m.err = errUnbacked
+	}
 }
 
 func (m *move) windowUpdateDue(e *end) bool {
@@ -129,7 +150,7 @@ func (m *move) advance(e *end) {
 	switch {
 	case m.counter.Allows(credits.Return):
 		m.post(update, credits.Return, 0)
-	case (e.finOwed && !m.noFinAnswer || m.windowUpdateDue(e)) && m.counter.Allows(credits.Data):
+	case (e.finOwed && !m.noFinAnswer || e.answerOwed || m.share.CutDue() || m.windowUpdateDue(e)) && m.counter.Allows(credits.Data):
 		m.post(update, credits.Data, 0)
 	}
 }
@@ -144,6 +165,18 @@ func (m *move) receive(e *end) {
 	e.finOwed = e.finOwed || m.iWARP && in.kind == fin
 	m.err = errors.Join(m.err, m.counter.Received(int(in.credits)),
 		m.sendWindow.Extend(origin+uint64(in.limit)), m.recvWindow.Arrived(int(in.length)))
+	e.keepsTo, e.answerOwed = in.share, e.answerOwed || in.ask
+	if most, settled := m.share.Returned(int(in.credits)); settled {
+		e.backed = uint8(most)
+	}
+}
+
+// give changes the share, as the receives of a device may at any time.
+func (m *move) give(e *end, share uint8) {
+	m.share.Set(int(share))
+	if e.due, e.backed = true, max(e.backed, share); m.earlySettling {
+		e.backed = share
+	}
 }
 
 func (m *move) write(e *end, n int) {
@@ -179,7 +212,7 @@ func (m *move) byEngines(s *state, into []state) []state {
 }
 
 func (m *move) writable(s *state, who int) int {
-	if m.begin(s, who); !m.counter.Allows(credits.Data) {
+	if m.begin(s, who); m.counter.Spare() == 0 {
 		return 0
 	}
 	return m.sendWindow.Room()
@@ -190,6 +223,12 @@ func (m *move) byApplications(s *state, into []state) []state {
 		if s[who].unread > 0 {
 			m.read(m.begin(s, who))
 			into = append(into, m.finish())
+		}
+		for _, share := range m.shares {
+			if share != s[who].next && (who == 1 || m.bothShare) {
+				m.give(m.begin(s, who), share)
+				into = append(into, m.finish())
+			}
 		}
 		if s[who].closing {
 			continue
@@ -213,6 +252,8 @@ func (m *move) checkAtRest(s *state) error {
 			return errLostFin
 		case s[who].finOwed:
 			return errFinOwed
+		case s[who].awaited > 0 || s[who].next < s[who].told:
+			return errCutOpen
 		case !s[who].closing && peer.unread == 0 && m.writable(s, who) == 0:
 			return errDeadlock
 		}
@@ -260,6 +301,13 @@ func search(t terms) (states int, err error) {
 	for who := range first {
 		first[who] = end{send: uint8(t.offers[1-who]), room: uint8(t.windows[1-who]), promised: uint8(t.windows[who])}
 	}
+	for who := range first {
+		share := uint8(t.offers[who])
+		if len(t.shares) > 0 {
+			share = t.shares[0]
+		}
+		first[who].next, first[who].told, first[who].backed, first[1-who].keepsTo = share, share, share, share
+	}
 	// The dialer's opening message costs what an update does.
 	x.begin(&first, 0)
 	x.post(update, credits.Data, 0)
@@ -291,8 +339,12 @@ func TestEveryInterleaving(t *testing.T) {
 		{offers: [2]int{4, 5}, windows: [2]int{2, 1}, iWARP: true},
 		{offers: [2]int{6, 4}, windows: [2]int{1, 1}, iWARP: true},
 		{offers: [2]int{4, 7}, windows: [2]int{1, 4}, oneWay: true, iWARP: true},
+		{offers: [2]int{5, 5}, windows: [2]int{1, 1}, shares: []uint8{2}},
+		{offers: [2]int{7, 7}, windows: [2]int{1, 1}, shares: []uint8{3}},
+		{offers: [2]int{4, 4}, windows: [2]int{1, 1}, shares: []uint8{2, 4}, oneWay: true},
+		{offers: [2]int{4, 5}, windows: [2]int{1, 3}, shares: []uint8{2, 3}, oneWay: true},
 	} {
-		t.Run(fmt.Sprintf("credits %v windows %v iWARP %v", c.offers, c.windows, c.iWARP), func(t *testing.T) {
+		t.Run(fmt.Sprintf("credits %v windows %v iWARP %v shares %v", c.offers, c.windows, c.iWARP, c.shares), func(t *testing.T) {
 			states, err := search(c)
 			require.NoError(t, err)
 			require.Greater(t, states, 1000)
@@ -308,6 +360,8 @@ func TestSearchFindsFaults(t *testing.T) {
 		errDeadlock:  {offers: offers, windows: windows, noWindowUpdates: true},
 		errLostFin:   {offers: offers, windows: windows, lateFin: true},
 		errFinOwed:   {offers: offers, windows: windows, iWARP: true, noFinAnswer: true},
+		errUnbacked:  {offers: [2]int{4, 5}, windows: [2]int{1, 3}, shares: []uint8{3, 2}, oneWay: true, earlySettling: true},
+		errCutOpen:   {offers: offers, windows: windows, shares: []uint8{4, 2}, oneWay: true, noAsk: true},
 		errEndless:   {offers: [2]int{credits.Min - 1, credits.Min - 1}, windows: windows},
 	} {
 		_, err := search(faulty)

@@ -18,7 +18,7 @@ func (o ownQueues) Offer() Offer {
 	return Offer{Credits: n, RecvDepth: n}
 }
 
-func (o ownQueues) Open(qp ibv.QP, offer Offer, _ *Batch) (ReceiveQueue, error) {
+func (o ownQueues) Open(qp ibv.QP, offer Offer, _ *Batch, _ func()) (ReceiveQueue, error) {
 	var buffers []*Buffer
 	for cursor := 0; len(buffers) < offer.RecvDepth; {
 		var err error
@@ -84,6 +84,13 @@ func (q *ownQueue) Post() (err error) {
 	}
 	return err
 }
+
+// The share is every credit, for good.
+func (q *ownQueue) Share() int  { return q.posted.Cap() }
+func (*ownQueue) Grow()         {}
+func (*ownQueue) Review()       {}
+func (*ownQueue) Settle(int)    {}
+func (*ownQueue) Unbacked() int { return 0 }
 
 func (q *ownQueue) Close() {
 	for b, ok := q.posted.Free(); ok; b, ok = q.posted.Free() {

@@ -27,8 +27,8 @@ type Pools struct {
 	sweeper sweeper
 }
 
-// NewPools returns empty pools. queuePairs counts those that use them.
-func NewPools(size *sizing.Sizes, pinned *Pinned, queuePairs func() int) *Pools {
+// NewPools returns empty pools.
+func NewPools(size *sizing.Sizes, pinned *Pinned) *Pools {
 	p := &Pools{size: size, pinned: pinned}
 	p.Send.pools, p.Send.bufferSize, p.Send.maxLent = p, size.Stride(), size.SendBuffers/loanShare
 	p.Recv.pools, p.Recv.bufferSize, p.Recv.maxLent = p, size.Stride(), size.Spare/loanShare
@@ -37,7 +37,7 @@ func NewPools(size *sizing.Sizes, pinned *Pinned, queuePairs func() int) *Pools 
 	p.Slabs.pools, p.Slabs.bufferSize = p, sizing.Slab
 	p.sweeper.sweep = p.shrink
 	if size.SRQDepth > 0 {
-		p.Receives = &sharedQueue{Pools: p, queuePairs: queuePairs}
+		p.Receives = &sharedQueue{Pools: p}
 	} else {
 		p.Receives = ownQueues{p}
 	}

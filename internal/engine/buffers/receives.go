@@ -3,14 +3,15 @@ package buffers
 import "github.com/rsock-go/rnet/ibv"
 
 // Receives keeps receive buffers posted for a device's queue pairs. It does so
-// on one shared receive queue (sharedqueue.go), or on a queue for each
-// (ownqueues.go). Nothing outside those two files depends on which.
+// on one shared receive queue (sharedqueue.go and shares.go), or on a queue for
+// each (ownqueues.go). Nothing outside those files depends on which.
 type Receives interface {
 	// Offer returns the terms for a queue pair that is about to be made.
 	Offer() Offer
 	// Open returns the receives of qp, which was made on those terms. The first
 	// go to the device with Post. batch is that of the QP's completion queue.
-	Open(qp ibv.QP, offer Offer, batch *Batch) (ReceiveQueue, error)
+	// review takes the owner's lock and calls [ReceiveQueue.Review].
+	Open(qp ibv.QP, offer Offer, batch *Batch, review func()) (ReceiveQueue, error)
 	// Replenish is called before a CQ's completions are handled, with the number
 	// of receives among them, and again afterwards with zero.
 	Replenish(batch *Batch, receives int) error
@@ -49,6 +50,18 @@ type ReceiveQueue interface {
 	Post() error
 	// Close follows that of the queue pair.
 	Close()
+
+	// Share is how many of its credits the peer may use for data. Each of the next
+	// three calls may change it.
+	Share() int
+	// Grow says that the share has held the peer back.
+	Grow()
+	// Review lowers a share that is unused, or more than is fair.
+	Review()
+	// Settle says that the peer has seen a cut, and keeps to most from now on.
+	Settle(most int)
+	// Unbacked is how many of the device's queue pairs may find no receive.
+	Unbacked() int
 }
 
 // A Batch gathers what the receives of one CQ have in common. Only whoever

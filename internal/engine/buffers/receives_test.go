@@ -28,10 +28,10 @@ type receiver struct {
 func (r *rig) receiver() *receiver {
 	c := &receiver{r: r, offer: r.Receives.Offer(), queue: &fakeQueue{}}
 	var err error
-	c.ReceiveQueue, err = r.Receives.Open(c.queue, c.offer, &r.batch)
+	c.ReceiveQueue, err = r.Receives.Open(c.queue, c.offer, &r.batch, func() { c.Review() })
 	require.NoError(r.t, err)
 	require.NoError(r.t, c.Post())
-	if r.queuePairs++; c.offer.SRQ != nil {
+	if c.offer.SRQ != nil {
 		c.queue = &r.pd.srq
 	}
 	return c
@@ -142,17 +142,70 @@ func TestSharedQueueDepthFollowsTheTraffic(t *testing.T) {
 			return len(c.queue.posted)
 		}
 		assert.Equal(t, 32, depthAfterLimit(), "one queue pair can use no more")
-		r.queuePairs = 100
-		assert.Equal(t, 64, depthAfterLimit())
+		for range 100 {
+			r.receiver()
+		}
+		assert.Equal(t, 52, len(c.queue.posted), "the floors get a quarter")
 		assert.Equal(t, r.size.MaxSRQDepth, depthAfterLimit())
 		idle(time.Minute)
 		c.trickle(10)
-		assert.Equal(t, 32, len(c.queue.posted))
+		assert.Equal(t, 52, len(c.queue.posted))
 		for range 10 {
 			require.NoError(t, c.receive())
 		}
-		assert.Equal(t, 64, len(c.queue.posted), "a long burst does as the event does")
+		assert.Equal(t, r.size.MaxSRQDepth, len(c.queue.posted), "a long burst does as the event does")
 	})
+}
+
+func TestShareGrowsOnlyAsFarAsReceivesArePosted(t *testing.T) {
+	simulate(t, sharedQueue, func(t *testing.T, r *rig) {
+		first, second := r.receiver(), r.receiver()
+		assert.Equal(t, []int{16, 4, 36}, []int{first.Share(), second.Share(), len(r.pd.srq.posted)})
+		undo := r.spendBudget()
+		second.Grow()
+		assert.Equal(t, []int{8, 40}, []int{second.Share(), len(r.pd.srq.posted)}, "the rest of a chunk")
+		undo()
+		second.Grow()
+		assert.Equal(t, []int{16, 48}, []int{second.Share(), len(r.pd.srq.posted)})
+	})
+}
+
+func TestCutShareIsGivenAgainOnlyOnceSettledOrOverdue(t *testing.T) {
+	for name, release := range map[string]func([]*receiver){
+		"settled": func(holders []*receiver) {
+			for _, c := range holders {
+				c.Settle(c.Share())
+			}
+		},
+		"overdue": func(holders []*receiver) {
+			for range 3 {
+				for _, c := range holders {
+					c.Grow() // so that they are not idle
+				}
+				idle(time.Second)
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, sharedQueue, func(t *testing.T, r *rig) {
+				var holders []*receiver
+				for range 5 {
+					c := r.receiver()
+					c.Grow()
+					require.Equal(t, 16, c.Share())
+					holders = append(holders, c)
+				}
+				late := r.receiver()
+				late.Grow()
+				idle(0)
+				late.Grow()
+				assert.Equal(t, []int{13, 4}, []int{holders[0].Share(), late.Share()})
+				release(holders)
+				late.Grow()
+				assert.Equal(t, 13, late.Share())
+			})
+		})
+	}
 }
 
 func TestSharedQueueTakesBackUnclaimedReceives(t *testing.T) {
@@ -176,7 +229,7 @@ func TestOwnQueuesFitWhatIsLeftOfTheBudget(t *testing.T) {
 		r.Recv.Put(r.get(&r.Recv, 1)...)
 		defer r.spendBudget()()
 		assert.Equal(t, credits.Min, r.Receives.Offer().Credits)
-		_, err := r.Receives.Open(&fakeQueue{}, roomy, &r.batch)
+		_, err := r.Receives.Open(&fakeQueue{}, roomy, &r.batch, nil)
 		assert.ErrorIs(t, err, syscall.ENOBUFS)
 		assert.Zero(t, r.Recv.Usage().InUse)
 	})

@@ -79,12 +79,11 @@ func (q *fakeQueue) Close() error       { return nil }
 
 type rig struct {
 	*buffers.Pools
-	t          *testing.T
-	size       sizing.Sizes
-	pinned     *buffers.Pinned
-	pd         fakePD
-	batch      buffers.Batch
-	queuePairs int
+	t      *testing.T
+	size   sizing.Sizes
+	pinned *buffers.Pinned
+	pd     fakePD
+	batch  buffers.Batch
 	// afterClose runs between Close and the check that no memory is still mapped.
 	afterClose func()
 }
@@ -92,7 +91,7 @@ type rig struct {
 func simulate(t *testing.T, size sizing.Sizes, test func(*testing.T, *rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, size: size, pinned: buffers.NewPinned(1 << 20), afterClose: func() {}}
-		r.Pools = buffers.NewPools(&r.size, r.pinned, func() int { return r.queuePairs })
+		r.Pools = buffers.NewPools(&r.size, r.pinned)
 		require.NoError(t, r.Open(&r.pd, func(ibv.Event) {}))
 		test(t, r)
 		r.Close()

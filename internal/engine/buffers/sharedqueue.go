@@ -9,20 +9,20 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/sizing"
 )
 
-// A sharedQueue keeps a device's SRQ filled to a depth that follows the
-// traffic. Its queue pairs have more credits than it has receives, so a send may
-// find none and be tried again.
+// A sharedQueue keeps a device's SRQ filled to a depth that backs its queue pairs'
+// shares. Where their floors are too many for that, the depth follows the traffic,
+// and a send may find no receive and be tried again.
 type sharedQueue struct {
 	*Pools
-	queuePairs func() int
-	srq        ibv.SRQ
-	ringBytes  int
+	srq       ibv.SRQ
+	ringBytes int
 	// missing is the depth less the receives posted and not yet polled.
 	missing atomic.Int32
 	// ranLow asks the next refill for a deeper queue.
 	ranLow atomic.Bool
 
-	mu    sync.Mutex
+	mu sync.Mutex
+	shares
 	depth int
 	// deepened says that the queue ran low since the last sweep.
 	deepened bool
@@ -49,6 +49,7 @@ func (q *sharedQueue) start(onEvent func(ibv.Event)) error {
 	q.srq = srq
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	q.busy = map[*sharedReceives]struct{}{}
 	q.setDepth(q.size.SRQDepth)
 	shortage, err := q.post()
 	if err == nil {
@@ -68,21 +69,29 @@ func (q *sharedQueue) Offer() Offer {
 	return Offer{Credits: q.size.Credits, SRQ: q.srq, RNRRetry: ibv.EndlessRNRRetry}
 }
 
-func (q *sharedQueue) Open(_ ibv.QP, _ Offer, batch *Batch) (ReceiveQueue, error) {
-	return &sharedReceives{&q.Recv, batch}, nil
+func (q *sharedQueue) Open(_ ibv.QP, _ Offer, batch *Batch, review func()) (ReceiveQueue, error) {
+	r := &sharedReceives{queue: q, batch: batch, share: share{review: review}}
+	r.join()
+	return r, nil
 }
 
 // sharedReceives is a queue pair's view of the SRQ, which Replenish keeps filled.
 type sharedReceives struct {
-	pool  *Pool
+	queue *sharedQueue
 	batch *Batch
+	// taken counts the messages since the share was last seen to be needed.
+	taken uint64
+	share
 }
 
-func (r *sharedReceives) Take(id uint64) *Buffer { return r.pool.lookup(id) }
-func (r *sharedReceives) Keep(*Buffer) bool      { return true }
-func (r *sharedReceives) Recycle(b *Buffer)      { r.batch.spent = append(r.batch.spent, b) }
-func (r *sharedReceives) Post() error            { return nil }
-func (r *sharedReceives) Close()                 {}
+func (r *sharedReceives) Take(id uint64) *Buffer {
+	r.taken++
+	return r.queue.Recv.lookup(id)
+}
+
+func (r *sharedReceives) Keep(*Buffer) bool { return true }
+func (r *sharedReceives) Recycle(b *Buffer) { r.batch.spent = append(r.batch.spent, b) }
+func (r *sharedReceives) Post() error       { return nil }
 
 func (q *sharedQueue) Discard(batch *Batch, id uint64) {
 	if b := q.Recv.lookup(id); b != nil {
@@ -124,8 +133,8 @@ func (q *sharedQueue) refill() (holder *Holder, err error) {
 	defer q.mu.Unlock()
 	deepen := q.ranLow.Swap(false)
 	if deepen {
-		// No more can arrive at once than the queue pairs have credits for.
-		useful := q.queuePairs()*q.size.Credits + sizing.RefillBatch
+		// No more can arrive at once than the queue pairs have shares for.
+		useful := q.slack() + q.held + q.floors()
 		q.setDepth(max(min(2*q.depth, useful, q.size.MaxSRQDepth), q.depth))
 		q.deepened = true
 		q.sweeper.start()
@@ -177,13 +186,17 @@ func (q *sharedQueue) armLimit() error {
 }
 
 // shrink halves a depth that the traffic no longer needs. Posted receives leave
-// only by being used.
+// only by being used. It also has the shares reviewed.
 func (q *sharedQueue) shrink() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if !q.deepened {
-		q.setDepth(max(q.depth/2, q.size.SRQDepth))
+		q.setDepth(max(q.depth/2, min(q.neededDepth(), q.depth)))
 	}
 	q.deepened = false
-	return q.depth > q.size.SRQDepth
+	if q.contended() {
+		q.sweeps++
+		go q.reviewBusy()
+	}
+	return q.depth > q.neededDepth() || q.contended()
 }

@@ -86,6 +86,29 @@ func (q *QueuePair) received(wc *ibv.Completion) {
 // receive pool itself, by OnEnded at the latest.
 func (q *QueuePair) Keep(b *buffers.Buffer) bool { return q.state == Open && q.receives.Keep(b) }
 
+// Share is how many of its credits the peer may use for data.
+func (q *QueuePair) Share() int { return q.receives.Share() }
+
+// GrowShare raises the share, as far as is fair and receives can be posted for it.
+func (q *QueuePair) GrowShare() {
+	if q.state == Open {
+		q.receives.Grow()
+	}
+}
+
+// SettleShare says that the peer has seen a lower share, and keeps to most.
+func (q *QueuePair) SettleShare(most int) { q.receives.Settle(most) }
+
+// reviewShare hears the device's receives, without the lock.
+func (q *QueuePair) reviewShare() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.state == Open {
+		q.receives.Review()
+		q.owner.OnShare()
+	}
+}
+
 func (q *QueuePair) postReceives() error {
 	if q.state >= Draining {
 		return nil

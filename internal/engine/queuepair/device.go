@@ -65,7 +65,7 @@ func newDevice(devices *Devices, dev ibv.Device) *device {
 		d.pinned = buffers.NewPinned(buffers.MaxMemory)
 	}
 	d.size = sizing.For(d.attr, devices.options, d.pinned.Limit())
-	d.pools = buffers.NewPools(&d.size, d.pinned, d.countQueuePairs)
+	d.pools = buffers.NewPools(&d.size, d.pinned)
 	d.open = sync.OnceValue(d.allocate)
 	return d
 }

@@ -35,6 +35,8 @@ type Owner interface {
 	// OnCompletions follows each run of completions. delivered says that sends
 	// of data were among them.
 	OnCompletions(delivered bool)
+	// OnShare says that [QueuePair.Share] may have changed of itself.
+	OnShare()
 	// OnPortDown says that nothing passes for now. The queue pair goes on trying.
 	OnPortDown()
 	// OnDraining comes as the state becomes Draining, from within any call.

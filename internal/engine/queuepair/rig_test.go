@@ -84,6 +84,7 @@ func (e *end) OnCompletions(delivered bool) {
 
 func (e *end) OnDraining() { e.logIn(Draining, "draining") }
 func (e *end) OnEnded()    { e.logIn(Ended, "ended") }
+func (e *end) OnShare()    {}
 func (e *end) OnPortDown() {}
 
 func (e *end) OnReleased() { e.do(func() { e.logIn(Ended, "released") }) }

@@ -61,7 +61,7 @@ func (q *QueuePair) createQP() error {
 	}
 	var receives buffers.ReceiveQueue
 	if err = q.sends.open(qp, r.sends, &d.pools.Slabs); err == nil {
-		receives, err = d.pools.Receives.Open(qp, r.receives, &q.cq.batch)
+		receives, err = d.pools.Receives.Open(qp, r.receives, &q.cq.batch, q.reviewShare)
 	}
 
 	q.mu.Lock()
@@ -76,7 +76,7 @@ func (q *QueuePair) createQP() error {
 func (q *QueuePair) connParams(privateData []byte) ibv.ConnParams {
 	params := ibv.ConnParams{PrivateData: privateData, Retry: transportRetries, RNRRetry: q.reserved.receives.RNRRetry, OnEvent: q.onEvent}
 	if q.SendsMayWait() {
-		params.RNRDelay = q.device.size.RNRDelayAmong(q.device.countQueuePairs())
+		params.RNRDelay = q.device.size.RNRDelayAmong(q.receives.Unbacked())
 	}
 	return params
 }

@@ -106,6 +106,9 @@ func (s *Stream) startClose() {
 	s.closing.closed = true
 	s.readDeadline.stop()
 	s.writeDeadline.stop()
+	if s.qp.State() == queuepair.Open {
+		s.peerTimeout.stop() // checkShare's
+	}
 	s.wakeAll()
 	switch unread := s.in.close(); {
 	case s.closing.linger == 0:
@@ -155,6 +158,8 @@ func (s *Stream) checkPeer() {
 	finWait := s.closing.finWait
 	s.closing.finWait = 0
 	switch {
+	case !s.closing.closed && s.qp.State() == queuepair.Open:
+		s.checkShare()
 	case finWait > 0 && s.out.unconfirmed() && !s.tied():
 		s.peerTimeout.timer.start(s.peerTimeout.period - finWait)
 	case finWait == 0 && s.peerTimeout.extend():

@@ -232,7 +232,8 @@ func TestCloseOnIWARPIsQuietAboutAPeerThatClosed(t *testing.T) {
 }
 
 func TestIdleConnectionsToAStoppedPeerCloseAtOnce(t *testing.T) {
-	simulate(t, patient, func(t *testing.T, w *world) {
+	// The peer has fewer receives than connections.
+	simulate(t, patient.tight(8<<20), func(t *testing.T, w *world) {
 		pairs, other := w.connectMany(200), w.link(w.client, w.node(w.stack))
 		for _, p := range pairs {
 			send(t, p.a, []byte("unanswered"))

@@ -13,6 +13,7 @@ import (
 const (
 	MsgOpen, MsgData, MsgUpdate, MsgFin                 = msgOpen, msgData, msgUpdate, msgFin
 	FlagBlocked, FlagRetract, FlagRetracted, FlagClosed = flagBlocked, flagRetract, flagRetracted, flagClosed
+	FlagAsk, FlagMore                                   = flagAsk, flagMore
 )
 
 // Oversleep does to a wait for the peer what a long pause of the process would:

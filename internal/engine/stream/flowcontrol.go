@@ -18,6 +18,9 @@ const firstUpdates, bytesPerUpdate = 256, 256
 type flowControl struct {
 	credits credits.Counter
 	window  credits.SendWindow
+	// share is the one that this end gives, and fullShare all that it offered.
+	share     credits.Share
+	fullShare uint16
 	// incoming is the receiver's window, whose limit every header carries.
 	incoming *window
 	counter  dataCounter
@@ -26,8 +29,6 @@ type flowControl struct {
 	// waits for one to learn that its last has arrived.
 	flagsOwed        wire.Flags
 	confirmationOwed bool
-	// peerCredits is what the peer offered.
-	peerCredits int
 	// lastData is the place, among the messagesSent, of the last that had data.
 	messagesSent, lastData uint64
 	updatesAllowed         int64
@@ -38,6 +39,7 @@ func (f *flowControl) takeGrants(h *wire.Header) error {
 	if err := f.credits.Received(int(h.Credits)); err != nil {
 		return err
 	}
+	f.credits.KeepTo(int(h.Share))
 	return f.window.Extend(h.Limit)
 }
 
@@ -59,13 +61,18 @@ func (f *flowControl) takeRetraction(limit uint64) {
 
 // updateDue reports whether the peer waits for anything but credits.
 func (f *flowControl) updateDue() bool {
-	return f.confirmationOwed || f.flagsOwed&^flagsOfLeaving != 0 || f.incoming.updateDue()
+	return f.confirmationOwed || f.flagsOwed&^flagsOfLeaving != 0 || f.share.CutDue() || f.incoming.updateDue()
 }
 
 // answered is how many of the messages sent have had their credit back.
-func (f *flowControl) answered() uint64 {
-	held, _ := f.credits.Load()
-	return f.messagesSent - uint64(f.peerCredits-held)
+func (f *flowControl) answered() uint64 { return f.messagesSent - uint64(f.credits.Unanswered()) }
+
+// statedShare is the share as a header has it.
+func (f *flowControl) statedShare() uint8 {
+	if f.share.Next() == int(f.fullShare) {
+		return 0
+	}
+	return uint8(f.share.Next())
 }
 
 // draftHeader writes the header of the next message, which piggybacks all that
@@ -78,13 +85,20 @@ func (f *flowControl) draftHeader(into []byte, kind wire.Type, length int) (wind
 	if kind == msgData && f.window.Room() == 0 {
 		flags |= flagBlocked
 	}
-	wire.PutHeader(into, kind, flags, uint16(owed), uint32(length), f.incoming.Limit(window))
+	if kind == msgData && f.credits.LastOfShare() {
+		flags |= flagMore
+	}
+	if f.share.Lowers() {
+		flags |= flagAsk
+	}
+	wire.PutHeader(into, kind, flags, uint16(owed), uint32(length), f.statedShare(), f.incoming.Limit(window))
 	return window
 }
 
 // commitHeader spends a credit, which the caller knows to be there.
 func (f *flowControl) commitHeader(kind wire.Type, purpose credits.Purpose, length, window int) {
 	returned, _ := f.credits.Spend(purpose)
+	f.share.Sent(&f.credits)
 	before := f.incoming.Promised()
 	f.incoming.Advertise(window)
 	f.updatesAllowed++

@@ -72,7 +72,11 @@ func (s *Stream) hello(versions wire.Versions, tag []byte) []byte {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	window := int(s.in.window.Advertise(s.in.window.offer()))
-	return wire.Hello{Versions: versions, Credits: s.qp.Credits(), Segment: s.qp.Sizes().Segment, Window: window, Tag: tag}.Marshal()
+	hello := wire.Hello{Versions: versions, Credits: s.qp.Credits(), Segment: s.qp.Sizes().Segment, Window: window, Tag: tag}
+	if share := s.qp.Share(); share < hello.Credits {
+		hello.Share = share
+	}
+	return hello.Marshal()
 }
 
 // agree takes the peer's terms, unless the queue pair has failed.

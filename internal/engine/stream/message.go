@@ -6,6 +6,7 @@ import (
 
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/rsock/credits"
 )
 
 // Versions is the one version of the protocol that this package speaks. The
@@ -48,14 +49,16 @@ const (
 	flagRetracted
 	// flagClosed says that the sender's program will read no more.
 	flagClosed
-	// The rest are for a stream with a tag. flagAsk wants the message's credit back at once.
+	// flagAsk wants the message's credit back at once.
 	flagAsk
-	// flagInvite allows the peer one msgSeek.
+	// The next three are for a stream with a tag. flagInvite allows the peer one msgSeek.
 	flagInvite
 	// flagYielded says that the disconnect which follows is no failure.
 	flagYielded
 	// flagSole says that the sender's anchor has failed, so the stream must not be yielded.
 	flagSole
+	// flagMore marks the Data that uses up the sender's share.
+	flagMore
 
 	flagsOfLeaving = flagClosed | flagYielded
 )
@@ -70,6 +73,8 @@ func parseMessage(h *wire.Header, message []byte) error {
 		return fmt.Errorf("unknown message type %d", h.Type)
 	case anyLength && h.Length == 0, !anyLength && h.Length != payloadSizes[h.Type]:
 		return fmt.Errorf("bad length %d for message type %d", h.Length, h.Type)
+	case h.Share > 0 && h.Share < credits.MinShare:
+		return fmt.Errorf("share of %d is under the minimum of %d", h.Share, credits.MinShare)
 	}
 	return nil
 }
@@ -83,11 +88,17 @@ func (s *Stream) OnMessage(message []byte, b *buffers.Buffer) (kept bool, err er
 	if err := parseMessage(&h, message); err != nil {
 		return false, err
 	}
-	if h.Credits > 0 && s.closing.closed && s.out.unconfirmed() {
+	if !s.closing.closed {
+		s.peerTimeout.renew() // for checkShare
+	} else if h.Credits > 0 && s.out.unconfirmed() {
 		s.noteDelivery()
 	}
 	if err := s.out.takeGrants(&h); err != nil {
 		return false, err
+	}
+	if most, settled := s.out.share.Returned(int(h.Credits)); settled {
+		s.qp.SettleShare(most)
+		s.out.share.Set(s.qp.Share())
 	}
 	s.keepAlive.heard = true
 
@@ -129,6 +140,13 @@ func (s *Stream) takeFlags(h *wire.Header) {
 	if h.Flags&flagClosed != 0 {
 		s.closing.peerClosed = true
 		s.out.confirmArrival()
+	}
+	if h.Flags&flagAsk != 0 {
+		s.out.confirmationOwed = true
+	}
+	if h.Flags&flagMore != 0 && h.Type == msgData {
+		s.qp.GrowShare()
+		s.out.share.Set(s.qp.Share())
 	}
 	if s.tie != nil {
 		s.takeTiedFlags(h.Flags)

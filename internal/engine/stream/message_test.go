@@ -28,6 +28,7 @@ var (
 		"02 00 0201 03000000 0807060504030201 616263": {Type: msgData, Credits: 0x102, Length: 3, Limit: 0x0102030405060708},
 		"03 00 2000 00000000 0000060000000000":        {Type: msgUpdate, Credits: 32, Limit: 384 << 10},
 		"04 00 ffff 00000000 ffffffffffffffff":        {Type: msgFin, Credits: 1<<16 - 1, Limit: 1<<64 - 1},
+		"02 00 0000 03000010 0000000000000000 616263": {Type: msgData, Length: 3, Share: 16},
 
 		"05 00 0000 08000000 0000000000000000 0100000000000000":    {Type: msgSeek, Length: 8},
 		"06 00 0000 09000000 0000000000000000 0100000000000000 f0": {Type: msgCut, Length: 9},
@@ -36,7 +37,8 @@ var (
 		"03 00 0000 00000000 00000000000000":      "15 bytes is shorter than a header",
 		"00 00 0000 00000000 0000000000000000":    "unknown message type 0",
 		"02 00 0000 02000000 0000000000000000 61": "length 2 for a payload of 1",
-		"02 00 0000 ffffffff 0000000000000000 61": "length 4294967295",
+		"02 00 0000 ffffffff 0000000000000000 61": "length 16777215",
+		"03 00 0000 00000001 0000000000000000":    "share of 1",
 		"02 00 0000 00000000 0000000000000000":    "bad length 0 for message type 2",
 		"04 00 0000 01000000 0000000000000000 61": "bad length 1 for message type 4",
 		"05 00 0000 01000000 0000000000000000 61": "bad length 1 for message type 5",
@@ -49,11 +51,12 @@ var (
 func TestGoldenHeaders(t *testing.T) {
 	for golden, want := range goldenHeaders {
 		message, put := unhex(t, golden), bytes.Repeat([]byte{0xaa}, wire.HeaderSize)
-		wire.PutHeader(put, want.Type, want.Flags, want.Credits, want.Length, want.Limit)
+		wire.PutHeader(put, want.Type, want.Flags, want.Credits, want.Length, want.Share, want.Limit)
 		assert.Equal(t, message[:wire.HeaderSize], put)
-		for _, want.Flags = range []wire.Flags{0, flagBlocked | flagClosed, 0xff} {
-			wire.PutHeader(message, want.Type, want.Flags, want.Credits, want.Length, want.Limit)
+		for _, want.Flags = range []wire.Flags{0, flagBlocked | flagClosed, 0xff, flagMore} {
+			wire.PutHeader(message, want.Type, want.Flags, want.Credits, want.Length, want.Share, want.Limit)
 			assert.Equal(t, byte(want.Flags), message[1])
+			assert.Equal(t, want.Flags == flagMore, message[7] >= 0x80)
 			var got wire.Header
 			err := parseMessage(&got, message)
 			require.NoError(t, err)
@@ -64,8 +67,8 @@ func TestGoldenHeaders(t *testing.T) {
 
 func TestGoldenFlagsAndVersion(t *testing.T) {
 	assert.Equal(t, wire.Versions{Min: 2, Max: 2}, Versions)
-	assert.Equal(t, []wire.Flags{1, 2, 4, 8, 16, 32, 64, 128},
-		[]wire.Flags{flagBlocked, flagRetract, flagRetracted, flagClosed, flagAsk, flagInvite, flagYielded, flagSole})
+	assert.Equal(t, []wire.Flags{1, 2, 4, 8, 16, 32, 64, 128, 256},
+		[]wire.Flags{flagBlocked, flagRetract, flagRetracted, flagClosed, flagAsk, flagInvite, flagYielded, flagSole, flagMore})
 }
 
 func TestBadMessageSaysWhy(t *testing.T) {
@@ -93,8 +96,7 @@ func FuzzHeader(f *testing.F) {
 			require.Equal(t, want, h.Length)
 		}
 		again := make([]byte, wire.HeaderSize)
-		wire.PutHeader(again, h.Type, h.Flags, h.Credits, h.Length, h.Limit)
-		again[1] = message[1] // reserved
+		wire.PutHeader(again, h.Type, h.Flags, h.Credits, h.Length, h.Share, h.Limit)
 		require.Equal(t, message[:wire.HeaderSize], again)
 	})
 }

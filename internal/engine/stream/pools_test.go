@@ -19,31 +19,38 @@ import (
 	"github.com/rsock-go/rnet/rsock"
 )
 
-// burst has every dialer send while the server is paused, and returns how many
-// sends found no receive.
+// burst has every dialer use its floor while the server is paused, and returns how
+// many sends found no receive.
 func (w *world) burst(pairs []pair) int64 {
 	before := w.client.Counters().RNRs
 	w.server.Pause()
 	for i, p := range pairs {
-		send(w.t, p.a, content(i, 7*payload))
+		for range 2 {
+			send(w.t, p.a, content(i, 1))
+		}
 	}
 	rnrs := w.client.Counters().RNRs - before
 	w.server.Resume()
 	idle(0)
 	for i, p := range pairs {
-		expect(w.t, p.b, content(i, 7*payload))
+		for range 2 {
+			expect(w.t, p.b, content(i, 1))
+		}
+		// The reply returns the credits.
+		send(w.t, p.b, content(i, 1))
+		expect(w.t, p.a, content(i, 1))
 	}
 	idle(0)
 	return rnrs
 }
 
-func TestSRQFollowsTheTraffic(t *testing.T) {
+func TestSRQFollowsTheTrafficOfMoreFloorsThanItBacks(t *testing.T) {
 	// One CQ however many cores there are, since each keeps a few buffers back.
-	simulate(t, setup{fabric: ibvtest.Config{Vectors: 1}}, func(t *testing.T, w *world) {
-		w.connect()
+	simulate(t, setup{fabric: ibvtest.Config{Vectors: 1}}.tight(64<<20), func(t *testing.T, w *world) {
+		pairs := w.connectMany(50)
 		first := w.server.stats().RecvPoolBytes
-		pairs := w.connectMany(40)
-		assert.LessOrEqual(t, w.server.stats().RecvPoolBytes, first+16*stride, "connections alone take no buffers")
+		pairs = append(pairs, w.connectMany(250)...)
+		assert.LessOrEqual(t, w.server.stats().RecvPoolBytes, first+16*tightStride, "further connections take no buffers")
 
 		require.Positive(t, w.burst(pairs))
 		for bursts := 1; w.burst(pairs) > 0; bursts++ {
@@ -54,7 +61,7 @@ func TestSRQFollowsTheTraffic(t *testing.T) {
 
 		// Posted receives leave an SRQ only by being used.
 		idle(time.Minute)
-		for range 2 * peak / segment {
+		for range 2 * peak / tightSegment {
 			exchange(t, 1, pairs[0])
 		}
 		idle(time.Minute)
@@ -77,7 +84,7 @@ func TestSRQGetsTheBuffersThatReadersFreeDuringARefill(t *testing.T) {
 			}
 			return syscall.ENOMEM
 		}})
-		pairs, began := w.connectMany(4), time.Now()
+		pairs := w.connectMany(4)
 		require.Equal(t, 16*tightStride, w.client.stats().RecvPoolBytes)
 		for round := range 20 {
 			var readers sync.WaitGroup
@@ -90,6 +97,7 @@ func TestSRQGetsTheBuffersThatReadersFreeDuringARefill(t *testing.T) {
 				send(t, p.b, content(round, 4*tightPayload))
 				idle(0)
 			}
+			began := time.Now()
 			w.client.Resume()
 			readers.Wait()
 			require.Zero(t, time.Since(began), "the SRQ stood empty until a probe completed")

@@ -118,7 +118,8 @@ var violations = map[string]struct {
 	"too many credits":    {commit: sends(frame(wire.Header{Type: stream.MsgUpdate, Credits: 2}, nil)), why: "credits granted"},
 	"too large a window":  {commit: sends(frame(wire.Header{Type: stream.MsgUpdate, Limit: credits.MaxWindow + 1}, nil)), why: "window offered"},
 	"window overrun":      {commit: func(r *rawPeer) { r.sendData(make([]byte, smallWindow)) }, why: "bytes sent into the window"},
-	"length too long":     {commit: sends(frame(wire.Header{Type: stream.MsgData, Length: 1 << 31}, []byte("x"))), why: "length 2147483648"},
+	"length too long":     {commit: sends(frame(wire.Header{Type: stream.MsgData, Length: 1 << 23}, []byte("x"))), why: "length 8388608"},
+	"too small a share":   {commit: sends(frame(wire.Header{Type: stream.MsgUpdate, Share: 1}, nil)), why: "share of 1"},
 	"length too short":    {commit: sends(frame(wire.Header{Type: stream.MsgData, Length: 1}, []byte("xy"))), why: "length 1 for a payload of 2"},
 	"empty data":          {commit: func(r *rawPeer) { r.sendData(nil) }, why: "bad length 0"},
 	"FIN with a payload":  {commit: sends(frame(wire.Header{Type: stream.MsgFin, Length: 1}, []byte("x"))), why: "bad length 1"},
@@ -234,7 +235,7 @@ func (j *judge) hear(message []byte) {
 	} else if message[1]&2 != 0 {
 		j.limit = uint64(max(int64(limit), 1))
 	}
-	j.broken = kind < 2 || kind > 4 || uint64(binary.LittleEndian.Uint32(message[4:])) != uint64(len(data)) ||
+	j.broken = kind < 2 || kind > 4 || uint64(binary.LittleEndian.Uint32(message[4:])&0xffffff) != uint64(len(data)) || message[7]&0x7f == 1 ||
 		(kind == 2) != (len(data) > 0) || j.granted > 1 || j.limit-1 > 1<<30 ||
 		j.fin && kind != 3 || len(j.stream)+len(data) > smallWindow
 	if !j.broken {

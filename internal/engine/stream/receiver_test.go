@@ -42,7 +42,7 @@ func testReceiver(t *testing.T, readBuffer int, unreadLimit int64, test func(*re
 		require.NoError(t, err)
 		pd, err := endpoint.Device().AllocPD()
 		require.NoError(t, err)
-		pools := buffers.NewPools(&sizing.Sizes{Segment: receiveSize, Spare: 4}, buffers.NewPinned(sizing.ChunkBuffers*receiveSize), nil)
+		pools := buffers.NewPools(&sizing.Sizes{Segment: receiveSize, Spare: 4}, buffers.NewPinned(sizing.ChunkBuffers*receiveSize))
 		require.NoError(t, pools.Open(pd, nil))
 		t.Cleanup(func() { pools.Close(); _, _ = pd.Close(), endpoint.Close() })
 
@@ -95,7 +95,7 @@ func (tc *receiverTest) arrive(sizes ...int) {
 
 // reclaim has the pool evict its holders, and reports whether that freed every buffer.
 func (tc *receiverTest) reclaim() bool {
-	queue, err := tc.pools.Receives.Open(nil, buffers.Offer{RecvDepth: sizing.ChunkBuffers}, nil)
+	queue, err := tc.pools.Receives.Open(nil, buffers.Offer{RecvDepth: sizing.ChunkBuffers}, nil, nil)
 	if err == nil {
 		queue.Close()
 	}

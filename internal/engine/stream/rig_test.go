@@ -134,6 +134,7 @@ func (ignorer) OnMessage([]byte, *buffers.Buffer) (bool, error) { return false, 
 func (ignorer) OnCompletions(bool)                              {}
 func (ignorer) OnDraining()                                     {}
 func (ignorer) OnEnded()                                        {}
+func (ignorer) OnShare()                                        {}
 func (ignorer) OnPortDown()                                     {}
 func (ignorer) OnReleased()                                     {}
 

@@ -23,7 +23,7 @@ func (s *sender) countStall() {
 	case !s.canPost():
 	case s.window.Room() == 0:
 		counts.WindowStalls++
-	case !s.credits.Allows(credits.Data):
+	case s.credits.Spare() == 0:
 		counts.CreditStalls++
 	default:
 		counts.BufferStalls++

@@ -79,7 +79,9 @@ func (s *sender) init(setup *Setup, qp *queuepair.QueuePair, incoming *window, o
 // agree takes the peer's terms.
 func (s *sender) agree(peer wire.Hello) {
 	s.credits.Init(s.qp.Credits(), peer.Credits)
-	s.peerCredits = peer.Credits
+	s.credits.KeepTo(peer.Share)
+	s.share.Init(&s.credits, s.qp.Share())
+	s.fullShare = uint16(s.qp.Credits())
 	s.maxPayload = min(s.qp.Sizes().Segment, peer.Segment) - wire.HeaderSize
 	s.maxShort = min(s.qp.MaxShort()-wire.HeaderSize, s.maxPayload)
 	_ = s.window.Extend(uint64(peer.Window)) // within the limit, as parsed

@@ -178,7 +178,8 @@ func TestCreditsFitTheDevicesQueues(t *testing.T) {
 }
 
 func TestRNRDelayFallsAgainAsConnectionsEnd(t *testing.T) {
-	simulate(t, oneCQ, func(t *testing.T, w *world) {
+	// Too little memory to back the crowd's floors.
+	simulate(t, oneCQ.tight(8<<20), func(t *testing.T, w *world) {
 		var delay time.Duration
 		tp := w.tapClient(new(tap))
 		tp.attr = func(a *ibv.DeviceAttr) { a.Emulated = true }

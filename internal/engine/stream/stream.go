@@ -46,7 +46,7 @@ type Stream struct {
 	// cleanup closes the stream if the program drops its Handle.
 	cleanup runtime.Cleanup
 	closing closing
-	// peerTimeout bounds the handshake, and later Close.
+	// peerTimeout bounds the handshake, then a wait for a share, and then Close.
 	peerTimeout peerTimeout
 	keepAlive   keepAlive
 

@@ -185,9 +185,9 @@ func (s *Stream) roomForMark() bool {
 	return room
 }
 
-// hasSpareRoom reports whether two messages can go now.
+// hasSpareRoom reports whether two messages can go now, whatever the share.
 func (s *Stream) hasSpareRoom() bool {
-	return s.out.canPost() && s.out.credits.Spare() >= 2 && s.qp.FreeSlots() > dataReserve+1
+	return s.out.canPost() && s.out.credits.Unreserved() >= 2 && s.qp.FreeSlots() > dataReserve+1
 }
 
 // trimKept drops what the peer now has, and wakes whoever waits for that.

@@ -78,6 +78,7 @@ func (s *Stream) writeError() error {
 
 func (s *Stream) waitToSend() {
 	s.out.countStall()
+	s.watchShare()
 	s.wait(&s.writer)
 }
 

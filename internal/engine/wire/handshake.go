@@ -22,8 +22,9 @@ const (
 	prefixSize = 6
 	helloSize  = 16
 
-	optionEnd = 0
-	optionTag = 1
+	optionEnd   = 0
+	optionTag   = 1
+	optionShare = 2
 )
 
 // ErrMagic says that the peer speaks some other protocol.
@@ -64,6 +65,8 @@ type Hello struct {
 	// Credits, Segment and Window are the sender's posted receives, the size of
 	// each with its header, and the first limit.
 	Credits, Segment, Window int
+	// Share is the first that the sender gives, as in a Header.
+	Share int
 	// Tag is for whoever listens. It is optional.
 	Tag []byte
 }
@@ -75,6 +78,9 @@ func (h Hello) Marshal() []byte {
 	b = order.AppendUint32(b, uint32(h.Window))
 	if len(h.Tag) > 0 {
 		b = append(append(b, optionTag, byte(len(h.Tag))), h.Tag...)
+	}
+	if h.Share > 0 {
+		b = append(b, optionShare, 1, byte(h.Share))
 	}
 	return b
 }
@@ -103,23 +109,29 @@ func ParseHello(b []byte, ours Versions) (Hello, error) {
 		return Hello{}, fmt.Errorf("handshake gives window %d, outside 1 to %d", window, credits.MaxWindow)
 	}
 	h := Hello{Versions: Versions{version, version}, Credits: int(offer), Segment: int(segment), Window: int(window)}
-	h.Tag, err = parseOptions(b[helloSize:])
+	err = h.parseOptions(b[helloSize:])
 	return h, err
 }
 
-func parseOptions(b []byte) (tag []byte, err error) {
+func (h *Hello) parseOptions(b []byte) error {
 	for len(b) > 0 && b[0] != optionEnd {
 		if len(b) < 2 || len(b) < 2+int(b[1]) {
-			return nil, fmt.Errorf("handshake option %d is cut short", b[0])
+			return fmt.Errorf("handshake option %d is cut short", b[0])
 		}
 		end := 2 + int(b[1])
-		if b[0] == optionTag && end > 2 {
-			tag = bytes.Clone(b[2:end])
+		switch value := b[2:end]; {
+		case b[0] == optionTag && len(value) > 0:
+			h.Tag = bytes.Clone(value)
+		case b[0] != optionShare:
+		case len(value) != 1 || value[0] < credits.MinShare || value[0] > MaxShare:
+			return fmt.Errorf("handshake gives share %v, not one byte from %d to %d", value, credits.MinShare, MaxShare)
+		default:
+			h.Share = int(value[0])
 		}
 		b = b[end:]
 	}
-	if len(tag) > MaxTag {
-		return nil, fmt.Errorf("handshake tag of %d bytes is over the limit of %d", len(tag), MaxTag)
+	if len(h.Tag) > MaxTag {
+		return fmt.Errorf("handshake tag of %d bytes is over the limit of %d", len(h.Tag), MaxTag)
 	}
-	return tag, nil
+	return nil
 }

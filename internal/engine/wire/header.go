@@ -16,11 +16,17 @@ const HeaderSize = 16
 const MaxControl = HeaderSize + 9
 
 // Type is the kind of a message, and Flags say more about it. Package stream
-// defines their values.
+// defines their values. There are nine flags.
 type (
 	Type  uint8
-	Flags uint8
+	Flags uint16
 )
+
+// MaxShare is the highest share that a header or a hello can state.
+const MaxShare = 1<<7 - 1
+
+// The length has three bytes. The share and the ninth flag fill the fourth.
+const maxLength, ninthFlag = 1<<24 - 1, 1 << 8
 
 // A Header starts every message.
 type Header struct {
@@ -30,14 +36,16 @@ type Header struct {
 	Credits uint16
 	// Length is that of the payload.
 	Length uint32
+	// Share is how many of its credits the receiver may use for data. Zero is all.
+	Share uint8
 	// Limit is the stream offset up to which the receiver may send.
 	Limit uint64
 }
 
 // PutHeader encodes a header at the start of b. It takes the fields one by one,
 // since a Header has too many to stay in registers.
-func PutHeader(b []byte, kind Type, flags Flags, credits uint16, length uint32, limit uint64) {
-	order.PutUint64(b, uint64(kind)|uint64(flags)<<8|uint64(credits)<<16|uint64(length)<<32)
+func PutHeader(b []byte, kind Type, flags Flags, credits uint16, length uint32, share uint8, limit uint64) {
+	order.PutUint64(b, uint64(kind)|uint64(uint8(flags))<<8|uint64(credits)<<16|uint64(length)<<32|uint64(share)<<56|uint64(flags&ninthFlag)<<55)
 	order.PutUint64(b[8:], limit)
 }
 
@@ -48,10 +56,11 @@ func (h *Header) Parse(message []byte) error {
 		return fmt.Errorf("message of %d bytes is shorter than a header", len(message))
 	}
 	word := order.Uint64(message)
-	kind, length := Type(word), uint32(word>>32)
+	kind, length := Type(word), uint32(word>>32)&maxLength
 	if payload := len(message) - HeaderSize; uint64(length) != uint64(payload) {
 		return fmt.Errorf("header gives length %d for a payload of %d bytes", length, payload)
 	}
-	h.Type, h.Flags, h.Credits, h.Length, h.Limit = kind, Flags(word>>8), uint16(word>>16), length, order.Uint64(message[8:])
+	h.Type, h.Flags, h.Credits, h.Length, h.Limit = kind, Flags(uint8(word>>8))|Flags(word>>55)&ninthFlag, uint16(word>>16), length, order.Uint64(message[8:])
+	h.Share = uint8(word>>56) & MaxShare
 	return nil
 }

@@ -55,6 +55,9 @@ var (
 		"524e4554 01 01 4000 01001000 00000400":          "segment size 1048577",
 		"524e4554 01 01 4000 00800000 00000000":          "window 0",
 		"524e4554 01 01 4000 00800000 01000040":          "window 1073741825",
+		goldenHello + "02 01 01":                         "share [1]",
+		goldenHello + "02 01 80":                         "share [128]",
+		goldenHello + "02 00":                            "share []",
 		goldenHello + "09":                               "option 9 is cut short",
 		goldenHello + "01 03 6162":                       "option 1 is cut short",
 		goldenHello + "01 21" + strings.Repeat("61", 33): "tag of 33 bytes",
@@ -63,8 +66,8 @@ var (
 
 func TestGoldenHello(t *testing.T) {
 	tagged := hello
-	tagged.Tag = []byte("abc")
-	for golden, want := range map[string]wire.Hello{goldenHello: hello, goldenHello + "01 03 616263": tagged} {
+	tagged.Tag, tagged.Share = []byte("abc"), 4
+	for golden, want := range map[string]wire.Hello{goldenHello: hello, goldenHello + "01 03 616263 02 01 04": tagged} {
 		assert.Equal(t, unhex(golden), want.Marshal())
 		for _, padding := range []int{0, 1, 180} {
 			got, err := wire.ParseHello(append(unhex(golden), make([]byte, padding)...), version1)
