@@ -7,8 +7,8 @@
 // The core is what a byte stream needs: a connection manager ([Provider],
 // [Listener], [Endpoint]) and reliable-connected SEND and RECV ([PD], [MR],
 // [CQ], [SRQ], [QP]). The rest of RDMA comes as optional interfaces, found by
-// type assertion: [DeviceOpener], [PortTables], [ManualPD], [QueryableQP],
-// [OneSidedQP], [ResizableCQ] and [BlockingCQ].
+// type assertion: [DeviceOpener], [PortTables], [ManualPD], [RegisteringPD],
+// [QueryableQP], [OneSidedQP], [ResizableCQ] and [BlockingCQ].
 //
 // # Rules for every provider
 //

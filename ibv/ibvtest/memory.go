@@ -3,6 +3,7 @@ package ibvtest
 import (
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"syscall"
 	"unsafe"
 
@@ -56,7 +57,7 @@ type mr struct {
 	pinned int64
 	posted int // buffers that the program has not yet got back
 
-	deregistered, closed bool
+	borrowed, deregistered, closed bool
 }
 
 func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
@@ -83,11 +84,58 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 		h.unpin(pinned)
 		return nil, fmt.Errorf("ibvtest: map %d bytes: %w", size, err)
 	}
-	m := &mr{pd: p, mem: mem, key: uint32(2 * len(f.regions)), access: access, pinned: pinned}
+	return p.add(&mr{mem: mem, access: access, pinned: pinned}), nil
+}
+
+var _ ibv.RegisteringPD = (*pd)(nil)
+
+func (p *pd) RegisterMR(memory []byte, access ibv.Access) (ibv.MR, error) {
+	f := p.dev.f
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err := p.dev.enter("RegisterMR", p.closed); err != nil {
+		return nil, err
+	}
+	switch write := access&ibv.AccessLocalWrite != 0; {
+	case len(memory) == 0:
+		return nil, invalid("RegisterMR of 0 bytes")
+	case access&(ibv.AccessRemoteWrite|ibv.AccessRemoteAtomic) != 0 && !write:
+		return nil, invalid("RegisterMR: remote writes and atomics need AccessLocalWrite")
+	case !touch(memory, write):
+		return nil, fmt.Errorf("ibvtest: RegisterMR of memory that is unmapped, or read-only with AccessLocalWrite: %w", syscall.EFAULT)
+	}
+	pinned, err := p.dev.host.pin(int(address(memory)%uint64(f.cfg.PageSize)) + len(memory))
+	if err != nil {
+		return nil, err
+	}
+	return p.add(&mr{mem: memory, access: access, pinned: pinned, borrowed: true}), nil
+}
+
+// touch uses each page, as pinning does, and reports whether none faulted.
+func touch(memory []byte, write bool) (ok bool) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() { ok = recover() == nil }()
+	for i := 0; i < len(memory); i += pageSize - int(address(memory[i:])%pageSize) {
+		to := new(byte)
+		if write {
+			to = &memory[i]
+		}
+		move(to, &memory[i])
+	}
+	return true
+}
+
+//go:noinline
+//go:norace
+func move(to, from *byte) { *to = *from }
+
+func (p *pd) add(m *mr) *mr {
+	f := p.dev.f
+	m.pd, m.key = p, uint32(2*len(f.regions))
 	f.regions = append(f.regions, m)
 	p.users++
 	f.opened(census.MR)
-	return m, nil
+	return m
 }
 
 func address(buf []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(buf)))) }
@@ -135,6 +183,9 @@ func (m *mr) Close() error {
 	}
 	m.closed = true
 	dev.f.closed(census.MR)
+	if m.borrowed {
+		return dev.host.call("MR.Close")
+	}
 	return errors.Join(unmapMemory(m.mem), dev.host.call("MR.Close"))
 }
 

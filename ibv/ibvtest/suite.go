@@ -59,6 +59,8 @@ func suiteCases() []suiteCase {
 		{"LocalAddrs", checkLocalAddrs},
 		{"WaitCompletions", checkWaitCompletions},
 		{"MRPool", checkMRPool},
+		{"RegisterSlice", checkRegisterSlice},
+		{"RegisterFile", checkRegisterFile},
 		{"Manual", checkManual},
 		{"Resize", checkResize},
 		{"WriteRead", checkWriteRead},

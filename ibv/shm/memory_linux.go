@@ -119,6 +119,8 @@ type mr struct {
 	// pages is the region's place in the arena, or empty if it is private.
 	pages                span
 	deregistered, closed atomic.Bool
+	// borrowed says that the bytes are the program's.
+	borrowed bool
 }
 
 // AllocMR takes memory that can receive from the arena, where the peer can see
@@ -212,6 +214,9 @@ func (r *mr) Close() error {
 	}
 	_ = r.Deregister()
 	census.Closed(census.MR)
+	if r.borrowed {
+		return nil
+	}
 	if !r.shared() {
 		return systemError("munmap", unix.Munmap(r.bytes))
 	}
