@@ -123,6 +123,9 @@ type Access uint8
 
 // The access rights. Receive buffers and the targets of READs and atomics need
 // AccessLocalWrite, and so do AccessRemoteWrite and AccessRemoteAtomic.
+//
+// Without a remote right, the bytes of a message may land in any order, and only
+// its completion says that they are there.
 const (
 	AccessLocalWrite Access = 1 << iota
 	AccessRemoteWrite
@@ -132,7 +135,8 @@ const (
 
 // An MR is a registered memory region.
 type MR interface {
-	// Bytes is the memory, page-aligned. Touching it after Close may crash.
+	// Bytes is the memory. That of AllocMR is page-aligned, and touching it after
+	// Close may crash.
 	Bytes() []byte
 	// LocalKey goes in an SGE that lies in the region.
 	LocalKey() uint32
@@ -142,7 +146,8 @@ type MR interface {
 	// working and its PD can close. The memory stays mapped until Close, which
 	// may then outlive the device.
 	Deregister() error
-	// Close deregisters and unmaps. No posted request may refer to the region.
+	// Close deregisters, and unmaps what AllocMR mapped. No posted request may
+	// refer to the region.
 	Close() error
 }
 

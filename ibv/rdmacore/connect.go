@@ -155,6 +155,7 @@ func (e *endpoint) complete(q *queuePair, params ibv.ConnParams, answer cmEvent)
 	switch answer.kind {
 	case abi.RDMA_CM_EVENT_ESTABLISHED:
 	case abi.RDMA_CM_EVENT_CONNECT_RESPONSE:
+		e.takeAnsweredECE(q)
 		err := e.startQP(q, params, nil)
 		if err == nil {
 			err = e.id.use(func(id uintptr) error { return lib.establish.run(id) })

@@ -31,6 +31,8 @@ type device struct {
 	sysfsEntry sysfsEntry
 	async      pollfile.File
 	refs       atomic.Int64
+	// node is where the device's memory should lie, or nil for anywhere.
+	node *nodeMask
 
 	// dead is closed, after death is set, when the device fails or is removed.
 	dead  chan struct{}
@@ -70,6 +72,7 @@ func openDevice(dev *abi.Device) (*device, error) {
 	d := &device{
 		iWARP:       dev.Transport == abi.IBV_TRANSPORT_IWARP,
 		sysfsEntry:  sysfsEntryOf(dev),
+		node:        nearNode(unix.ByteSliceToString(dev.Path[:])),
 		dead:        make(chan struct{}),
 		subscribers: map[*func(ibv.Event)]struct{}{},
 		queues:      map[uintptr]func(int32){},

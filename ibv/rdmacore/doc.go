@@ -43,13 +43,14 @@
 // # Files
 //
 //   - The C libraries: library loads and calls them, internal/abi has their
-//     structures, internal/ccall is the data path's way in, and host checks sysfs
-//     first. traits lists each driver's habits.
-//   - Verbs: device, memory, cq, qp, srq, and async for their events. post builds
-//     requests, a batch in a scratch. channel waits for completions, in the way that
-//     pace picks. manual connects a QP without the connection manager.
+//     structures, and internal/ccall is the data path's way in. host checks sysfs
+//     first, and traits lists each driver's habits.
+//   - Verbs: device, memory, cq, qp, srq, and async for their events. numa places
+//     memory. post builds requests, a batch in a scratch. channel waits for
+//     completions, in the way that pace picks. manual connects a QP without the
+//     connection manager.
 //   - The connection manager: cmid, cmchannel and cmcontexts wrap its objects.
-//     resolve, endpoint and connect make a connection. listener takes requests
+//     resolve, endpoint, connect and ece make a connection. listener takes requests
 //     through bindings, which follow the addresses that addresswatch reports.
 //     localaddrs lists those of active ports, and asks kernelcm whose each is.
 package rdmacore

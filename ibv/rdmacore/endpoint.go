@@ -158,7 +158,7 @@ func (e *endpoint) CreateQP(pd ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := e.moveQP(q, abi.IBV_QPS_INIT, nil); err != nil {
+	if err := e.introduceQP(q); err != nil {
 		_ = q.Close()
 		return nil, e.setupError(err)
 	}

@@ -50,7 +50,7 @@ var lib struct {
 	getDeviceGUID, getDeviceIndex                               function
 	queryDevice, queryPort, queryGID, queryPKey                 function
 	getAsyncEvent, ackAsyncEvent                                function
-	allocPD, deallocPD, regMR, deregMR                          function
+	allocPD, deallocPD, regMR, regMRIOVA2, deregMR              function
 	createCompChannel, destroyCompChannel                       function
 	createCQ, resizeCQ, destroyCQ, getCQEvent, ackCQEvents      function
 	createSRQ, modifySRQ, destroySRQ                            function
@@ -59,6 +59,7 @@ var lib struct {
 	createID, destroyID, setOption, bindAddr, listen            function
 	resolveAddr, resolveRoute, initQPAttr                       function
 	connect, establish, accept, reject, notify, disconnect      function
+	queryECE, setECE, getRemoteECE, setLocalECE                 function
 }
 
 var loading struct {
@@ -103,11 +104,12 @@ func openLibraries() error {
 	if err != nil {
 		return err
 	}
-	// Older releases of rdma-core lack these, which leaves the address zero.
-	lib.getDeviceIndex.addr, _ = purego.Dlsym(verbs, "ibv_get_device_index")
-	lib.isForkInitialized.addr, _ = purego.Dlsym(verbs, "ibv_is_fork_initialized")
+	findOptional(verbs, map[string]*function{
+		"ibv_get_device_index": &lib.getDeviceIndex, "ibv_is_fork_initialized": &lib.isForkInitialized,
+		"ibv_reg_mr_iova2": &lib.regMRIOVA2, "ibv_query_ece": &lib.queryECE, "ibv_set_ece": &lib.setECE,
+	})
 
-	_, err = openLibrary("librdmacm.so.1", map[string]*function{
+	manager, err := openLibrary("librdmacm.so.1", map[string]*function{
 		"rdma_create_event_channel": &lib.createEventChannel, "rdma_destroy_event_channel": &lib.destroyEventChannel,
 		"rdma_get_cm_event": &lib.getEvent, "rdma_ack_cm_event": &lib.ackEvent,
 		"rdma_create_id": &lib.createID, "rdma_destroy_id": &lib.destroyID,
@@ -117,7 +119,18 @@ func openLibraries() error {
 		"rdma_accept": &lib.accept, "rdma_reject": &lib.reject,
 		"rdma_notify": &lib.notify, "rdma_disconnect": &lib.disconnect,
 	})
+	if err == nil {
+		findOptional(manager, map[string]*function{"rdma_get_remote_ece": &lib.getRemoteECE, "rdma_set_local_ece": &lib.setLocalECE})
+	}
 	return err
+}
+
+// findOptional leaves the address zero where an older rdma-core lacks a function.
+func findOptional(library uintptr, functions map[string]*function) {
+	for symbol, f := range functions {
+		f.name = symbol
+		f.addr, _ = purego.Dlsym(library, symbol)
+	}
 }
 
 func openLibrary(name string, functions map[string]*function) (uintptr, error) {

@@ -46,6 +46,14 @@ type ConnParam struct {
 	QP             uint32             `c:"qp_num"`
 }
 
+// ECE is a vendor's options for a connection.
+type ECE struct {
+	_       structs.HostLayout `c:"ibv_ece"`
+	Vendor  uint32             `c:"vendor_id"`
+	Options uint32             `c:"options"`
+	_       uint32
+}
+
 // CMEvent is returned by rdma_get_cm_event, and freed when acknowledged.
 type CMEvent struct {
 	_        structs.HostLayout `c:"rdma_cm_event,prefix"`

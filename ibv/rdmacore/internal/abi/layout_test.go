@@ -28,7 +28,7 @@ var mirrors = []reflect.Type{
 	reflect.TypeFor[SRQInitAttr](), reflect.TypeFor[QP](), reflect.TypeFor[QPInitAttr](),
 	reflect.TypeFor[AHAttr](), reflect.TypeFor[QPAttr](), reflect.TypeFor[EventChannel](),
 	reflect.TypeFor[Sockaddr](), reflect.TypeFor[ID](), reflect.TypeFor[ConnParam](),
-	reflect.TypeFor[CMEvent](), reflect.TypeFor[CommandHeader](), reflect.TypeFor[CreateIDRequest](),
+	reflect.TypeFor[ECE](), reflect.TypeFor[CMEvent](), reflect.TypeFor[CommandHeader](), reflect.TypeFor[CreateIDRequest](),
 	reflect.TypeFor[CreateIDResponse](), reflect.TypeFor[BindRequest](), reflect.TypeFor[QueryRequest](),
 	reflect.TypeFor[QueryAddrResponse](),
 }

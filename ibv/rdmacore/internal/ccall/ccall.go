@@ -38,6 +38,7 @@ func Plain(fn, a, b, c uintptr) Site { return Site{fn, [3]uintptr{a, b, c}, fals
 // Call calls the function. It allocates nothing.
 func (s *Site) Call() int32 { return enter(s) }
 
+//nolint:unused // The assembly jumps here.
 func enterPlainly(s *Site) int32 {
 	result, _, _ := purego.SyscallN(s.fn, s.Args[:]...)
 	return int32(result)

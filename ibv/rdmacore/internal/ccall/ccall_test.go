@@ -63,7 +63,7 @@ func TestOnlyAPlainCallTellsTheScheduler(t *testing.T) {
 func TestThisReleaseCallsDirectly(t *testing.T) {
 	info, _ := debug.ReadBuildInfo()
 	special := slices.ContainsFunc(info.Settings, func(s debug.BuildSetting) bool {
-		return slices.Contains([]string{"-race", "-msan", "-asan", "-tags"}, s.Key)
+		return slices.Contains([]string{"-race", "-msan", "-asan"}, s.Key) || strings.Contains(s.Value, "nodirectcall")
 	})
 	assert.True(t, Enabled() || special)
 }

@@ -14,10 +14,10 @@ type goroutine struct {
 	_                   [4]uintptr
 	thread              *thread
 	// These say where it stopped. For a thread's system goroutine, the stack below sp is free.
-	sp, pc uintptr
+	sp, pc uintptr //nolint:unused // The assembly sets it.
 	self   *goroutine
 	_      uintptr
-	lr     uintptr //nolint:unused // by the assembly
+	lr     uintptr //nolint:unused // The assembly sets it.
 }
 
 // A thread mirrors the start of the runtime's m.
