@@ -130,6 +130,22 @@ func TestPoolLimitHoldsAmongGoroutines(t *testing.T) {
 	assert.EqualValues(t, 3, granted.Load())
 }
 
+// The Example cannot see an object left open, nor try other timings.
+func TestConnectExampleUnderDelays(t *testing.T) {
+	addr := netip.MustParseAddrPort("10.0.0.2:7471")
+	for seed := range uint64(20) {
+		synctest.Test(t, func(t *testing.T) {
+			fabric := ibvtest.NewFabric(t, ibvtest.Config{MaxDelay: time.Millisecond, Seed: seed, IWARP: seed%2 == 0})
+			listener := must(fabric.Host(addr.Addr()).Listen(addr, ibv.ListenOptions{}))
+			defer listener.Close()
+			var sender sync.WaitGroup
+			sender.Go(func() { send(t.Context(), fabric.Host(netip.MustParseAddr("10.0.0.1")), addr, "hello") })
+			assert.Equal(t, "hello", receive(t.Context(), listener))
+			sender.Wait()
+		})
+	}
+}
+
 func TestExampleOnTheSimulator(t *testing.T) {
 	dev, err := ibvtest.NewFabric(t, ibvtest.Config{}).Host(netip.MustParseAddr("10.0.0.1")).OpenDevice("")
 	require.NoError(t, err)
