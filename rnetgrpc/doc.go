@@ -36,4 +36,7 @@
 // [NewServer] do the same for the TCP connection under a path. They cannot look
 // into gRPC's options, so give them this package's [WithKeepaliveParams] and
 // [KeepaliveParams] in place of gRPC's.
+//
+// Channelz lists no socket options for a connection that can have a path.
+// Credentials reach rnet's own connection through the method NetConn.
 package rnetgrpc

@@ -130,27 +130,30 @@ func TestUserTimeoutIsWhatGRPCSets(t *testing.T) {
 	}
 }
 
-func TestBytesTakeThePath(t *testing.T) {
-	sharePort := func(_, _ string, raw syscall.RawConn) error {
+// At a shared port the offer of a path comes only as the server accepts.
+func TestAPathFromAServerThatAcceptsLate(t *testing.T) {
+	ln := listen(t, rnet.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
 		return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
+	}})
+	client, server := spyOn(insecure.NewCredentials()), spyOn(insecure.NewCredentials())
+	conn := newClient(t, ln.Addr().String(), patientDialer,
+		grpc.WithTransportCredentials(client), rnetgrpc.WithKeepaliveParams(keepalive.ClientParameters{Time: time.Hour}))
+	conn.Connect()
+	near := testbed.Await(t, client.conns)
+	require.Eventually(t, func() bool { return statsOf(near).TCPBytesSent > 0 }, testbed.Patience, time.Millisecond)
+
+	newServer(t, ln, grpc.Creds(server))
+	far, ctx := testbed.Await(t, server.conns), patient(t)
+	large := &healthpb.HealthCheckRequest{Service: strings.Repeat("x", 1<<20)}
+	for statsOf(near).Carrier != "shm" || statsOf(far).Carrier != "shm" {
+		_, err := healthpb.NewHealthClient(conn).Check(ctx, large)
+		require.Equal(t, codes.NotFound, status.Code(err), "no path yet, and then: %v", err)
 	}
-	for name, config := range map[string]rnet.ListenConfig{"own port": {}, "shared port": {Control: sharePort}} {
-		t.Run(name, func(t *testing.T) {
-			client, server := spyOn(insecure.NewCredentials()), spyOn(insecure.NewCredentials())
-			conn := newClient(t, newServer(t, listen(t, config), grpc.Creds(server)), patientDialer,
-				grpc.WithTransportCredentials(client), rnetgrpc.WithKeepaliveParams(keepalive.ClientParameters{Time: time.Hour}))
-			check(t, healthpb.NewHealthClient(conn))
-			onPath := func(conn net.Conn) bool {
-				stats, _ := rnet.StatsOf(conn)
-				return stats.Carrier == "shm"
-			}
-			large := &healthpb.HealthCheckRequest{Service: strings.Repeat("x", 1<<20)}
-			for near, far, ctx := <-client.conns, <-server.conns, patient(t); !onPath(near) || !onPath(far); {
-				_, err := healthpb.NewHealthClient(conn).Check(ctx, large)
-				require.Equal(t, codes.NotFound, status.Code(err), "got %v", err)
-			}
-		})
-	}
+}
+
+func statsOf(conn net.Conn) rnet.ConnStats {
+	stats, _ := rnet.StatsOf(conn)
+	return stats
 }
 
 // gRPC finds the method by an interface of its own, which no compiler checks here.
