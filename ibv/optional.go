@@ -40,24 +40,39 @@ type PublishingQP interface {
 	Intact() bool
 }
 
-// A ClaimingQP is a [QP] that can lend the buffer of one of the peer's receives,
-// so that a message is built where it will arrive.
-type ClaimingQP interface {
-	// Claim returns a buffer of size bytes, or nil if none can be spared now.
-	// Claims never take the receives that other sends need.
+// A DirectQP is a [PublishingQP] that can send with no request and no completion.
+// Such a message goes at once, after all earlier sends, or not at all. Each
+// TrySend counts as a post to the send queue, and so must not overlap another.
+type DirectQP interface {
+	// TrySend sends header and data as one message. It may decline for any reason,
+	// such as a fault, which [QP.PostSend] would then report.
+	TrySend(header, data []byte) Delivery
+	// Claim lends size bytes of one of the peer's receives, so that a message is
+	// built where it will arrive. It returns nil if other sends may need them all.
 	Claim(size int) Claim
 }
+
+// A Delivery is what became of a [DirectQP]'s message.
+type Delivery uint8
+
+// The fates of a message.
+const (
+	// NotSent has changed nothing.
+	NotSent Delivery = iota
+	// Unconfirmed was sent as the connection ended, so the peer may miss it.
+	Unconfirmed
+	// Published is where the peer will find it.
+	Published
+)
 
 // A Claim is a receive of the peer's, which can see its bytes at any time. They
 // stay valid until Release, even if the QP or the device is closed. A peer that
 // closes its SRQ must close the regions of its receives too, and not post them again.
 type Claim interface {
 	Bytes() []byte
-	// Post sends the first length bytes as [QP.PostSend] would, unless that would
-	// wait or fail. If they are published, as for a [PublishingQP], they are the
-	// peer's from then on. Otherwise the caller may still read them.
-	Post(id uint64, flags SendFlags, length int) (posted, published bool)
-	// Release must be called once, after any Post.
+	// TrySend sends the first length bytes. Once Published they are the peer's.
+	TrySend(length int) Delivery
+	// Release must be called once, after any TrySend.
 	Release()
 }
 

@@ -26,6 +26,8 @@ type cq struct {
 	// armed is the private twin of the bell's flag. The peer clears that one
 	// before it rings, and may be stopped in between.
 	armed atomic.Bool
+	// pacer is Poll's own.
+	pacer pacer
 
 	mu sync.Mutex
 	// ring's length is zero or a power of two. It grows as needed.
@@ -77,8 +79,14 @@ func (c *cq) Poll(into []ibv.Completion) (int, error) {
 		n = c.takeSends(into[:min(queued, len(into))], l.rx.head.Load())
 		queued -= n
 	}
+	if c.pacer.due {
+		c.pacer.wait()
+	}
 	if n < len(into) && l.arrived() {
-		n += l.takeReceives(into[n:])
+		if taken := l.takeReceives(into[n:]); taken > 0 {
+			c.pacer.took(l, into[n:n+taken])
+			n += taken
+		}
 	}
 	if queued > 0 && n < len(into) {
 		n += c.takeSends(into[n:min(n+queued, len(into))], noCutoff)

@@ -97,6 +97,13 @@ func (r *ringer) open(state *bellState, epoll int) error {
 
 // ring wakes the peer if it has armed its bell.
 func (r *ringer) ring() {
+	if r.state.armed.Load() != 0 {
+		r.ringArmed()
+	}
+}
+
+// ringArmed is apart so that ring is inlined.
+func (r *ringer) ringArmed() {
 	if r.state.claim() {
 		r.state.rings.Add(1)
 		one := uint64(1)

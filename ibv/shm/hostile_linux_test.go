@@ -242,7 +242,7 @@ func FuzzSharedMemory(f *testing.F) {
 	f.Add([]byte{0, 9, 0, 1, 200, 0, 2, 0, 0, 3, 1, 0})
 	f.Add([]byte{0, 0, 0, 4, 20, 1, 4, 21, 1, 3, 0, 0, 5, 4, 3, 1, 255, 0})
 	f.Add([]byte{1, 0, 0, 5, 2, 250, 4, 14, 2, 6, 0, 0, 0, 1, 0})
-	f.Add([]byte{0, 7, 1, 0, 7, 1, 7, 0, 0, 7, 0, 0, 101, 200, 0, 8, 200, 1, 3, 0, 1, 5, 2, 1, 8, 9, 0, 3, 0, 1})
+	f.Add([]byte{0, 7, 1, 0, 7, 1, 7, 0, 0, 7, 0, 0, 102, 200, 0, 8, 200, 1, 3, 0, 1, 5, 2, 1, 8, 9, 0, 3, 0, 1})
 	var words []uintptr
 	var h header
 	for offset := uintptr(0); offset <= unsafe.Offsetof(h.lent); offset += 128 {
@@ -275,7 +275,9 @@ func FuzzSharedMemory(f *testing.F) {
 			case 0:
 				s.post(posted[end], uint64(x%8))
 				posted[end] += uint64(x % 8)
-			case 1, 2:
+			case 1:
+				conns[end].direct().TrySend([]byte{op}, make([]byte, x))
+			case 2:
 				s.send(conns[end], 0, ibv.SendSignaled, make([]byte, 1+int(x)*int(op/2+1)))
 			case 3:
 				for _, c := range s.pollOnce() {
@@ -302,7 +304,7 @@ func FuzzSharedMemory(f *testing.F) {
 				if len(claims) > 0 {
 					i := int(y) % len(claims)
 					if op%10 == 8 {
-						claims[i].Post(0, 0, int(x))
+						claims[i].TrySend(int(x))
 					}
 					claims[i].Release()
 					claims = slices.Delete(claims, i, i+1)

@@ -67,18 +67,19 @@ func (l *link) safeToTouch(c claim) bool {
 
 func (n *loan) Bytes() []byte { return n.bytes }
 
-func (n *loan) Post(id uint64, flags ibv.SendFlags, length int) (posted, published bool) {
+// TrySend holds tx.mu until it has the outcome. If that is Unconfirmed the link
+// has ended, so no other send can claim the buffer again.
+func (n *loan) TrySend(length int) (result ibv.Delivery) {
 	l := n.qp.link
 	l.tx.mu.Lock()
-	if posted = !n.posted && uint(length) <= uint(len(n.bytes)) && n.qp.postFilled(n.claim, id, flags, length); posted {
-		// If this finds the link ended, no other send can claim the buffer again.
-		n.posted, published = true, n.qp.Published()
+	if !n.posted && uint(length) <= uint(len(n.bytes)) && n.qp.publishFilled(n.claim, length) {
+		n.posted, result = true, l.delivery()
 	}
 	l.tx.mu.Unlock()
-	if posted {
+	if result != ibv.NotSent {
 		l.peerCQ.ring()
 	}
-	return posted, published
+	return result
 }
 
 func (n *loan) Release() {

@@ -9,10 +9,12 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
-func (c *conn) claim() ibv.Claim {
-	lender, _ := c.qp.(ibv.ClaimingQP)
-	return lender.Claim(bufferSize)
+func (c *conn) direct() ibv.DirectQP {
+	direct, _ := c.qp.(ibv.DirectQP)
+	return direct
 }
+
+func (c *conn) claim() ibv.Claim { return c.direct().Claim(bufferSize) }
 
 // filled returns a claim that is full of one byte.
 func filled(t *testing.T, c *conn, with byte) (claim ibv.Claim, want []byte) {
@@ -33,12 +35,10 @@ func TestMessagesPassAClaimWhileTheRingsGoRound(t *testing.T) {
 			r.dialer.await(t, 1)
 			r.server.post(r.server.await(t, 1)[0].ID, 1)
 		}
-		posted, published := claim.Post(5, ibv.SendSignaled, size)
-		require.True(t, posted && published)
-		posted, _ = claim.Post(6, ibv.SendSignaled, size)
-		require.False(t, posted, "a claim carries one message")
+		require.Equal(t, ibv.Published, claim.TrySend(size))
+		require.Equal(t, ibv.NotSent, claim.TrySend(size), "a claim carries one message")
 		claim.Release()
-		require.Equal(t, []ibv.Completion{{ID: 5, QP: a.qp.Num()}}, r.dialer.pollOnce())
+		require.Empty(t, r.dialer.pollOnce())
 		got := r.server.await(t, 1)[0]
 		require.Equal(t, want[:size], r.server.buffer(got.ID)[:got.Len])
 	}
@@ -70,8 +70,7 @@ func TestClaimWaitsItsTurnAndFreesAWaitingSend(t *testing.T) {
 	for i := range byte(4) {
 		r.dialer.send(a, 0, 0, []byte{i})
 	}
-	posted, _ := claim.Post(0, 0, 1)
-	require.False(t, posted, "it would pass the send that waits")
+	require.Equal(t, ibv.NotSent, claim.TrySend(1), "it would pass the send that waits")
 	claim.Release()
 	for i, got := range r.server.await(t, 4) {
 		require.Equal(t, []byte{byte(i)}, r.server.buffer(got.ID)[:got.Len])
@@ -91,8 +90,7 @@ func TestClaimKeepsItsBytesWhenThePeerFreesItsReceives(t *testing.T) {
 	s.mr = must(s.pd.AllocMR(recvSlots*bufferSize, ibv.AccessLocalWrite))
 	r.carries()
 	require.Equal(t, want, claim.Bytes())
-	posted, _ := claim.Post(0, 0, 1)
-	require.False(t, posted)
+	require.Equal(t, ibv.NotSent, claim.TrySend(1))
 
 	claim.Release()
 	r.carries()
@@ -113,8 +111,7 @@ func TestClaimOutlivesTheLink(t *testing.T) {
 		l = r.dialer.link
 	})
 	eventually(t, func() bool { return l.resourceRefs.Load() == 1 })
-	posted, _ := claim.Post(0, 0, 1)
-	require.False(t, posted)
+	require.Equal(t, ibv.NotSent, claim.TrySend(1))
 	require.Equal(t, want, claim.Bytes())
 	claim.Release()
 	require.Zero(t, l.resourceRefs.Load())
@@ -127,9 +124,7 @@ func TestClaimThatThePeerMayMissIsNotPublished(t *testing.T) {
 	claim, want := filled(t, a, 7)
 	defer claim.Release()
 	r.server.own.ended.Store(1)
-	posted, published := claim.Post(0, 0, bufferSize)
-	require.True(t, posted)
-	require.False(t, published)
+	require.Equal(t, ibv.Unconfirmed, claim.TrySend(bufferSize))
 	require.True(t, r.dialer.ended(), "so that nothing overwrites it")
 	require.Equal(t, want, claim.Bytes())
 }

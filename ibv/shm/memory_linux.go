@@ -69,10 +69,13 @@ func (m *memory) register(r *mr) {
 	m.regions[r.key] = r
 }
 
-// locate finds the region of domain that holds sge, and the offset in it. It
-// tries *recent first, and leaves the region there.
-func (m *memory) locate(domain *pd, sge *ibv.SGE, recent **mr) (offset int, ok bool) {
-	r := *recent
+// recentMRs spare their owner the lock and the map. A key's low bits are its place.
+type recentMRs [128]*mr
+
+// locate finds the region of domain that holds sge, or nil, and the offset in it.
+func (m *memory) locate(domain *pd, sge *ibv.SGE, cache *recentMRs) (r *mr, offset int) {
+	recent := &cache[sge.Key%uint32(len(cache))]
+	r = *recent
 	if r == nil || r.key != sge.Key || r.deregistered.Load() {
 		m.mu.Lock()
 		r = m.regions[sge.Key]
@@ -80,10 +83,13 @@ func (m *memory) locate(domain *pd, sge *ibv.SGE, recent **mr) (offset int, ok b
 		*recent = r
 	}
 	if r == nil || r.pd != domain || len(sge.Buf) == 0 || len(sge.Buf) > len(r.bytes) {
-		return 0, false
+		return nil, 0
 	}
 	distance := address(sge.Buf) - address(r.bytes)
-	return int(distance), distance <= uintptr(len(r.bytes)-len(sge.Buf))
+	if distance > uintptr(len(r.bytes)-len(sge.Buf)) {
+		return nil, 0
+	}
+	return r, int(distance)
 }
 
 func address(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }

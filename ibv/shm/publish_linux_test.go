@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"bytes"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -49,4 +50,63 @@ func TestQPThatFailsAloneIsNotIntact(t *testing.T) {
 	require.NoError(t, b.qp.Flush())
 	assert.False(t, b.publisher().Intact())
 	assert.False(t, b.publisher().Published())
+}
+
+func TestTrySendGoesAtOnceOrNotAtAll(t *testing.T) {
+	for _, size := range []int{slotPayload - 2, 2000} {
+		r := newRig(t)
+		a, _ := r.connect(endless)
+		data := bytes.Repeat([]byte{7}, size)
+		try := func(data []byte) ibv.Delivery { return a.direct().TrySend([]byte("<"), data) }
+		require.Equal(t, ibv.NotSent, try(data), "there is no receive")
+
+		must(r.server.srq.PostRecv([]ibv.RecvRequest{{SGE: ibv.SGE{Buf: r.server.buffer(0)[:size], Key: r.server.mr.LocalKey()}}}))
+		require.Equal(t, ibv.NotSent, try(data), "the receive is too short")
+		require.Equal(t, ibv.NotSent, try(truncatedFile(t, size-2)))
+		require.Empty(t, r.server.pollOnce())
+
+		require.NoError(t, r.server.cq.Arm())
+		require.Equal(t, ibv.Published, try(data[1:]))
+		require.NoError(t, r.server.cq.Wait())
+		require.Equal(t, append([]byte("<"), data[1:]...), r.server.buffer(0)[:r.server.await(t, 1)[0].Len])
+		require.Empty(t, r.dialer.pollOnce(), "it has no completion")
+
+		r.server.post(0, 1)
+		r.server.own.ended.Store(1)
+		require.Equal(t, ibv.Unconfirmed, try(data))
+	}
+}
+
+func TestTrySendDoesNotPassASendThatWaits(t *testing.T) {
+	r := newRig(t)
+	a, _ := r.connect(endless)
+	r.dialer.send(a, 0, 0, []byte("first"))
+	r.server.post(0, 2)
+	eventually(t, func() bool { return a.direct().TrySend(nil, []byte("second")) == ibv.Published })
+	for i, got := range r.server.await(t, 2) {
+		require.Equal(t, []string{"first", "second"}[i], string(r.server.buffer(got.ID)[:got.Len]))
+	}
+}
+
+func TestOnlyAStreamOfShortMessagesIsPaced(t *testing.T) {
+	for _, c := range []struct {
+		size            int
+		answered, paced bool
+	}{{1, false, true}, {1, true, false}, {slotPayload + 1, false, false}} {
+		r := newRig(t)
+		a, b := r.connect(endless)
+		r.server.post(0, paceSample)
+		r.dialer.post(0, paceSample)
+		for range paceSample {
+			require.Equal(t, ibv.Published, a.direct().TrySend(nil, make([]byte, c.size)))
+			require.Len(t, r.server.pollOnce(), 1)
+			if c.answered {
+				require.Equal(t, ibv.Published, b.direct().TrySend(nil, []byte("x")))
+			}
+		}
+		queue, _ := r.server.cq.(*cq)
+		require.Equal(t, c.paced, queue.pacer.due)
+		require.Empty(t, r.server.pollOnce())
+		require.False(t, queue.pacer.due, "an empty poll waits once at most")
+	}
 }

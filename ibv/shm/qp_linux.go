@@ -103,14 +103,8 @@ func (q *qp) Query() (ibv.QPAttr, error) {
 	return ibv.QPAttr{State: ibv.StateReadyToSend, PeerQP: q.num}, nil
 }
 
-// Published reads the peer's flag after the stamps were written, as the peer
-// reads the stamps after it has written the flag. So one of them sees the other.
 func (q *qp) Published() bool {
-	if q.link.peer.ended.Load() != 0 {
-		q.link.end(nil)
-		return false
-	}
-	return q.unpublished.Load() == 0
+	return q.link.delivery() == ibv.Published && q.unpublished.Load() == 0
 }
 
 func (q *qp) Intact() bool {

@@ -29,11 +29,11 @@ type receiver struct {
 	// posted and floor are the private copies of the header's.
 	posted, floor uint64
 	// crossing is the stamp of the one slot that may name a withdrawn receive.
-	crossing uint64
-	srq      *srq
-	qps      map[uint32]*qp
-	recentQP *qp
-	recentMR *mr
+	crossing  uint64
+	srq       *srq
+	qps       map[uint32]*qp
+	recentQP  *qp
+	recentMRs recentMRs
 	// receives is indexed by handle. handles[outstanding:] are those not in use.
 	receives    [recvSlots]receive
 	handles     [recvSlots]uint16
@@ -81,14 +81,14 @@ func (s *srq) PostRecv(requests []ibv.RecvRequest) (n int, err error) {
 			err = exhausted("the SRQ is full at %d receives", s.depth)
 			break
 		}
-		offset, ok := l.memory.locate(s.pd, &r.SGE, &rx.recentMR)
-		if !ok || !rx.recentMR.shared() {
+		region, offset := l.memory.locate(s.pd, &r.SGE, &rx.recentMRs)
+		if region == nil || !region.shared() {
 			err = invalid("a receive buffer is not in a region with key %d and AccessLocalWrite", r.Key)
 			break
 		}
 		handle := rx.handles[rx.outstanding]
 		rx.outstanding++
-		rx.receives[handle] = receive{r.ID, describe(uint32(rx.recentMR.pages.start+offset), uint32(len(r.Buf)))}
+		rx.receives[handle] = receive{r.ID, describe(uint32(region.pages.start+offset), uint32(len(r.Buf)))}
 		l.offerReceive(handle)
 	}
 	l.own.posted.Store(rx.posted)

@@ -150,6 +150,7 @@ func (l *link) deliverWaitingSends() {
 				return
 			}
 		case tooLong:
+			l.announceTooLong(q.num, len(s.message[0].Buf))
 			q.fail(ibv.StatusRemoteInvalidRequest)
 		case unreadable:
 			q.fail(ibv.StatusLocalProtection)

@@ -13,6 +13,9 @@ import (
 // lock, so that other QPs can send meanwhile.
 const unlockedCopy = 4 << 10
 
+// slotsAhead is how far ahead of its use a slot is fetched.
+const slotsAhead = 8
+
 // sender is the outgoing half of a link.
 type sender struct {
 	// hasWaitingSends says that turn is set. It is apart from mu, since Poll reads it.
@@ -27,9 +30,9 @@ type sender struct {
 	// spare holds the receives that were claimed and not used.
 	spare []claim
 	// turn is the QP whose queued send goes next, in a ring of all that have one.
-	turn     *qp
-	recentMR *mr
-	rnrCount atomic.Uint64
+	turn      *qp
+	recentMRs recentMRs
+	rnrCount  atomic.Uint64
 	// loans[i] is in the peer's lent[i], and lent counts those that are out.
 	loans [loanSlots]loan
 	lent  int
@@ -94,7 +97,7 @@ func (q *qp) post(r *ibv.SendRequest, mayUnlock bool) error {
 		return invalid("a gather list of %d is longer than MaxSGE, %d", len(r.List), q.maxSGE)
 	case inline && size > maxInline || uint(size) > arenaSize:
 		return invalid("a message of %d bytes is too long", size)
-	case q.full():
+	case q.sequence-q.retired.Load() >= q.depth:
 		return exhausted("the send queue is full at %d requests", q.depth)
 	case size >= unlockedCopy && mayUnlock && l.tx.turn == nil && q.state == qpReady && (inline || q.registered(r.List)):
 		if done, err := q.postUnlocked(r, size); done {
@@ -126,6 +129,7 @@ func (q *qp) post(r *ibv.SendRequest, mayUnlock bool) error {
 		case unreadable:
 			return q.undoPost()
 		case tooLong:
+			l.announceTooLong(q.num, size)
 			status = ibv.StatusRemoteInvalidRequest
 		case noReceive:
 			if q.rnrTimeout != 0 || l.ended() {
@@ -141,8 +145,6 @@ func (q *qp) post(r *ibv.SendRequest, mayUnlock bool) error {
 	q.completeFailed(t, status)
 	return nil
 }
-
-func (q *qp) full() bool { return q.sequence-q.retired.Load() >= q.depth }
 
 // postUnlocked copies a message to a receive without tx.mu. The request takes its
 // place in the QP's order only afterwards, so unless it is done, nothing has changed.
@@ -161,7 +163,9 @@ func (q *qp) postUnlocked(r *ibv.SendRequest, size int) (done bool, err error) {
 		l.tx.mu.Lock()
 	}
 	l.peer.copying.Add(^uint32(0))
-	if result == delivered && q.postFilled(c, r.ID, r.Flags, size) {
+	if result == delivered && q.publishFilled(c, size) {
+		q.sequence++
+		q.complete(postedSend{id: r.ID, sequence: q.sequence, signaled: r.Flags&ibv.SendSignaled != 0})
 		return true, nil
 	}
 	if ok {
@@ -173,10 +177,10 @@ func (q *qp) postUnlocked(r *ibv.SendRequest, size int) (done bool, err error) {
 	return false, nil
 }
 
-// postFilled publishes a message that is in the buffer of c, if it can go now.
-func (q *qp) postFilled(c claim, id uint64, flags ibv.SendFlags, size int) bool {
+// publishFilled publishes a message that is in the buffer of c, if it can go now.
+func (q *qp) publishFilled(c claim, size int) bool {
 	l := q.link
-	if q.state != qpReady || q.waiting.first != nil || q.full() || l.ended() || l.withdrawn(c) {
+	if q.state != qpReady || q.waiting.first != nil || l.ended() || l.withdrawn(c) {
 		return false
 	}
 	s := l.nextSlot()
@@ -184,9 +188,47 @@ func (q *qp) postFilled(c claim, id uint64, flags ibv.SendFlags, size int) bool 
 		return false
 	}
 	l.stamp(s, c, q.num, size)
-	q.sequence++
-	q.complete(postedSend{id: id, sequence: q.sequence, signaled: flags&ibv.SendSignaled != 0})
 	return true
+}
+
+// TrySend leaves to PostSend the long messages, and the turns of those that wait.
+func (q *qp) TrySend(header, data []byte) ibv.Delivery {
+	l, size := q.link, len(header)+len(data)
+	var list [2]ibv.SGE
+	list[0].Buf, list[1].Buf = header, data
+	sent := false
+	l.tx.mu.Lock()
+	switch {
+	case q.state != qpReady || l.tx.turn != nil || size >= unlockedCopy:
+	case size > slotPayload:
+		sent = l.deliver(q.num, list[:], size) == delivered
+	default: // deliver, with fewer frames and fences
+		if c, ok := l.claimReceive(); ok {
+			s := l.nextSlot()
+			if _, sent = gather(s.payload[:], list[:]); sent && uint64(size) <= c.length() {
+				stampBeforeUnlock(s, l.label(s, c, q.num, size), &l.peer.slots[(l.tx.sent+slotsAhead)%messageSlots])
+			} else {
+				sent = false
+				l.giveBack(c)
+			}
+		}
+	}
+	l.tx.mu.Unlock()
+	if !sent {
+		return ibv.NotSent
+	}
+	l.peerCQ.ring()
+	return l.delivery()
+}
+
+// delivery reads the peer's flag after a stamp was written, as the peer reads the
+// stamps after it has written the flag. So one of them sees the other.
+func (l *link) delivery() ibv.Delivery {
+	if l.peer.ended.Load() != 0 {
+		l.end(nil)
+		return ibv.Unconfirmed
+	}
+	return ibv.Published
 }
 
 // undoPost undoes the post of a request whose memory faults.
@@ -197,7 +239,7 @@ func (q *qp) undoPost() error {
 
 func (q *qp) registered(list []ibv.SGE) bool {
 	for i := range list {
-		if _, ok := q.link.memory.locate(q.pd, &list[i], &q.link.tx.recentMR); !ok {
+		if r, _ := q.link.memory.locate(q.pd, &list[i], &q.link.tx.recentMRs); r == nil {
 			return false
 		}
 	}
@@ -226,38 +268,47 @@ func (q *qp) completion(t postedSend) sendCompletion {
 	return c
 }
 
-// deliver claims the peer's next receive, copies and publishes. The caller
-// holds tx.mu, and rings the peer afterwards.
-func (l *link) deliver(num uint32, list []ibv.SGE, size int) outcome {
-	if size <= slotPayload {
-		return l.publish(num, list, size)
+// deliver claims a receive, copies and publishes. The caller holds tx.mu, and
+// rings the peer afterwards.
+func (l *link) deliver(num uint32, list []ibv.SGE, size int) (result outcome) {
+	inArena := size > slotPayload
+	if inArena {
+		l.peer.copying.Add(1)
 	}
-	l.peer.copying.Add(1)
-	result := l.publish(num, list, size)
-	l.peer.copying.Add(^uint32(0))
+	c, ok := l.claimReceive()
+	s := l.nextSlot()
+	switch {
+	case !ok:
+		result = noReceive
+	case uint64(size) > c.length():
+		result = tooLong
+	case !inArena:
+		result = l.fill(s.payload[:], list)
+	default:
+		result = noReceive
+		if into := l.bufferOf(c); into != nil {
+			result = l.fill(into, list)
+		}
+	}
+	if inArena {
+		l.peer.copying.Add(^uint32(0))
+	}
+	if result == delivered {
+		l.stamp(s, c, num, size)
+	} else if ok {
+		l.giveBack(c)
+	}
 	return result
 }
 
-func (l *link) publish(num uint32, list []ibv.SGE, size int) outcome {
-	c, ok := l.claimReceive()
-	if !ok {
-		return noReceive
+// announceTooLong follows deliver's tooLong. It publishes the message without its
+// bytes, which fails the peer's QP.
+func (l *link) announceTooLong(num uint32, size int) {
+	if c, ok := l.claimReceive(); ok && uint64(size) > c.length() {
+		l.stamp(l.nextSlot(), c, num, size)
+	} else if ok {
+		l.giveBack(c)
 	}
-	s, result := l.nextSlot(), tooLong
-	if uint64(size) <= c.length() {
-		into := s.payload[:]
-		if size > slotPayload {
-			if into = l.bufferOf(c); into == nil {
-				return noReceive
-			}
-		}
-		if result = l.fill(into, list); result != delivered {
-			l.giveBack(c)
-			return result
-		}
-	}
-	l.stamp(s, c, num, size)
-	return result
 }
 
 // fill copies a message to the peer's memory. A fault there ends the link.
@@ -275,9 +326,12 @@ func (l *link) fill(into []byte, list []ibv.SGE) outcome {
 func (l *link) nextSlot() *slot { return &l.peer.slots[l.tx.sent%messageSlots] }
 
 // stamp publishes the next slot, whose message has used c.
-func (l *link) stamp(s *slot, c claim, num uint32, size int) {
+func (l *link) stamp(s *slot, c claim, num uint32, size int) { s.stamp.Store(l.label(s, c, num, size)) }
+
+// label fills in all of the next slot but its payload and its stamp, which it returns.
+func (l *link) label(s *slot, c claim, num uint32, size int) uint64 {
 	s.qp, s.length, s.handle, s.floor = num, uint32(size), uint32(c.handle), uint32(c.floor)
 	l.tx.sent++
 	raceRelease()
-	s.stamp.Store(l.tx.sent)
+	return l.tx.sent
 }

@@ -155,41 +155,20 @@ func (q *QueuePair) PostInPlace(header, data []byte) (ok bool) {
 	posted, err := q.qp.PostSend(s.chain[:1])
 	s.lists[1].Buf = nil
 	if err == syscall.EFAULT { //nolint:errorlint // the contract has it bare
-		q.unchain(unsignaled)
+		undone, _ := s.slots.Undo()
+		q.retire(undone)
+		s.inFlight.Unsignaled, s.chained = unsignaled, 0
 		return false
 	}
 	q.endPost(posted, err)
 	return true
 }
 
-// Claim returns memory of the peer's in which to build a message of size bytes,
-// or nil if the device has none to lend.
-func (q *QueuePair) Claim(size int) ibv.Claim {
-	if lender, ok := q.qp.(ibv.ClaimingQP); ok {
-		return lender.Claim(size)
-	}
-	return nil
-}
-
-// PostClaim posts a message of data as [ibv.Claim.Post] does. If it is not
-// posted, nothing has changed.
-func (q *QueuePair) PostClaim(c ibv.Claim, length int) (posted, published bool) {
-	s := &q.sends
-	unsignaled := s.inFlight.Unsignaled
-	q.enqueue(ibv.OpSend, 0, nil, slot{Send: Send{Data: true}})
-	if posted, published = c.Post(s.chain[0].ID, s.chain[0].Flags, length); !posted {
-		q.unchain(unsignaled)
-	}
-	s.chained = 0
-	return posted, published
-}
-
-// unchain undoes the enqueue of a chain's only request.
-func (q *QueuePair) unchain(unsignaled int) {
-	s := &q.sends
-	undone, _ := s.slots.Undo()
-	q.retire(undone)
-	s.inFlight.Unsignaled, s.chained = unsignaled, 0
+// Direct returns the QP if it can send past the send queue, or else nil. What
+// goes that way counts as delivered. It may be used while the state is Open.
+func (q *QueuePair) Direct() ibv.DirectQP {
+	direct, _ := q.qp.(ibv.DirectQP)
+	return direct
 }
 
 // ChainBuffer adds a message of data to a chain, and takes over its buffer from

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/engine/queuepair"
 	"github.com/rsock-go/rnet/internal/engine/wire"
@@ -69,6 +70,13 @@ func (s *sender) sendShort(data []byte) (ok bool) {
 		header, before := s.qp.NextShort(wire.HeaderSize), s.window
 		s.window.Spend(len(data))
 		window := s.draftHeader(header, msgData, len(data))
+		if qp := s.direct(); qp != nil {
+			if delivery := qp.TrySend(header, data); delivery != ibv.NotSent {
+				s.commitHeader(msgData, credits.Data, len(data), window)
+				s.keepUnless(delivery, data)
+				return true
+			}
+		}
 		if ok = s.qp.PostInPlace(header, data); ok {
 			s.commitHeader(msgData, credits.Data, len(data), window)
 		} else {
@@ -221,7 +229,7 @@ func (s *sender) lend() (p piece, ok bool) {
 		}
 	}
 	if s.claim == nil {
-		if s.claim = s.qp.Claim(wire.HeaderSize + s.maxPayload); s.claim != nil {
+		if s.claim = s.takeClaim(); s.claim != nil {
 			p.data = s.claim.Bytes()[wire.HeaderSize:]
 		}
 	}
@@ -236,7 +244,11 @@ func (s *sender) lend() (p piece, ok bool) {
 // sendLent posts n bytes of a loan where they lie, and frees it, if they can go now.
 func (s *sender) sendLent(p piece, n int) bool {
 	if p.claimed() {
-		return s.sendClaim(n)
+		sent := s.sendClaim(s.claim, n)
+		if sent {
+			s.freeLent(p)
+		}
+		return sent
 	}
 	if p.buffer == nil || n <= s.maxShort || !s.canPost() {
 		return false
@@ -253,46 +265,11 @@ func (s *sender) sendLent(p piece, n int) bool {
 	return true
 }
 
-// claimed reports whether a piece from lend lies in the sender's claim.
-func (p piece) claimed() bool { return p.buffer == nil && p.block == nil }
-
-// sendClaim posts n bytes of data in the claim, and releases it, if they can go now.
-func (s *sender) sendClaim(n int) bool {
-	if n == 0 || n > s.window.Room() || !s.writable() {
-		return false
-	}
-	// The claim's bytes cannot be kept once they are published, and so neither can
-	// any before them.
-	if s.kept != nil && s.kept.holds() {
-		return false
-	}
-	message, before := s.claim.Bytes()[:wire.HeaderSize+n], s.window
-	s.window.Spend(n)
-	window := s.draftHeader(message, msgData, n)
-	posted, published := s.qp.PostClaim(s.claim, len(message))
-	if !posted {
-		s.window = before
-		return false
-	}
-	s.commitHeader(msgData, credits.Data, n, window)
-	if s.kept != nil && published {
-		s.kept.offset += uint64(n)
-	} else if s.kept != nil {
-		s.kept.add(message[wire.HeaderSize:], nil, s.messagesSent)
-	}
-	s.releaseClaim()
-	return true
-}
-
-func (s *sender) releaseClaim() {
-	s.claim.Release()
-	s.claim = nil
-}
-
 func (s *sender) freeLent(p piece) {
 	switch {
 	case p.claimed():
-		s.releaseClaim()
+		s.claim.Release()
+		s.claim = nil
 	case p.buffer == nil:
 		p.block.Free()
 	default:

@@ -44,6 +44,14 @@ func (s *Stream) write(p []byte) (n int, err error) {
 		if err := s.writeError(); err != nil || len(p) == 0 {
 			return n, err
 		}
+		if len(p)-n >= claimedWrite {
+			sent, err := s.writeClaimed(p[n:])
+			if n += sent; err != nil || n == len(p) {
+				return n, err
+			} else if sent > 0 {
+				continue
+			}
+		}
 		accepted, ok := s.out.accept(p[n:], coalesce)
 		switch n += accepted; {
 		case !ok:

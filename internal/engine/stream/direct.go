@@ -1,0 +1,83 @@
+package stream
+
+import (
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/leaf/guarded"
+	"github.com/rsock-go/rnet/rsock/credits"
+)
+
+// This file has the data that goes straight to the peer's memory, on an [ibv.DirectQP].
+
+// claimedWrite is the size from which Write copies without the stream's lock, which
+// the dispatch of a whole completion queue may be waiting for.
+const claimedWrite = 16 << 10
+
+// direct returns the QP, or nil. It is nil too while bytes are kept: those that are
+// published are not, and would leave a gap.
+func (s *sender) direct() ibv.DirectQP {
+	if s.kept != nil && s.kept.holds() {
+		return nil
+	}
+	return s.qp.Direct()
+}
+
+// keepUnless keeps the data of the last message for a tied stream, unless it is published.
+func (s *sender) keepUnless(delivery ibv.Delivery, data []byte) {
+	switch {
+	case s.kept == nil:
+	case delivery == ibv.Published:
+		s.kept.offset += uint64(len(data))
+	default:
+		s.kept.add(data, nil, s.messagesSent)
+	}
+}
+
+// takeClaim returns room for a full message, or nil. The sender is writable.
+func (s *sender) takeClaim() ibv.Claim {
+	if qp := s.direct(); qp != nil {
+		return qp.Claim(wire.HeaderSize + s.maxPayload)
+	}
+	return nil
+}
+
+// claimed reports whether a piece from lend lies in the sender's claim.
+func (p piece) claimed() bool { return p.buffer == nil && p.block == nil }
+
+// sendClaim sends the n bytes of data in c, if they can go now.
+func (s *sender) sendClaim(c ibv.Claim, n int) bool {
+	if n == 0 || n > s.window.Room() || !s.writable() || s.direct() == nil {
+		return false
+	}
+	message, before := c.Bytes()[:wire.HeaderSize+n], s.window
+	s.window.Spend(n)
+	window := s.draftHeader(message, msgData, n)
+	delivery := c.TrySend(len(message))
+	if delivery == ibv.NotSent {
+		s.window = before
+		return false
+	}
+	s.commitHeader(msgData, credits.Data, n, window)
+	s.keepUnless(delivery, message[wire.HeaderSize:])
+	return true
+}
+
+// writeClaimed sends one message from the start of p, and releases the lock for the
+// copy. If it sends none and has no error, accept will find out why.
+func (s *Stream) writeClaimed(p []byte) (int, error) {
+	if p = p[:min(len(p), s.out.maxPayload, s.out.window.Room())]; len(p) < claimedWrite || !s.out.writable() {
+		return 0, nil
+	}
+	c := s.out.takeClaim()
+	if c == nil {
+		return 0, nil
+	}
+	defer c.Release()
+	s.mu.Unlock()
+	n, ok := guarded.Copy(c.Bytes()[wire.HeaderSize:], p)
+	s.mu.LockInTurn()
+	if err := s.writeError(); err != nil || !ok || !s.out.sendClaim(c, n) {
+		return 0, err
+	}
+	return n, nil
+}
