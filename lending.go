@@ -16,16 +16,22 @@ var (
 	ErrReturned = rsock.ErrReturned
 )
 
+// MaxAtLeast is the most that BorrowAtLeast and PeekAtLeast can be asked for: 64 KiB.
+const MaxAtLeast = rsock.MaxAtLeast
+
 // A LendingConn is a connection that can also lend out its buffers, which can
 // save the copies of Write and Read. The two styles mix freely.
+//
+// It is a [Conn]. A method that the wrapped connection lacks, such as CloseRead
+// on TLS, fails with an error that matches [errors.ErrUnsupported].
 type LendingConn struct {
 	net.Conn
 	lender negotiate.Lender
 }
 
-// Lending wraps conn. On RDMA both kinds of loan save a copy, and on shm those
-// of Peek do; short messages, and loans past a share of the device's buffers,
-// are copied all the same, as are bytes that kernel TCP carries while the path
+// Lending wraps conn. On RDMA and shm both kinds of loan save a copy. Short
+// messages, and loans past a share of the device's buffers, are copied all the
+// same, as are bytes that kernel TCP carries while the path
 // cannot. On any other connection, plain TCP or TLS say, the calls work by
 // copying. From then on read and close only through the result.
 func Lending(conn net.Conn) *LendingConn {
@@ -52,6 +58,15 @@ func (c *LendingConn) NetConn() net.Conn {
 // file can be resumed after a deadline.
 func (c *LendingConn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(c.NetConn(), r) }
 
+// WriteTo is that of the connection that was wrapped, and begins with any bytes
+// that were peeked at and not consumed.
+func (c *LendingConn) WriteTo(w io.Writer) (int64, error) {
+	if lending, ok := w.(*LendingConn); ok && lending != nil {
+		w = lending.NetConn()
+	}
+	return io.Copy(w, c.Conn)
+}
+
 type (
 	// A SendBuffer is memory on loan from [LendingConn.Borrow]. The caller fills
 	// its field Bytes, and its method Commit(n) writes the first n of them.
@@ -66,7 +81,17 @@ type (
 // even after Close.
 func (c *LendingConn) Borrow() (SendBuffer, error) { return c.lender.Borrow() }
 
+// BorrowAtLeast is Borrow for a buffer of n bytes or more, where n is from 1 to
+// [MaxAtLeast]. The buffer may be longer than Borrow's, which suits bulk. A Commit
+// of more than the peer has room for waits as Write does.
+func (c *LendingConn) BorrowAtLeast(n int) (SendBuffer, error) { return c.lender.BorrowAtLeast(n) }
+
 // Peek waits as Read does, and returns the next bytes of the stream where they
 // lie, or io.EOF. Until they are released, Read and Peek fail with
 // ErrBorrowed. The caller must Release them, even after Close.
-func (c *LendingConn) Peek() (RecvBuffer, error) { return c.lender.Peek() }
+func (c *LendingConn) Peek() (RecvBuffer, error) { return c.lender.PeekAtLeast(1) }
+
+// PeekAtLeast is Peek for n bytes or more, where n is from 1 to [MaxAtLeast]. If they
+// do not lie together, it copies them. If the stream ends after fewer, it returns
+// io.ErrUnexpectedEOF. No error consumes any.
+func (c *LendingConn) PeekAtLeast(n int) (RecvBuffer, error) { return c.lender.PeekAtLeast(n) }

@@ -4,10 +4,12 @@ package rnet_test
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
 	"os"
+	"syscall"
 	"testing"
 	"time"
 
@@ -163,4 +165,66 @@ func TestMisuseOfALoanIsAnError(t *testing.T) {
 		assert.ErrorIs(t, err, rnet.ErrReturned)
 		assert.ErrorIs(t, rnet.RecvBuffer{}.Release(0), rnet.ErrReturned)
 	})
+}
+
+func TestPeekAtLeastJoinsWhatCameApart(t *testing.T) {
+	onEachLender(t, func(t *testing.T, client, server *rnet.LendingConn) {
+		data := testbed.Bytes(1, 2*rnet.MaxAtLeast+10)
+		require.NoError(t, errOf(client.Write(data[:2000])))
+		require.NoError(t, server.SetReadDeadline(time.Now().Add(10*time.Millisecond)))
+		_, err := server.PeekAtLeast(2001)
+		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
+		require.NoError(t, server.SetReadDeadline(time.Time{}))
+
+		written := testbed.Go(func() error { return errors.Join(errOf(client.Write(data[2000:])), client.CloseWrite()) })
+		for _, size := range []int{2001, rnet.MaxAtLeast, rnet.MaxAtLeast - 2001} {
+			in, err := server.PeekAtLeast(size)
+			require.NoError(t, err)
+			require.True(t, bytes.HasPrefix(in.Bytes, data[:size]))
+			require.NoError(t, in.Release(size))
+			data = data[size:]
+		}
+		require.NoError(t, testbed.Await(t, written))
+		_, err = server.PeekAtLeast(11)
+		require.Equal(t, io.ErrUnexpectedEOF, err)
+
+		var rest bytes.Buffer
+		require.NoError(t, errOf(server.WriteTo(&rest)))
+		assert.Equal(t, data, rest.Bytes())
+		_, err = server.PeekAtLeast(11)
+		assert.Equal(t, io.EOF, err)
+	})
+}
+
+func TestLoansKeepToTheirLengths(t *testing.T) {
+	onEachLender(t, func(t *testing.T, client, _ *rnet.LendingConn) {
+		for _, n := range []int{-1, 0, rnet.MaxAtLeast + 1} {
+			_, err := client.PeekAtLeast(n)
+			require.ErrorContains(t, err, "outside 1 to 65536")
+			_, err = client.BorrowAtLeast(n)
+			require.ErrorIs(t, err, syscall.EINVAL)
+		}
+		out, err := client.Borrow()
+		require.NoError(t, err)
+		assert.Equal(t, 32<<10, cap(out.Bytes))
+		require.NoError(t, errOf(out.Commit(0)))
+		out, err = client.BorrowAtLeast(rnet.MaxAtLeast)
+		require.NoError(t, err)
+		assert.Equal(t, rnet.MaxAtLeast, cap(out.Bytes))
+		require.NoError(t, errOf(out.Commit(0)))
+	})
+}
+
+func TestLendingKeepsTheConnectionsMethods(t *testing.T) {
+	onEachLender(t, func(t *testing.T, client, server *rnet.LendingConn) {
+		require.NoError(t, errors.Join(client.SetNoDelay(true), client.SetKeepAlive(true), client.SetKeepAlivePeriod(time.Minute),
+			client.SetKeepAliveConfig(net.KeepAliveConfig{}), client.SetLinger(-1), client.SetReadBuffer(1<<20), client.SetWriteBuffer(1<<20)))
+		require.NoError(t, client.CloseRead())
+		assert.Equal(t, io.EOF, errOf(client.Read(make([]byte, 1))))
+		require.NoError(t, client.CloseWrite())
+		assert.Equal(t, io.EOF, errOf(server.Read(make([]byte, 1))))
+	})
+	pipe, _ := net.Pipe()
+	defer pipe.Close()
+	assert.ErrorIs(t, rnet.Lending(pipe).CloseWrite(), errors.ErrUnsupported)
 }

@@ -12,7 +12,7 @@ import (
 
 // A Conn is a byte stream over one queue pair. It behaves as a *net.TCPConn
 // does, and docs/differences.md lists the exceptions. Its errors, other than
-// io.EOF, are *net.OpError.
+// io.EOF and io.ErrUnexpectedEOF, are *net.OpError.
 type Conn stream.Handle
 
 var (
@@ -33,7 +33,7 @@ func (c *Conn) result(op string, err error) error {
 }
 
 func (c *Conn) opError(op string, err error) error {
-	if err == io.EOF { //nolint:errorlint // only a bare EOF is an end of stream
+	if err == io.EOF || op == "read" && err == io.ErrUnexpectedEOF { //nolint:errorlint // only a bare EOF is an end of stream
 		return err
 	}
 	names := c.engine().Names()
@@ -61,18 +61,20 @@ func (c *Conn) WriteBuffers(buffers [][]byte) (int64, error) {
 	return n, c.result("writev", err)
 }
 
-// ReadFrom writes what r gives until its EOF. While r blocks, no bytes are held
+// ReadFrom writes what r gives until its EOF. A regular file or a socket is read
+// straight into the buffers that are sent. While r waits for bytes, none are held
 // back and no registered buffer is held. After an error a file, or any reader
 // that can seek, stands at the first byte that was not written.
 func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
-	n, err := relay.ReadFrom(c, r)
+	n, err := relay.ReadFrom(c, relay.BuffersOf(c), r)
 	return n, c.result("readfrom", err)
 }
 
-// WriteTo writes the stream to w until its EOF. While w blocks, no registered
-// buffer is held for it. What w does not take is read again next.
+// WriteTo writes the stream to w until its EOF. A regular file or a socket is
+// written straight from the buffers that were received. While w waits for room,
+// no registered buffer is held for it. What w does not take is read again next.
 func (c *Conn) WriteTo(w io.Writer) (int64, error) {
-	n, err := relay.Copy(w, c)
+	n, err := relay.WriteTo(w, c, relay.BuffersOf(c))
 	return n, c.result("writeto", err)
 }
 

@@ -7,13 +7,28 @@ import "github.com/rsock-go/rnet/internal/leaf/loan"
 // the SendBuffer or its connection is reachable.
 type SendBuffer loan.Loan
 
+// MaxAtLeast is the most that BorrowAtLeast and PeekAtLeast can be asked for: 64 KiB.
+const MaxAtLeast = loan.MaxAtLeast
+
 // Borrow waits as Write does until the peer has room, and returns a buffer of
-// at most that room and one segment. Where the device sends from registered
-// memory, what the caller puts there is not copied.
+// at most that room, one segment and 32 KiB. What the caller puts there is
+// not copied.
 //
 // One buffer may be out at a time. The caller must Commit it, even after Close.
-func (c *Conn) Borrow() (SendBuffer, error) {
-	b, err := c.engine().Borrow((*sendLender)(c))
+func (c *Conn) Borrow() (SendBuffer, error) { return c.borrow(loan.Usual) }
+
+// BorrowAtLeast is Borrow for a buffer of n bytes or more, up to a segment. n is
+// from 1 to MaxAtLeast. A Commit of more than one segment, or than the peer has
+// room for, copies and waits as Write does.
+func (c *Conn) BorrowAtLeast(n int) (SendBuffer, error) {
+	if err := loan.CheckLeast(n); err != nil {
+		return SendBuffer{}, c.result("write", err)
+	}
+	return c.borrow(loan.AtLeast(n))
+}
+
+func (c *Conn) borrow(size loan.Size) (SendBuffer, error) {
+	b, err := c.engine().Borrow(size, (*sendLender)(c))
 	return SendBuffer(b), c.result("write", err)
 }
 
@@ -31,8 +46,16 @@ type RecvBuffer loan.Loan
 // Peek waits as Read does, and returns the next bytes of the stream where they
 // lie. Until they are released, Read and Peek fail with ErrBorrowed. The caller
 // must Release them, even after Close.
-func (c *Conn) Peek() (RecvBuffer, error) {
-	b, err := c.engine().Peek((*recvLender)(c))
+func (c *Conn) Peek() (RecvBuffer, error) { return c.PeekAtLeast(1) }
+
+// PeekAtLeast is Peek for n bytes or more, where n is from 1 to MaxAtLeast. If they
+// do not lie together, it copies just those n. If the stream ends after fewer, it
+// returns io.ErrUnexpectedEOF. No error consumes any.
+func (c *Conn) PeekAtLeast(n int) (RecvBuffer, error) {
+	if err := loan.CheckLeast(n); err != nil {
+		return RecvBuffer{}, c.result("read", err)
+	}
+	b, err := c.engine().Peek(n, (*recvLender)(c))
 	return RecvBuffer(b), c.result("read", err)
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/relay"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/leaf/bubble"
+	"github.com/rsock-go/rnet/internal/leaf/loan"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -18,14 +19,15 @@ import (
 // collector can tell when the program has dropped it. Its methods are those of
 // [rsock.Conn], and behave as a *net.TCPConn's do.
 type Handle struct {
-	relay.Source
+	relay.End
 	conn    *Conn
 	cleanup runtime.Cleanup
 }
 
 // HandOver returns the handle whose loss closes the connection.
 func (c *Conn) HandOver() *Handle {
-	h := &Handle{Source: relay.NewSource(c), conn: c}
+	h := &Handle{conn: c}
+	h.End = relay.NewEnd(h, copyBuffers{c})
 	if !bubble.Inside() { // a cleanup would run outside
 		h.cleanup = runtime.AddCleanup(h, func(c *Conn) { go c.abandon() }, c)
 	}
@@ -38,7 +40,7 @@ func ConnOf(h *Handle) *Conn { return h.conn }
 // result ends every call, and so keeps h from the collector until then.
 func (h *Handle) result(op string, err error) error {
 	runtime.KeepAlive(h)
-	if err == nil || err == io.EOF { //nolint:errorlint // only a bare EOF is an end of stream
+	if err == nil || err == io.EOF || op == "read" && err == io.ErrUnexpectedEOF { //nolint:errorlint // only a bare EOF is an end of stream
 		return err
 	}
 	names := &h.conn.names
@@ -81,12 +83,12 @@ func (h *Handle) WriteBuffers(buffers [][]byte) (int64, error) {
 }
 
 func (h *Handle) ReadFrom(r io.Reader) (int64, error) {
-	n, err := relay.ReadFrom(h, r)
+	n, err := relay.ReadFrom(h, copyBuffers{h.conn}, r)
 	return n, h.result("readfrom", err)
 }
 
 func (h *Handle) WriteTo(w io.Writer) (int64, error) {
-	n, err := relay.Copy(w, h)
+	n, err := relay.WriteTo(w, h, copyBuffers{h.conn})
 	return n, h.result("writeto", err)
 }
 
@@ -185,13 +187,27 @@ type (
 	recvLender Handle
 )
 
-func (h *Handle) Borrow() (rsock.SendBuffer, error) {
-	b, err := h.conn.borrow((*sendLender)(h))
+func (h *Handle) Borrow() (rsock.SendBuffer, error) { return h.borrow(loan.Usual) }
+
+func (h *Handle) BorrowAtLeast(n int) (rsock.SendBuffer, error) {
+	if err := loan.CheckLeast(n); err != nil {
+		return rsock.SendBuffer{}, h.result("write", err)
+	}
+	return h.borrow(loan.AtLeast(n))
+}
+
+func (h *Handle) borrow(size loan.Size) (rsock.SendBuffer, error) {
+	b, err := h.conn.borrow(size, (*sendLender)(h))
 	return rsock.SendBuffer(b), h.result("write", err)
 }
 
-func (h *Handle) Peek() (rsock.RecvBuffer, error) {
-	b, err := h.conn.peek((*recvLender)(h))
+func (h *Handle) Peek() (rsock.RecvBuffer, error) { return h.PeekAtLeast(1) }
+
+func (h *Handle) PeekAtLeast(n int) (rsock.RecvBuffer, error) {
+	if err := loan.CheckLeast(n); err != nil {
+		return rsock.RecvBuffer{}, h.result("read", err)
+	}
+	b, err := h.conn.peek(n, (*recvLender)(h))
 	return rsock.RecvBuffer(b), h.result("read", err)
 }
 

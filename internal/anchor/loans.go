@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net"
+	"slices"
 
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/engine/stream"
@@ -25,12 +26,12 @@ type recvLoan struct {
 	serial uint64
 }
 
-func (c *Conn) borrow(lender loan.Lender) (loan.Loan, error) {
+func (c *Conn) borrow(size loan.Size, lender loan.Lender) (loan.Loan, error) {
 	c.writers.Lock()
 	defer c.writers.Unlock()
 	l := &c.lent
 	if c.direct != nil && l.Standing() == 0 {
-		bytes, serial, err := c.direct.BorrowTied()
+		bytes, serial, err := c.direct.BorrowTied(size)
 		if err == nil {
 			l.path, l.serial = c.direct, serial
 			return l.Lend(bytes, lender), nil
@@ -44,7 +45,7 @@ func (c *Conn) borrow(lender loan.Lender) (loan.Loan, error) {
 		return loan.Loan{}, cmp.Or(err, loan.ErrBorrowed)
 	}
 	l.path, l.block = nil, buffers.GetBlock(buffers.MaxBlock)
-	return l.Lend(l.block.Bytes, lender), nil
+	return l.Lend(l.block.Bytes[:min(buffers.MaxBlock, size.Most)], lender), nil
 }
 
 func (c *Conn) commit(serial uint64, n int) (int, error) {
@@ -55,43 +56,81 @@ func (c *Conn) commit(serial uint64, n int) (int, error) {
 		return 0, err
 	}
 	if l.path != nil {
-		sent, err := l.path.CommitTied(l.serial, n, c.write)
-		if errors.Is(err, stream.ErrDiverted) {
-			// The path has every byte, and has not said that they are safe.
-			return c.writeByRules(make([]byte, sent), sent, err)
-		}
-		return sent, err
+		return c.confirm(l.path.CommitTied(l.serial, n, c.write))
 	}
 	defer l.block.Free()
 	return c.write(l.block.Bytes[:n])
 }
 
-func (c *Conn) peek(lender loan.Lender) (loan.Loan, error) {
+// confirm ends the commit of a path's memory.
+func (c *Conn) confirm(sent int, err error) (int, error) {
+	if errors.Is(err, stream.ErrDiverted) {
+		// The path has every byte, and has not said that they are safe.
+		return c.writeByRules(make([]byte, sent), sent, err)
+	}
+	return sent, err
+}
+
+func (c *Conn) peek(least int, lender loan.Lender) (loan.Loan, error) {
 	c.readers.Lock()
 	defer c.readers.Unlock()
 	l := &c.in.lent
 	for from := (source{path: c.in.direct}); ; {
-		if from.data != nil {
+		if len(from.data) >= least {
 			l.path = nil
 			return l.Lend(from.data, lender), nil
 		}
+		split := from.data != nil
 		if from.path != nil {
-			bytes, serial, err := from.path.PeekTied()
-			if err == nil {
+			bytes, serial, err := from.path.PeekTied(least)
+			if bytes != nil {
 				l.path, l.serial, c.in.direct = from.path, serial, nil
 				return l.Lend(bytes, lender), nil
-			} else if !errors.Is(err, stream.ErrDiverted) {
+			} else if split = err == nil; !split && !errors.Is(err, stream.ErrDiverted) {
 				return loan.Loan{}, err
 			}
 		}
 		var err error
-		c.mu.Lock()
-		from, err = c.awaitSource(0, c.findSource)
+		if c.mu.Lock(); split {
+			from, err = c.join(least)
+		} else {
+			from, err = c.awaitSource(0, c.findSource)
+		}
 		c.mu.Unlock()
 		if err != nil {
 			return loan.Loan{}, err
 		}
 	}
+}
+
+// join waits until in.again has size bytes, and leaves those after them where they lie.
+func (c *Conn) join(size int) (source, error) {
+	in := &c.in
+	defer func() { in.direct = nil }()
+	for len(in.again) < size {
+		from, err := c.awaitSource(0, func() (source, error) {
+			if len(in.again) >= size { // a Detach has gathered them
+				return source{ready: true}, nil
+			}
+			return c.nextSource()
+		})
+		if err != nil {
+			return source{}, loan.CutShort(len(in.again), err)
+		}
+		had := len(in.again)
+		missing := max(size-had, 0)
+		in.again = slices.Grow(in.again, missing)
+		var n int
+		if into := in.again[had:][:missing]; from.path != nil {
+			n = from.path.Take(into)
+			in.TookPath(n)
+		} else {
+			n = copy(into, from.data)
+			c.tookStashed(n)
+		}
+		in.again = in.again[:had+n]
+	}
+	return source{data: in.again}, nil
 }
 
 func (c *Conn) release(serial uint64, n int) error {

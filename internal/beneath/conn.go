@@ -4,6 +4,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -77,8 +78,27 @@ func (c *Conn) File() (*os.File, error) {
 	return f, bare(err)
 }
 
-// ReadFrom takes the place of splice and sendfile. As they do, it leaves in a file what conn has not taken.
-func ReadFrom(conn io.Writer, r io.Reader) (int64, error) { return relay.ReadFrom(conn, r) }
+// buffers are c's own, or nil. c may be nil.
+func (c *Conn) buffers() relay.Buffers {
+	if c == nil {
+		return nil
+	}
+	if _, path := negotiate.PartsOf(c.stream); path != nil {
+		return relay.BuffersOf(path)
+	}
+	return relay.BuffersOf(c.stream)
+}
 
-// WriteTo takes the place of splice.
-func WriteTo(w io.Writer, conn io.Reader) (int64, error) { return relay.Copy(w, conn) }
+// CopyFrom takes the place of splice and sendfile on front, whose calls c takes
+// unless it is nil. As they do, it leaves in a file what front has not taken.
+func (c *Conn) CopyFrom(front io.Writer, r io.Reader) (int64, error) {
+	n, err := relay.ReadFrom(front, c.buffers(), r)
+	runtime.KeepAlive(c)
+	return n, bare(err)
+}
+
+// CopyTo takes the place of splice.
+func (c *Conn) CopyTo(w io.Writer, front io.Reader) (int64, error) {
+	defer runtime.KeepAlive(c)
+	return relay.WriteTo(w, front, c.buffers())
+}

@@ -2,6 +2,7 @@
 package lending
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net"
@@ -15,7 +16,7 @@ import (
 	"github.com/rsock-go/rnet/rsock"
 )
 
-const bufferSize = 32 << 10
+const bufferSize = loan.MaxAtLeast
 
 // A Copier lends out a buffer of its own in each direction.
 type Copier struct {
@@ -90,14 +91,24 @@ func (d *direction) memory() []byte {
 }
 
 // Borrow lends the send buffer.
-func (c *Copier) Borrow() (rsock.SendBuffer, error) {
+func (c *Copier) Borrow() (rsock.SendBuffer, error) { return c.borrow(loan.Usual.Most) }
+
+// BorrowAtLeast lends all of it.
+func (c *Copier) BorrowAtLeast(n int) (rsock.SendBuffer, error) {
+	if err := loan.CheckLeast(n); err != nil {
+		return rsock.SendBuffer{}, c.opError("write", err)
+	}
+	return c.borrow(bufferSize)
+}
+
+func (c *Copier) borrow(size int) (rsock.SendBuffer, error) {
 	d := &c.send
 	d.turn.Lock()
 	defer d.turn.Unlock()
 	if err := c.usable("write", d); err != nil {
 		return rsock.SendBuffer{}, err
 	}
-	return rsock.SendBuffer(d.Lend(d.memory(), (*sendLender)(c))), nil
+	return rsock.SendBuffer(d.Lend(d.memory()[:size], (*sendLender)(c))), nil
 }
 
 func (l *sendLender) EndLoan(serial uint64, n int) (int, error) {
@@ -110,21 +121,24 @@ func (l *sendLender) EndLoan(serial uint64, n int) (int, error) {
 	return c.Write(d.buffer[:n])
 }
 
-// Peek lends the next bytes of the stream.
-func (c *Copier) Peek() (rsock.RecvBuffer, error) {
+// PeekAtLeast lends the next bytes of the stream.
+func (c *Copier) PeekAtLeast(least int) (rsock.RecvBuffer, error) {
+	if err := loan.CheckLeast(least); err != nil {
+		return rsock.RecvBuffer{}, c.opError("read", err)
+	}
 	d := &c.receive
 	d.turn.Lock()
 	defer d.turn.Unlock()
 	if err := c.usable("read", d); err != nil {
 		return rsock.RecvBuffer{}, err
 	}
-	if len(d.pending) == 0 {
-		// An error that comes with bytes is the next Read's too.
-		n, err := io.ReadAtLeast(c.Conn, d.memory(), 1)
-		if err != nil {
-			return rsock.RecvBuffer{}, err
+	if len(d.pending) < least {
+		d.pending = append(d.memory()[:0], d.pending...)
+		// An error that comes with enough bytes is the next Read's too.
+		n, err := io.ReadAtLeast(c.Conn, d.buffer[len(d.pending):], least-len(d.pending))
+		if d.pending = d.buffer[:len(d.pending)+n]; err != nil {
+			return rsock.RecvBuffer{}, loan.CutShort(len(d.pending), err)
 		}
-		d.pending = d.buffer[:n]
 	}
 	return rsock.RecvBuffer(d.Lend(d.pending, (*recvLender)(c))), nil
 }
@@ -163,4 +177,30 @@ func (c *Copier) Read(p []byte) (int, error) {
 	}
 	d.pending = d.pending[n:]
 	return n, nil
+}
+
+// WriteTo gives w what Peek left over, and then lets the connection copy in its own way.
+func (c *Copier) WriteTo(w io.Writer) (int64, error) {
+	first, err := c.writePending(w)
+	if err != nil {
+		return int64(first), c.opError("writeto", err)
+	}
+	rest, err := io.Copy(w, c.Conn)
+	return int64(first) + rest, err
+}
+
+// writePending leaves what w does not take to be read next.
+func (c *Copier) writePending(w io.Writer) (int, error) {
+	d := &c.receive
+	d.turn.Lock()
+	defer d.turn.Unlock()
+	if len(d.pending) == 0 {
+		return 0, nil
+	}
+	if err := c.usable("read", d); err != nil {
+		return 0, err
+	}
+	n, err := bytes.NewReader(d.pending).WriteTo(w)
+	d.pending = d.pending[n:]
+	return int(n), err
 }

@@ -40,7 +40,8 @@ func bareStream(conn net.Conn) *rsock.Conn {
 // A Lender is a connection that lends out its own buffers.
 type Lender interface {
 	Borrow() (rsock.SendBuffer, error)
-	Peek() (rsock.RecvBuffer, error)
+	BorrowAtLeast(n int) (rsock.SendBuffer, error)
+	PeekAtLeast(n int) (rsock.RecvBuffer, error)
 }
 
 // AsLender returns conn if it is one of ours that lends, and not a program's wrapper.

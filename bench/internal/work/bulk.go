@@ -50,7 +50,7 @@ func (c *Client) bulk(size int, m mode, sendOn func(net.Conn) func() (int, error
 // commit sends size bytes, in as many loans as that takes.
 func commit(conn *rnet.LendingConn, size int) (sent int, err error) {
 	for sent < size {
-		loan, err := conn.Borrow()
+		loan, err := conn.BorrowAtLeast(1)
 		if err != nil {
 			return sent, err
 		}

@@ -8,7 +8,7 @@ import (
 // Blocks come in eight sizes to each doubling, so none is over an eighth larger
 // than was asked for.
 const (
-	minBlockBits, maxBlockBits = 9, 15
+	minBlockBits, maxBlockBits = 9, 16
 	minBlock, MaxBlock         = 1 << minBlockBits, 1 << maxBlockBits
 	blockStepBits              = 3
 )

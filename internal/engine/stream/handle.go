@@ -13,17 +13,21 @@ import (
 // program has dropped its handle.
 type Handle struct {
 	stream *Stream
-	source
+	relayEnd
 }
 
-// source is embedded under a name that rsock.Conn does not export.
-type source = relay.Source
+// relayEnd is embedded under a name that rsock.Conn does not export.
+type relayEnd = relay.End
 
 // Stream returns the stream. Keep h reachable for as long as a call on it lasts.
 func (h *Handle) Stream() *Stream { return h.stream }
 
 // View returns a handle that does not own the stream.
-func (s *Stream) View() *Handle { return &Handle{s, relay.NewSource(s)} }
+func (s *Stream) View() *Handle {
+	h := &Handle{stream: s}
+	h.relayEnd = relay.NewEnd(h, copyBuffers{s})
+	return h
+}
 
 // HandOver returns the handle whose loss closes the stream.
 func (s *Stream) HandOver() *Handle {

@@ -33,11 +33,21 @@ func writeAnyhow(c *rsock.Conn, r *rand.Rand, data []byte) error {
 	}
 	for len(data) > 0 {
 		var err error
-		switch way := r.IntN(5); way {
+		switch way := r.IntN(7); way {
 		case 0:
 			_, err = c.Write(next(len(data)))
 		case 1:
 			_, err = c.WriteBuffers([][]byte{next(100), next(len(data)), next(5000)})
+		case 5:
+			part := next(len(data))
+			_, err = c.ReadFrom(io.LimitReader(bytes.NewReader(part), int64(len(part))))
+		case 6:
+			var loan rsock.SendBuffer
+			part := next(rsock.MaxAtLeast)
+			if loan, err = c.BorrowAtLeast(max(len(part), 1)); err == nil {
+				copy(loan.Bytes, part)
+				_, err = loan.Commit(len(part))
+			}
 		default:
 			var loan rsock.SendBuffer
 			if loan, err = c.Borrow(); err != nil {
@@ -63,11 +73,16 @@ func readAnyhow(c *rsock.Conn, r *rand.Rand) (got []byte, err error) {
 	buffer := make([]byte, 1<<16)
 	for err == nil {
 		var loan rsock.RecvBuffer
+		least := max(r.IntN(2)*anySize(r, rsock.MaxAtLeast), 1)
 		if r.IntN(3) == 0 {
 			var n int
 			n, err = c.Read(buffer[:anySize(r, len(buffer))])
 			got = append(got, buffer[:n]...)
-		} else if loan, err = c.Peek(); err == nil {
+		} else if loan, err = c.PeekAtLeast(least); errors.Is(err, io.ErrUnexpectedEOF) {
+			err = nil
+		} else if err == nil && len(loan.Bytes) < least {
+			err = io.ErrShortBuffer
+		} else if err == nil {
 			time.Sleep(time.Duration(r.IntN(8)/7) * time.Millisecond)
 			n := anySize(r, len(loan.Bytes))
 			got = append(got, loan.Bytes[:n]...)

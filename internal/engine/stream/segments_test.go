@@ -26,7 +26,7 @@ func TestFullMessagesHoldAnAlignedPowerOfTwo(t *testing.T) {
 		t.Run(fmt.Sprintf("%+v", c.stack), func(t *testing.T) {
 			simulate(t, setup{stack: c.stack}.tight(c.stack.MemoryLimit), func(t *testing.T, w *world) {
 				p := w.connect()
-				out, err := p.a.Borrow()
+				out, err := p.a.BorrowAtLeast(1)
 				require.NoError(t, err)
 				require.Equal(t, c.payload, len(out.Bytes))
 				assert.Zero(t, int(uintptr(unsafe.Pointer(&out.Bytes[0]))%4096)%c.align)

@@ -6,6 +6,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/queuepair"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/internal/leaf/guarded"
+	"github.com/rsock-go/rnet/internal/leaf/loan"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 
@@ -213,9 +214,12 @@ func (s *sender) endWrite() {
 }
 
 // lend finds the memory for a loan, or reports that it has to wait.
-func (s *sender) lend() (p piece, ok bool) {
+func (s *sender) lend(size loan.Size) (p piece, ok bool) {
 	if !s.writable() {
 		return p, false
+	}
+	if size.Least > s.maxPayload {
+		return s.lendBlock(size), true
 	}
 	if !s.qp.Attr().CopiesOnPost {
 		switch b, stuck := s.takeBuffer(true); {
@@ -234,11 +238,20 @@ func (s *sender) lend() (p piece, ok bool) {
 		}
 	}
 	if p.data == nil {
-		p.block = buffers.GetBlock(buffers.MaxBlock)
-		p.data = p.block.Bytes
+		return s.lendBlock(size), true
 	}
-	p.data = p.data[:min(len(p.data), s.maxPayload, s.window.Room())]
+	p.data = p.data[:s.loanLength(size)]
 	return p, true
+}
+
+// loanLength keeps to what can be sent at once, unless the caller insists on more.
+func (s *sender) loanLength(size loan.Size) int {
+	return max(min(size.Most, s.maxPayload, s.window.Room()), size.Least)
+}
+
+func (s *sender) lendBlock(size loan.Size) piece {
+	b := buffers.GetBlock(buffers.MaxBlock)
+	return piece{data: b.Bytes[:min(len(b.Bytes), s.loanLength(size))], block: b}
 }
 
 // sendLent posts n bytes of a loan where they lie, and frees it, if they can go now.

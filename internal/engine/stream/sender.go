@@ -58,6 +58,8 @@ type sender struct {
 	onOffer func(*buffers.Buffer)
 	offered *buffers.Buffer
 	queued  bool
+	// shortCommits counts the program's last loans that were short, up to shortRun.
+	shortCommits uint8
 
 	// kept is nil until the stream is tied. diverted then ends every write.
 	kept     *kept

@@ -11,6 +11,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/failure"
 	"github.com/rsock-go/rnet/internal/engine/stats"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/leaf/loan"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 
@@ -467,7 +468,7 @@ func TestSenderQueuesForABuffer(t *testing.T) {
 func TestSenderPostsALoanWhereItLies(t *testing.T) {
 	borrow := func(tc *senderTest, want int) piece {
 		tc.t.Helper()
-		p, ok := tc.lend()
+		p, ok := tc.lend(loan.Usual)
 		require.True(tc.t, ok)
 		require.Len(tc.t, p.data, want)
 		copy(p.data, bytesAt(tc.written, want))
@@ -487,7 +488,7 @@ func TestSenderPostsALoanWhereItLies(t *testing.T) {
 		require.False(tc.t, tc.sendLent(p, 400), "some of the room has gone meanwhile")
 		tc.freeLent(p)
 		tc.takeRetraction(0)
-		_, ok := tc.lend()
+		_, ok := tc.lend(loan.Usual)
 		require.False(tc.t, ok, "a loan waits as a write does")
 	})
 	testSender(t, terms{}, func(tc *senderTest) {

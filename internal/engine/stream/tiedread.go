@@ -212,15 +212,24 @@ func (s *Stream) Skip(limit uint64) int {
 	return n
 }
 
-// PeekTied is Peek up to the next seek. The caller goes on to Release the serial.
-func (s *Stream) PeekTied() (bytes []byte, serial uint64, err error) {
-	if _, err := s.ReadTied(nil); err != nil {
-		return nil, 0, err
+// awaitTiedBytes is the wait of ReadTied.
+func (s *Stream) awaitTiedBytes() error {
+	s.in.reading = true
+	err := s.tiedReadError()
+	for ; err == errWouldBlock; err = s.tiedReadError() { //nolint:errorlint // never wrapped
+		s.wait(&s.reader)
 	}
+	s.in.reading = false
+	return err
+}
+
+// PeekTied is Peek up to the next seek. The caller goes on to Release the serial.
+// It lends nothing if fewer than least bytes lie together.
+func (s *Stream) PeekTied(least int) (bytes []byte, serial uint64, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.in.inbox.empty() { // reset meanwhile
-		return nil, 0, ErrDiverted
+	if err := s.awaitTiedBytes(); err != nil || s.beforeSeek(len(s.in.inbox.first().data)) < least {
+		return nil, 0, err
 	}
 	if !s.in.lendFirst() {
 		s.in.spill()

@@ -37,18 +37,28 @@ func (s *Stream) awaitPublishing() error {
 // it can, and then ends as WriteTied does. Else it passes them to write.
 func (s *Stream) CommitTied(serial uint64, n int, write func([]byte) (int, error)) (int, error) {
 	s.mu.Lock()
-	p, err := s.out.loan.end(serial, n)
-	sent := err == nil && s.writeError() == nil && s.out.sendLent(p, n)
+	p, err := s.out.endBorrow(serial, n)
+	if err != nil {
+		s.mu.Unlock()
+		return 0, err
+	}
+	return s.commitTied(p, n, write)
+}
+
+// commitTied releases s.mu.
+func (s *Stream) commitTied(p piece, n int, write func([]byte) (int, error)) (_ int, err error) {
+	sent := s.writeError() == nil && s.out.sendLent(p, n)
 	if sent && s.out.kept.awaitsPublishing() {
 		err = s.awaitPublishing()
 	}
 	s.unlockAfterWrite()
 	if sent {
 		return n, err
-	} else if err != nil {
-		return 0, err
 	}
-	n, err = write(p.data[:n])
+	if n, err = write(p.data[:n]); p.block != nil {
+		p.block.Free()
+		return n, err
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.out.freeLent(p)

@@ -4,7 +4,10 @@ package loan
 import (
 	"errors"
 	"fmt"
+	"io"
+	"math"
 	"sync/atomic"
+	"syscall"
 )
 
 // These are rsock's errors of the same names.
@@ -12,6 +15,34 @@ var (
 	ErrBorrowed = errors.New("a borrowed buffer has not been returned")
 	ErrReturned = errors.New("the buffer was already returned")
 )
+
+// MaxAtLeast is the longest loan that a caller can insist on.
+const MaxAtLeast = 64 << 10
+
+// A Size bounds the length of a loan to fill.
+type Size struct{ Least, Most int }
+
+// Usual is the size for Borrow.
+var Usual = Size{1, 32 << 10}
+
+// AtLeast returns the size of n bytes or more.
+func AtLeast(n int) Size { return Size{n, math.MaxInt} }
+
+// CheckLeast refuses a least length that no loan can promise.
+func CheckLeast(n int) error {
+	if n < 1 || n > MaxAtLeast {
+		return fmt.Errorf("least length %d is outside 1 to %d: %w", n, MaxAtLeast, syscall.EINVAL)
+	}
+	return nil
+}
+
+// CutShort returns the error of a Peek that has met err, with too few bytes in hand.
+func CutShort(inHand int, err error) error {
+	if inHand > 0 && err == io.EOF { //nolint:errorlint // only a bare EOF is an end of stream
+		return io.ErrUnexpectedEOF
+	}
+	return err
+}
 
 // A Loan is what rsock.SendBuffer and rsock.RecvBuffer are made of.
 type Loan struct {

@@ -136,6 +136,9 @@ func TestNothingIsLost(t *testing.T) {
 		// The kernel's copy drops them.
 		{check: copyOutKeepsWhatWasNotTaken, except: testbed.Kernel | testbed.Variant},
 		{check: failedCopyOutLeavesNothingUnread},
+		{check: copiesPassThroughEveryKind, except: testbed.Variant},
+		{check: copyToASocketResumesAfterADeadline, except: testbed.Kernel | testbed.Variant},
+		{check: waitingCopiesHoldUpNoOtherCall, except: testbed.Kernel | testbed.Variant},
 		{check: writeFromMemoryThatFaults},
 		{check: readIntoMemoryThatFaults},
 		{check: resetsUnwrapByHand},

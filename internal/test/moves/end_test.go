@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/engine/relay"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
 
@@ -205,6 +207,10 @@ func (e *end) writeOnce(p []byte) (int, error) {
 			return 0, err
 		}
 		return b.Commit(copy(b.Bytes, p))
+	case e.loans && d.oneIn(2): // as ReadFrom does
+		if room := relay.BuffersOf(e.handle).Reserve(true); room != nil {
+			return room.Send(copy(room.Bytes(), p))
+		}
 	case d.oneIn(5):
 		split := d.IntN(len(p) + 1)
 		n, err := e.handle.WriteBuffers([][]byte{p[:split], p[split:]})
@@ -252,13 +258,38 @@ func (e *end) readOnce(p []byte) (int, error) {
 	if !e.loans || e.readDice.oneIn(2) {
 		return e.handle.Read(p)
 	}
-	b, err := e.handle.Peek()
-	if err != nil {
+	if e.readDice.oneIn(3) {
+		return e.takeOnce(p)
+	}
+	b, err := e.handle.PeekAtLeast(e.readDice.upTo(min(len(p), 3000)))
+	if errors.Is(err, os.ErrDeadlineExceeded) {
 		return 0, err
+	} else if err != nil {
+		return e.handle.Read(p) // the bytes before it come first
 	}
 	if e.naps {
 		time.Sleep(e.readDice.wait(e.talk.w.tick())) // the path may end under the loan
 	}
 	n := copy(p, b.Bytes)
 	return n, b.Release(n)
+}
+
+// takeOnce reads as WriteTo does.
+func (e *end) takeOnce(p []byte) (int, error) {
+	own := relay.BuffersOf(e.handle)
+	own.AwaitBytes()
+	taken := own.Take()
+	if taken == nil {
+		return e.handle.Read(p)
+	}
+	if e.naps {
+		time.Sleep(e.readDice.wait(e.talk.w.tick()))
+	}
+	data := slices.Concat(taken.Slices()...)
+	taken.Free()
+	n := copy(p, data)
+	if n < len(data) {
+		own.Unread(data[n:])
+	}
+	return n, nil
 }
