@@ -11,14 +11,9 @@ import (
 	"github.com/rsock-go/rnet/cmd/rnet/internal/endpoint"
 )
 
-const (
-	bufferSize = 64 << 10
-	// deliveryTimeout is how long the bytes of an end that has stopped reading may
-	// wait for the other end to take them.
-	deliveryTimeout = 10 * time.Second
-)
-
-var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+// deliveryTimeout is how long the bytes of an end that has stopped reading may
+// wait for the other end to take them.
+const deliveryTimeout = 10 * time.Second
 
 // relay copies both ways and closes both connections. EOF goes on as a
 // half-close, and a failure as a reset.
@@ -28,6 +23,7 @@ func relay(ctx context.Context, a, b *endpoint.Stream) (aToB, bToA int64, err er
 	resetBoth := sync.OnceFunc(func() { a.Reset(); b.Reset() })
 	defer context.AfterFunc(ctx, resetBoth)()
 
+	endpoint.Join(a, b)
 	var undelivered [2]error
 	var other sync.WaitGroup
 	other.Go(func() { bToA, undelivered[0] = pump(a, b, fail) })
@@ -44,16 +40,11 @@ func relay(ctx context.Context, a, b *endpoint.Stream) (aToB, bToA int64, err er
 // only returned, because dst may have answered before it left, and the other
 // pump is still to deliver that.
 func pump(dst, src *endpoint.Stream, fail context.CancelCauseFunc) (copied int64, undelivered error) {
-	buf := buffers.Get().(*[bufferSize]byte)
-	defer buffers.Put(buf)
-	err := endpoint.ReadEach(src, buf[:], func(got []byte) error {
-		if _, undelivered = dst.Write(got); undelivered != nil {
-			src.LimitWrites(deliveryTimeout)
-			return undelivered
-		}
-		copied += int64(len(got))
-		return nil
-	})
+	copied, err, undelivered := dst.Copy()
+	if undelivered != nil {
+		src.LimitWrites(deliveryTimeout)
+		err = undelivered
+	}
 	if err == nil {
 		_ = dst.CloseWrite() // if dst is gone, reading from it says so
 	} else if !errors.Is(undelivered, syscall.EPIPE) && !errors.Is(undelivered, syscall.ECONNRESET) {
