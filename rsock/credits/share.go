@@ -67,15 +67,18 @@ func (s *Share) Returned(credits int) (most int, settled bool) {
 func (c *Counter) give(n int) { c.returnAt.Store(uint32(min(max(n/2, min(n, 3)), c.ours/2))) }
 
 // KeepTo takes the [Share] in a peer's message, which [Counter.Spare] then
-// observes. Zero, or more than the peer offered, is no limit.
-func (c *Counter) KeepTo(share int) {
+// observes. Zero, or more than the peer offered, is no limit. It reports whether
+// the share is lower than the last.
+func (c *Counter) KeepTo(share int) (lower bool) {
 	withheld := 0
 	if share > 0 {
 		withheld = max(c.peers-share, 0)
 	}
-	if c.withheld.Load() != uint32(withheld) {
+	before := int(c.withheld.Load())
+	if withheld != before {
 		c.withheld.Store(uint32(withheld))
 	}
+	return withheld > before
 }
 
 // Unanswered is how many messages have been sent whose credits are not back.

@@ -191,7 +191,7 @@ func (s *Sizes) QueuePrice(queue SendQueue, recvDepth int) int {
 	return s.QPBytes(queue, recvDepth) + (queue.Depth+recvDepth)*cqEntryPrice
 }
 
-// RNRDelayAmong keeps the retries of all of a device's connections together at
+// RNRDelayAmong keeps the retries of the connections that may find no receive at
 // a rate that leaves the receiver time to post.
 func (s *Sizes) RNRDelayAmong(conns int) time.Duration {
 	return min(max(s.rnrDelay, time.Duration(conns)*s.rnrDelayPerConn), maxRNRDelay)

@@ -34,12 +34,15 @@ type flowControl struct {
 	updatesAllowed         int64
 }
 
-// takeGrants applies the credits and the limit in a peer's header.
+// takeGrants applies the credits, the share and the limit in a peer's header.
 func (f *flowControl) takeGrants(h *wire.Header) error {
 	if err := f.credits.Received(int(h.Credits)); err != nil {
 		return err
 	}
-	f.credits.KeepTo(int(h.Share))
+	// Any other question on a bare path goes unanswered, or a flood could pay for itself.
+	if f.credits.KeepTo(int(h.Share)) && h.Flags&flagAsk != 0 {
+		f.confirmationOwed = true
+	}
 	return f.window.Extend(h.Limit)
 }
 

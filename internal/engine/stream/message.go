@@ -49,7 +49,8 @@ const (
 	flagRetracted
 	// flagClosed says that the sender's program will read no more.
 	flagClosed
-	// flagAsk wants the message's credit back at once.
+	// flagAsk wants the message's credit back at once. Without a tag, it counts only
+	// beside a lower share.
 	flagAsk
 	// The next three are for a stream with a tag. flagInvite allows the peer one msgSeek.
 	flagInvite
@@ -140,9 +141,6 @@ func (s *Stream) takeFlags(h *wire.Header) {
 	if h.Flags&flagClosed != 0 {
 		s.closing.peerClosed = true
 		s.out.confirmArrival()
-	}
-	if h.Flags&flagAsk != 0 {
-		s.out.confirmationOwed = true
 	}
 	if h.Flags&flagMore != 0 && h.Type == msgData {
 		s.qp.GrowShare()

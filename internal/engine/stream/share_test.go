@@ -203,3 +203,22 @@ func TestSlowPeerThatAnswersIsHeldToItsShare(t *testing.T) {
 		require.NoError(t, <-written)
 	})
 }
+
+func TestOnlyALowerShareEarnsAnAnswerSoAFloodOfQuestionsEnds(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		r, c := w.rawOpen(rawHello)
+		ask := func(share uint8) bool {
+			owed := len(r.heard)
+			r.heard = nil
+			return r.send(wire.Header{Type: stream.MsgUpdate, Flags: stream.FlagAsk, Credits: uint16(owed), Share: share}, nil)
+		}
+		for share := uint8(63); share >= 2; share-- {
+			require.True(t, ask(share))
+			require.Len(t, r.heard, 1)
+		}
+		for asked := 0; ask(uint8(2 + asked%2)); asked++ {
+			require.Less(t, asked, 1000)
+		}
+		require.ErrorContains(t, readError(c), "flood")
+	})
+}

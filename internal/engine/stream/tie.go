@@ -173,7 +173,7 @@ func (s *Stream) ask() {
 func (s *Stream) takeTiedFlags(flags wire.Flags) {
 	t := s.tie
 	if flags&flagAsk != 0 {
-		t.used = time.Now()
+		s.out.confirmationOwed, t.used = true, time.Now()
 	}
 	t.peerYielded = t.peerYielded || flags&flagYielded != 0
 	t.sole = t.sole || flags&flagSole != 0
