@@ -145,7 +145,7 @@ func TestSharedQueueDepthFollowsTheTraffic(t *testing.T) {
 		for range 100 {
 			r.receiver()
 		}
-		assert.Equal(t, 52, len(c.queue.posted), "the floors get a quarter")
+		assert.Equal(t, 52, len(c.queue.posted), "the floors get their part")
 		assert.Equal(t, r.size.MaxSRQDepth, depthAfterLimit())
 		idle(time.Minute)
 		c.trickle(10)
@@ -206,6 +206,22 @@ func TestCutShareIsGivenAgainOnlyOnceSettledOrOverdue(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestIdleSharesGoAtOnceToAPeerThatKeepsAsking(t *testing.T) {
+	simulate(t, sharedQueue, func(t *testing.T, r *rig) {
+		var c *receiver
+		for range 10 {
+			c = r.receiver()
+			c.Grow()
+			idle(0)
+		}
+		for turns := 0; c.Share() < r.size.Credits; turns++ {
+			require.Less(t, turns, 2000)
+			c.Grow()
+			idle(0)
+		}
+	})
 }
 
 func TestSharedQueueTakesBackUnclaimedReceives(t *testing.T) {

@@ -21,7 +21,7 @@ const segment, chunk = 1024, sizing.ChunkBuffers
 
 var (
 	ownQueues   = sizing.Sizes{Segment: segment, BufferPrice: segment, Page: 4096, Credits: 16, Spare: chunk, SendBuffers: 2 * chunk}
-	sharedQueue = sizing.Sizes{Segment: segment, Page: 4096, Credits: 16, Spare: chunk, SRQDepth: 32, MaxSRQDepth: 96}
+	sharedQueue = sizing.Sizes{Segment: segment, Page: 4096, Credits: 16, Spare: chunk, SRQDepth: 32, MaxSRQDepth: 96, FloorReceives: 20}
 )
 
 // A fakePD counts its regions, and has one SRQ.

@@ -195,8 +195,7 @@ func (q *sharedQueue) shrink() bool {
 	}
 	q.deepened = false
 	if q.contended() {
-		q.sweeps++
-		go q.reviewBusy()
+		q.sweepShares()
 	}
 	return q.depth > q.neededDepth() || q.contended()
 }

@@ -22,6 +22,9 @@ const (
 	// quietSweeps is how long a busy queue pair may leave its share unused, and how
 	// long its peer may take to answer a cut.
 	quietSweeps = 3
+	// While fair shares hold peers back, a sweep is due each time that they have
+	// asked for more turnsPerSweep times each, on average.
+	turnsPerSweep = 32
 )
 
 // shares is the part of a sharedQueue that this file keeps, under its lock.
@@ -32,7 +35,8 @@ type shares struct {
 	held int
 	// highest is at least the share of any that a review has yet to reach.
 	highest int
-	sweeps  int
+	// turns counts the requests since the last sweep that the fair share has limited.
+	sweeps, turns int
 }
 
 // A share is the part of a sharedReceives that this file keeps. It changes only
@@ -51,21 +55,15 @@ type share struct {
 func (q *sharedQueue) capacity() int { return q.size.MaxSRQDepth - q.slack() }
 func (q *sharedQueue) slack() int    { return q.size.SRQDepth - q.size.Credits }
 
-// floorRoom is the most receives that are posted for quiet queue pairs, which may
-// never use them. A small queue has none: its budget is better spent on queue pairs.
-func (q *sharedQueue) floorRoom() int {
-	return max(min(q.capacity()/4, q.capacity()/2-q.size.Credits), 0)
-}
-
 func (q *sharedQueue) floors() int { return floorShare * (q.queuePairs - len(q.busy)) }
 
 // neededDepth backs every busy share, and the floors that there is room for.
 func (q *sharedQueue) neededDepth() int {
-	return min(max(q.slack()+q.held+min(q.floors(), q.floorRoom()), q.size.SRQDepth), q.size.MaxSRQDepth)
+	return min(max(q.slack()+q.held+min(q.floors(), q.size.FloorReceives), q.size.SRQDepth), q.size.MaxSRQDepth)
 }
 
 func (q *sharedQueue) budget() int {
-	return min(q.capacity()-min(q.floors(), q.floorRoom()), max(plenty, floorShare*len(q.busy)))
+	return min(q.capacity()-min(q.floors(), q.size.FloorReceives), max(plenty, floorShare*len(q.busy)))
 }
 
 func (q *sharedQueue) fairShare() int {
@@ -88,6 +86,12 @@ func (q *sharedQueue) deepen() (short int) {
 		q.setDepth(q.depth - short)
 	}
 	return short
+}
+
+// sweepShares ages the busy queue pairs.
+func (q *sharedQueue) sweepShares() {
+	q.sweeps, q.turns = q.sweeps+1, 0
+	go q.reviewBusy()
 }
 
 // reviewBusy has each busy queue pair call Review. It takes their owners' locks.
@@ -147,7 +151,7 @@ func (r *sharedReceives) Unbacked() int {
 	q := r.queue
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return max(q.floors()-q.floorRoom(), 0) / floorShare
+	return max(q.floors()-q.size.FloorReceives, 0) / floorShare
 }
 
 func (r *sharedReceives) Grow() {
@@ -164,6 +168,11 @@ func (r *sharedReceives) Grow() {
 	if r.given < wanted && q.highest > fair {
 		q.highest = fair
 		go q.reviewBusy()
+	}
+	if wanted == fair && fair < q.size.Credits {
+		if q.turns++; q.turns >= turnsPerSweep*len(q.busy) {
+			q.sweepShares()
+		}
 	}
 	if q.highest = max(q.highest, r.given); q.contended() {
 		q.sweeper.start()

@@ -84,6 +84,8 @@ type Sizes struct {
 	parallelCQs int
 	// SRQDepth is where the SRQ starts, or zero for none.
 	SRQDepth, MaxSRQDepth int
+	// FloorReceives is the most that the SRQ holds for quiet connections.
+	FloorReceives int
 	// Spare is how many receive buffers may wait for readers.
 	Spare       int
 	SendBuffers int
@@ -143,6 +145,11 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 		s.MaxSRQDepth = min(s.MaxSRQDepth, receive-s.Spare, attr.MaxSRQDepth, s.CQEntries/4)
 		s.SRQDepth = min(sharedCredits+RefillBatch, s.MaxSRQDepth)
 		s.Credits = max(s.SRQDepth-RefillBatch, min(s.SRQDepth, 8))
+		// A small budget is better spent on connections. And with a single peer, a
+		// send that finds no receive waits only until one is posted.
+		if shares := s.MaxSRQDepth - RefillBatch; !attr.SinglePeer {
+			s.FloorReceives = max(min(shares/4, shares/2-s.Credits), 0)
+		}
 	} else {
 		s.MaxSRQDepth = 0
 		s.Credits = min(s.Credits, attr.MaxRecvDepth, s.CQEntries/2)
