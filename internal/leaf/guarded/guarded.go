@@ -4,6 +4,9 @@ package guarded
 
 import "runtime/debug"
 
+// long is the size from which the way of copying matters more than its set-up.
+const long = 16 << 10
+
 // Copy is the built-in copy. If either slice faults it reports false, and some
 // of dst may have been written.
 func Copy(dst, src []byte) (n int, ok bool) {
@@ -14,5 +17,8 @@ func Copy(dst, src []byte) (n int, ok bool) {
 			_ = recover() // nothing but a fault can stop a copy
 		}
 	}()
+	if min(len(dst), len(src)) >= long {
+		return copyLong(dst, src), true
+	}
 	return copy(dst, src), true
 }
