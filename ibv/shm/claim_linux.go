@@ -2,6 +2,10 @@ package shm
 
 import "sync/atomic"
 
+// recentReceives is how many buffers the loans of a link go round, when the peer
+// keeps up. With fewer, the next would still be in the cache of the reader's core.
+const recentReceives = 64
+
 // A claim is one of the peer's receives that this end has taken. Claims are used
 // in any order. The functions of this file need tx.mu.
 type claim struct {
@@ -19,9 +23,7 @@ func (l *link) claimReceive() (c claim, ok bool) {
 		case last >= 0:
 			c, tx.spare = tx.spare[last], tx.spare[:last]
 		case tx.next < tx.posted || l.findReceive():
-			i := tx.next % recvSlots
-			c = claim{descriptor(atomic.LoadUint64(&l.peer.descriptors[i])), tx.floor, l.peer.handles[i]}
-			tx.next++
+			c = l.nextReceive()
 		default:
 			return c, false
 		}
@@ -35,6 +37,26 @@ func (l *link) claimReceive() (c claim, ok bool) {
 		}
 	}
 	return c, false
+}
+
+// nextReceive takes one from the ring, which has it.
+func (l *link) nextReceive() claim {
+	i := l.tx.next % recvSlots
+	l.tx.next++
+	return claim{descriptor(atomic.LoadUint64(&l.peer.descriptors[i])), l.tx.floor, l.peer.handles[i]}
+}
+
+// preferRecent has the next claim take a receive that was posted lately. A deep
+// queue that is used in order goes round more memory than a cache holds.
+func (l *link) preferRecent() {
+	tx := &l.tx
+	for l.findReceive(); tx.next < tx.posted && len(tx.spare) < recvSlots; {
+		tx.spare = append(tx.spare, l.nextReceive())
+	}
+	if recent := tx.spare[max(len(tx.spare)-recentReceives, 0):]; len(recent) > 1 {
+		oldest := recent[0]
+		recent[copy(recent, recent[1:])] = oldest
+	}
 }
 
 // withdrawn says whether the peer has closed the SRQ that c came from.

@@ -29,6 +29,7 @@ func (q *qp) Claim(size int) ibv.Claim {
 	if q.state != qpReady || tx.turn != nil || size <= 0 || !l.canLend() {
 		return nil
 	}
+	l.preferRecent()
 	c, ok := l.claimReceive()
 	if !ok {
 		return nil

@@ -154,3 +154,19 @@ func TestMessageThatCrossesAWithdrawalIsDropped(t *testing.T) {
 	}
 	require.Len(t, r.server.pollOnce(), recvSlots)
 }
+
+func TestClaimsGoRoundFewBuffersOfADeepQueue(t *testing.T) {
+	r := newRig(t)
+	a, _ := r.connect(endless)
+	r.server.post(0, recvSlots)
+	used := map[uint64]bool{}
+	for range recvSlots {
+		claim := a.claim()
+		require.Equal(t, ibv.Published, claim.TrySend(1))
+		claim.Release()
+		id := r.server.await(t, 1)[0].ID
+		used[id] = true
+		r.server.post(id, 1)
+	}
+	require.Len(t, used, recentReceives)
+}

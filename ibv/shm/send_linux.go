@@ -27,7 +27,7 @@ type sender struct {
 	sent uint64
 	// next is the peer's next receive, and posted and floor its own when last read.
 	next, posted, floor uint64
-	// spare holds the receives that were claimed and not used.
+	// spare holds the receives that were taken from the ring and not used. The last goes first.
 	spare []claim
 	// turn is the QP whose queued send goes next, in a ring of all that have one.
 	turn      *qp
