@@ -76,3 +76,10 @@ func held(mu *sync.Mutex) bool {
 	}
 	return true
 }
+
+// Evict has the pool want the stream's buffers back, while a Read is or is not waiting for a core.
+func (s *Stream) Evict(reading bool) {
+	_ = s.set(func() { s.in.reading = reading })
+	s.evict()
+	_ = s.set(func() { s.in.reading = false })
+}

@@ -101,7 +101,9 @@ func (s *Stream) Unread(data []byte) {
 func (s *Stream) evict() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.in.spill()
+	if s.in.spill(); s.in.reading {
+		s.in.window.crowdedOut()
+	}
 }
 
 func (s *Stream) SetReadBuffer(bytes int) error {

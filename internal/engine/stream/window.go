@@ -19,6 +19,9 @@ const (
 	// reviewPeriod. It shrinks when idleReviews go by before half of it has been
 	// used, or one review if half of a budget is taken.
 	reviewPeriod, idleReviews = 50 * time.Millisecond, 20
+	// crowdedRounds is how often the peer must use up a window that was crowded out
+	// before it grows for speed again.
+	crowdedRounds = 255
 	// refusedPeriod is how often a window that found no budget asks again.
 	refusedPeriod = 2 * time.Second
 )
@@ -53,6 +56,8 @@ type window struct {
 	retracting bool
 	fixed      bool
 	inflow     inflow
+	// heldBack counts down from crowdedRounds.
+	heldBack uint8
 
 	// read says that the program has read since the last review.
 	read bool
@@ -123,11 +128,23 @@ func (w *window) consumed(n int) {
 	w.read = true
 	if w.limiting && w.Unread() <= w.size/2 && w.mayGrow() {
 		w.limiting = false
-		w.grow(&w.budgets.Grown, w.budgets.Grown.Limit())
+		if w.heldBack > 0 {
+			w.heldBack, w.carried = w.heldBack-1, 0
+		} else {
+			w.grow(&w.budgets.Grown, w.budgets.Grown.Limit())
+		}
 	}
 	if w.grown > 0 {
 		w.trim()
 		w.reviewIn(reviewPeriod)
+	}
+}
+
+// crowdedOut undoes a step of growth. Bytes were spilled although their reader only
+// waits for a core, so a wide window brings no speed, and costs a copy.
+func (w *window) crowdedOut() {
+	if !w.fixed {
+		w.size, w.heldBack = max(w.size/4, firstWindow), crowdedRounds
 	}
 }
 

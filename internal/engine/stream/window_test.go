@@ -61,6 +61,24 @@ func TestWindowGrowsForAReaderThatStopped(t *testing.T) {
 	})
 }
 
+func TestWindowNarrowsForAReaderThatWaitsForACore(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		p := w.connect()
+		send(t, p.a, content(0, maxWindow))
+		idle(0)
+		engine(p.b).Evict(false)
+		require.Equal(t, maxWindow, p.b.Stats().RecvWindow, "a reader that has stopped keeps its room")
+		engine(p.b).Evict(true)
+		engine(p.b).Evict(true)
+		require.Equal(t, firstWindow, p.b.Stats().RecvWindow)
+		expect(t, p.b, content(0, maxWindow))
+		assert.Equal(t, firstWindow, p.b.Stats().RecvWindow, "it does not grow for speed at once")
+
+		require.Equal(t, maxWindow, fill(t, p.a), "but it does if the reader stops")
+		expect(t, p.b, content(0, maxWindow))
+	})
+}
+
 func TestWindowDoesNotGrowWithoutAStall(t *testing.T) {
 	simulate(t, setup{}, func(t *testing.T, w *world) {
 		p := w.connect()
