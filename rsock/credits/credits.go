@@ -39,7 +39,9 @@ const (
 // A Counter holds one end's send credits and the credits that it owes its
 // peer, in one atomic word. After Init it is safe for concurrent use.
 type Counter struct {
-	word        atomic.Uint32 // send credits in the high half, owed in the low
+	word uint32 // send credits in the high half, owed in the low
+	// Guarded promises that calls never overlap, which makes them cheaper.
+	Guarded     bool
 	ours, peers int
 	// returnAt is how many owed credits call for a Return, and withheld how many
 	// of the peer's lie outside this end's share.
@@ -53,13 +55,21 @@ func unpack(word uint32) (send, owed int) { return int(word >> 16), int(word & M
 // Init sets the number of receives that each end offered, from Min to Max.
 func (c *Counter) Init(ours, peers int) {
 	c.ours, c.peers = ours, peers
-	c.word.Store(pack(peers, 0))
+	atomic.StoreUint32(&c.word, pack(peers, 0))
 	c.returnAt.Store(uint32(ours / 2))
 	c.withheld.Store(0)
 }
 
+func (c *Counter) replace(old, word uint32) bool {
+	if c.Guarded {
+		c.word = word
+		return true
+	}
+	return atomic.CompareAndSwapUint32(&c.word, old, word)
+}
+
 // Load returns the send credits in hand and the credits owed to the peer.
-func (c *Counter) Load() (send, owed int) { return unpack(c.word.Load()) }
+func (c *Counter) Load() (send, owed int) { return unpack(atomic.LoadUint32(&c.word)) }
 
 // Spare is how many Data messages may be sent within the share.
 func (c *Counter) Spare() int {
@@ -89,12 +99,12 @@ func (c *Counter) allows(p Purpose, send, owed int) bool {
 // must carry to the peer.
 func (c *Counter) Spend(p Purpose) (returned int, ok bool) {
 	for {
-		word := c.word.Load()
+		word := atomic.LoadUint32(&c.word)
 		send, owed := unpack(word)
 		if !c.allows(p, send, owed) {
 			return 0, false
 		}
-		if c.word.CompareAndSwap(word, pack(send-1, 0)) {
+		if c.replace(word, pack(send-1, 0)) {
 			return owed, true
 		}
 	}
@@ -104,7 +114,7 @@ func (c *Counter) Spend(p Purpose) (returned int, ok bool) {
 // must be posted again before the next Spend returns it to the peer.
 func (c *Counter) Received(granted int) error {
 	for {
-		word := c.word.Load()
+		word := atomic.LoadUint32(&c.word)
 		send, owed := unpack(word)
 		if send+granted > c.peers {
 			return &limitError{"credits granted", uint64(send + granted), uint64(c.peers)}
@@ -112,7 +122,7 @@ func (c *Counter) Received(granted int) error {
 		if owed+1 > c.ours {
 			return &limitError{"messages in flight", uint64(owed + 1), uint64(c.ours)}
 		}
-		if c.word.CompareAndSwap(word, pack(send+granted, owed+1)) {
+		if c.replace(word, pack(send+granted, owed+1)) {
 			return nil
 		}
 	}

@@ -1,7 +1,7 @@
 package credits
 
 // Set puts the counter in a state that Load returned.
-func (c *Counter) Set(send, owed int) { c.word.Store(pack(send, owed)) }
+func (c *Counter) Set(send, owed int) { c.word = pack(send, owed) }
 
 // ShareAt returns a share in a state that State returned.
 func ShareAt(c *Counter, next, told, awaited uint8) Share {

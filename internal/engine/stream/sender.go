@@ -80,6 +80,7 @@ func (s *sender) init(setup *Setup, qp *queuepair.QueuePair, incoming *window, o
 
 // agree takes the peer's terms.
 func (s *sender) agree(peer wire.Hello) {
+	s.credits.Guarded = true // by the stream's lock
 	s.credits.Init(s.qp.Credits(), peer.Credits)
 	s.credits.KeepTo(peer.Share)
 	s.share.Init(&s.credits, s.qp.Share())
