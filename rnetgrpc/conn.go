@@ -1,8 +1,9 @@
 package rnetgrpc
 
 import (
+	"errors"
 	"net"
-	"sync"
+	"syscall"
 	"time"
 
 	"google.golang.org/grpc/mem"
@@ -21,7 +22,8 @@ func adapt(conn net.Conn, userTimeout time.Duration) net.Conn {
 	switch conn := conn.(type) {
 	case *net.TCPConn:
 	case pathConn:
-		return &readyConn{Conn: conn, lender: conn, userTimeout: userTimeout}
+		setUserTimeout(conn, userTimeout)
+		return &readyConn{conn, conn}
 	case rnet.Conn:
 		setUserTimeout(conn, userTimeout)
 	}
@@ -29,26 +31,20 @@ func adapt(conn net.Conn, userTimeout time.Duration) net.Conn {
 }
 
 // A readyConn waits for bytes without a buffer.
-//
-// It has no SyscallConn. gRPC would use that at once, only to list the socket's
-// options, and a dial to a shared port must then give up a path that is on its way.
-// For the same reason the timeout is set only once the peer has been heard.
 type readyConn struct {
 	rnet.Conn
-	lender      pathConn
-	userTimeout time.Duration
-	heard       sync.Once
+	lender pathConn
 }
 
 // NetConn lets rnet.TransportOf and its like see through.
 func (c *readyConn) NetConn() net.Conn { return c.Conn }
 
-func (c *readyConn) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
-	if n > 0 {
-		c.heard.Do(c.setUserTimeout)
+// SyscallConn fails on a bare path, which has no socket.
+func (c *readyConn) SyscallConn() (syscall.RawConn, error) {
+	if socket, ok := c.Conn.(syscall.Conn); ok {
+		return socket.SyscallConn()
 	}
-	return n, err
+	return nil, errors.ErrUnsupported
 }
 
 // ReadOnReady is gRPC's readyreader.Reader: it takes a buffer of size bytes from
@@ -64,8 +60,5 @@ func (c *readyConn) ReadOnReady(size int, pool mem.BufferPool) (*[]byte, int, er
 		pool.Put(buffer)
 		return nil, 0, err
 	}
-	c.heard.Do(c.setUserTimeout)
 	return buffer, n, nil
 }
-
-func (c *readyConn) setUserTimeout() { setUserTimeout(c.Conn, c.userTimeout) }

@@ -23,7 +23,8 @@
 //
 //   - Flow-control windows are fixed, at 4 MiB for a stream and 16 MiB for a
 //     connection. gRPC's start at 64 KiB, and grow to 16 MiB by timing pings.
-//     A stream whose handler does not read can thus hold 4 MiB.
+//     Each stream whose handler does not read can thus hold 4 MiB. gRPC renews the
+//     connection's window regardless, so only [grpc.MaxConcurrentStreams] bounds the sum.
 //   - A server keeps 64 goroutines for calls, whose stacks need not grow anew
 //     each time. Further calls get goroutines of their own.
 //
@@ -37,6 +38,6 @@
 // into gRPC's options, so give them this package's [WithKeepaliveParams] and
 // [KeepaliveParams] in place of gRPC's.
 //
-// Channelz lists no socket options for a connection that can have a path.
+// Channelz lists no socket options for the listener of a [Server].
 // Credentials reach rnet's own connection through the method NetConn.
 package rnetgrpc

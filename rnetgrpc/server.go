@@ -33,7 +33,6 @@ func NewServer(options ...grpc.ServerOption) *Server {
 // Serve is [grpc.Server.Serve]. The listener may be rnet's or any other.
 func (s *Server) Serve(ln net.Listener) error { return s.Server.Serve(&listener{ln, s.userTimeout}) }
 
-// A listener has no SyscallConn, whose use by gRPC would make the port a shared one.
 type listener struct {
 	net.Listener
 	userTimeout time.Duration

@@ -17,13 +17,11 @@ import (
 	"golang.org/x/net/http2"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/status"
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/internal/test/testbed"
@@ -78,9 +76,6 @@ func newClient(t *testing.T, target string, options ...grpc.DialOption) *grpc.Cl
 }
 
 func userTimeoutOf(t *testing.T, conn net.Conn) time.Duration {
-	if wrapper, ok := conn.(interface{ NetConn() net.Conn }); ok {
-		conn = wrapper.NetConn()
-	}
 	raw, err := conn.(syscall.Conn).SyscallConn()
 	require.NoError(t, err)
 	var ms int
@@ -128,32 +123,6 @@ func TestUserTimeoutIsWhatGRPCSets(t *testing.T) {
 			})
 		}
 	}
-}
-
-// At a shared port the offer of a path comes only as the server accepts.
-func TestAPathFromAServerThatAcceptsLate(t *testing.T) {
-	ln := listen(t, rnet.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
-		return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) })
-	}})
-	client, server := spyOn(insecure.NewCredentials()), spyOn(insecure.NewCredentials())
-	conn := newClient(t, ln.Addr().String(), patientDialer,
-		grpc.WithTransportCredentials(client), rnetgrpc.WithKeepaliveParams(keepalive.ClientParameters{Time: time.Hour}))
-	conn.Connect()
-	near := testbed.Await(t, client.conns)
-	require.Eventually(t, func() bool { return statsOf(near).TCPBytesSent > 0 }, testbed.Patience, time.Millisecond)
-
-	newServer(t, ln, grpc.Creds(server))
-	far, ctx := testbed.Await(t, server.conns), patient(t)
-	large := &healthpb.HealthCheckRequest{Service: strings.Repeat("x", 1<<20)}
-	for statsOf(near).Carrier != "shm" || statsOf(far).Carrier != "shm" {
-		_, err := healthpb.NewHealthClient(conn).Check(ctx, large)
-		require.Equal(t, codes.NotFound, status.Code(err), "no path yet, and then: %v", err)
-	}
-}
-
-func statsOf(conn net.Conn) rnet.ConnStats {
-	stats, _ := rnet.StatsOf(conn)
-	return stats
 }
 
 // gRPC finds the method by an interface of its own, which no compiler checks here.

@@ -17,8 +17,14 @@ func setUserTimeout(conn net.Conn, timeout time.Duration) {
 		return
 	}
 	if raw, err := socket.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(min(timeout.Milliseconds(), math.MaxInt32)))
-		})
+		_ = raw.Control(userTimeoutOption(min(timeout.Milliseconds(), math.MaxInt32)).set)
 	}
+}
+
+// A userTimeoutOption is in milliseconds.
+type userTimeoutOption int
+
+// set is known to package optiononly by its name.
+func (ms userTimeoutOption) set(fd uintptr) {
+	_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(ms))
 }

@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/internal/anchor/rules"
+	"github.com/rsock-go/rnet/internal/leaf/optiononly"
 )
 
 var errForeignWrite = fmt.Errorf("%w: the program wrote to the descriptor while its stream was on a path", syscall.ECONNRESET)
@@ -41,6 +42,9 @@ func (c *Conn) expose() {
 }
 
 func (c *Conn) control(f func(fd uintptr)) error {
+	if optiononly.Func(f) {
+		return c.controlOptions(f)
+	}
 	if err := c.beforeControl(); err != nil {
 		return err
 	}
@@ -55,6 +59,26 @@ func (c *Conn) control(f func(fd uintptr)) error {
 		}
 	}()
 	return c.socket.Control(f)
+}
+
+// controlOptions exposes nothing, since f neither keeps the descriptor nor moves bytes.
+func (c *Conn) controlOptions(f func(fd uintptr)) error {
+	c.mu.Lock()
+	err := c.controlError()
+	if c.mu.Unlock(); err != nil {
+		return err
+	}
+	return c.socket.Control(f)
+}
+
+func (c *Conn) controlError() error {
+	switch {
+	case c.closing.closed:
+		return net.ErrClosed
+	case c.anchor.closed:
+		return c.brokenError("getsockopt")
+	}
+	return nil
 }
 
 func (c *Conn) prefaceDue() bool { return c.preface != nil && c.preface.Due() }
@@ -72,11 +96,8 @@ func (c *Conn) beforeControl() error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch {
-	case c.closing.closed:
-		return net.ErrClosed
-	case c.anchor.closed:
-		return c.brokenError("getsockopt")
+	if err := c.controlError(); err != nil {
+		return err
 	}
 	c.expose()
 	if c.checkPath(); !c.exposure.movedBack && !c.out.Plain() && !c.anchor.failed && c.peerIsThere() {

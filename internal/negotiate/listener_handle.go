@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/rsock-go/rnet/internal/engine/acceptqueue"
+	"github.com/rsock-go/rnet/internal/leaf/optiononly"
 )
 
 // A listenerHandle is a program's hold on a listener.
@@ -35,9 +36,11 @@ type rawListener struct {
 	handle *listenerHandle
 }
 
-// Control shares the port, since f may copy the descriptor.
+// Control shares the port, if f may copy the descriptor.
 func (r *rawListener) Control(f func(fd uintptr)) error {
 	defer runtime.KeepAlive(r.handle)
-	r.handle.listener.share()
+	if !optiononly.Func(f) {
+		r.handle.listener.share()
+	}
 	return r.RawConn.Control(f)
 }
