@@ -43,11 +43,15 @@ func (l limits) release() (err error) {
 	return err
 }
 
-// holdSignals keeps Ctrl-C and SIGTERM from ending this process until resume is
-// called. Cgroups would outlive it.
+// holdSignals keeps Ctrl-C, SIGTERM and a lost terminal from ending this process
+// until resume is called. Cgroups would outlive it.
 func holdSignals() (resume func()) {
 	held := make(chan os.Signal, 1)
-	signal.Notify(held, os.Interrupt, syscall.SIGTERM)
+	for _, s := range []os.Signal{os.Interrupt, syscall.SIGTERM, syscall.SIGHUP} {
+		if !signal.Ignored(s) { // as under nohup
+			signal.Notify(held, s)
+		}
+	}
 	return func() {
 		if signal.Stop(held); len(held) > 0 {
 			os.Exit(1)

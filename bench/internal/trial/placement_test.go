@@ -5,8 +5,12 @@ package trial
 import (
 	"fmt"
 	"os"
+	"os/exec"
+	"os/signal"
 	"path/filepath"
+	"runtime"
 	"strconv"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -58,6 +62,25 @@ func TestQuotaIsEnteredOrSaysWhyNot(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, strconv.Itoa(pid)+"\n", string(members))
 	requireMeasured(t, brief("rtt-quota", "tcp"))
+}
+
+func TestSignalsWaitForTheCgroupsRemoval(t *testing.T) {
+	const variable, removed = "RNET_BENCH_TEST_SIGNAL", "removed"
+	if number, err := strconv.Atoi(os.Getenv(variable)); err == nil {
+		resume := holdSignals()
+		runtime.LockOSThread() // so the signal is taken before Tgkill returns
+		require.NoError(t, syscall.Tgkill(os.Getpid(), syscall.Gettid(), syscall.Signal(number)))
+		fmt.Print(removed)
+		resume()
+		return
+	}
+	for _, s := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP} {
+		cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+		cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%d", variable, s))
+		output, err := cmd.Output()
+		assert.Contains(t, string(output), removed, s)
+		assert.Equal(t, signal.Ignored(s), err == nil, "%v: %v", s, err)
+	}
 }
 
 func TestPinningNeedsTwoCores(t *testing.T) {
