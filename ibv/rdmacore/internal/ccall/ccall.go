@@ -19,7 +19,14 @@
 // which learn from it what C has ordered, and the tag nodirectcall.
 package ccall
 
-import "github.com/ebitengine/purego"
+import (
+	"sync"
+
+	"github.com/ebitengine/purego"
+)
+
+// Enabled says whether calls can be direct.
+var Enabled = sync.OnceValue(possible)
 
 // A Site is a C function that returns an int, with its arguments. What they point
 // to lies outside the goroutine's stack, and the caller keeps it alive.

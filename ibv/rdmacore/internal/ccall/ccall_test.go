@@ -77,6 +77,19 @@ func TestCRunsOnTheThreadsStack(t *testing.T) {
 	group.Wait()
 }
 
+// A C program that has Go as a library calls it on threads of its own.
+func TestAThreadMadeByCCallsDirectlyToo(t *testing.T) {
+	site := Direct(probe(t, "on_thread_stack"), 0, 0, 0)
+	results := make(chan [2]bool, 1)
+	body := purego.NewCallback(func(uintptr) uintptr {
+		results <- [2]bool{possible() == Enabled(), site.Call() == 1}
+		return 0
+	})
+	start := Plain(probe(t, "on_new_thread"), body, 0, 0)
+	require.Zero(t, start.Call())
+	assert.Equal(t, [2]bool{true, true}, <-results)
+}
+
 var counter int64
 
 // atDepth makes the stack grow, so that the collector has one to shrink.

@@ -4,7 +4,6 @@ package ccall
 
 import (
 	"runtime"
-	"sync"
 	"unsafe"
 )
 
@@ -23,8 +22,15 @@ type goroutine struct {
 // A thread mirrors the start of the runtime's m.
 type thread struct{ system *goroutine }
 
-// Enabled says whether calls can be direct: whether the mirrors fit the runtime.
-var Enabled = sync.OnceValue(func() bool {
+// possible looks from a new goroutine. The caller may be on a thread that C made,
+// whose system goroutine has its sp but not its self.
+func possible() bool {
+	fit := make(chan bool)
+	go func() { fit <- mirrorsFit() }()
+	return <-fit
+}
+
+func mirrorsFit() bool {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	g := current()
@@ -33,7 +39,7 @@ var Enabled = sync.OnceValue(func() bool {
 	}
 	system := g.thread.system
 	return system != nil && system != g && system.self == system && system.thread == g.thread && system.owns(system.sp)
-})
+}
 
 //go:nosplit
 func (g *goroutine) owns(sp uintptr) bool { return g.stackLow < sp && sp <= g.stackHigh }

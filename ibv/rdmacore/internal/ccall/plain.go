@@ -2,7 +2,6 @@
 
 package ccall
 
-// Enabled says whether calls can be direct.
-func Enabled() bool { return false }
+func possible() bool { return false }
 
 func enter(s *Site) int32 { return enterPlainly(s) }

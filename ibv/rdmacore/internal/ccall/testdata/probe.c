@@ -23,6 +23,11 @@ int on_thread_stack(void) {
 	return (uintptr_t)deep - (uintptr_t)low < size && (uintptr_t)__builtin_frame_address(0) % 16 == 0;
 }
 
+int on_new_thread(void *(*f)(void *)) {
+	pthread_t thread;
+	return pthread_create(&thread, NULL, f, NULL) || pthread_join(thread, NULL);
+}
+
 static pthread_spinlock_t lock;
 
 __attribute__((constructor)) static void init(void) { pthread_spin_init(&lock, PTHREAD_PROCESS_PRIVATE); }
