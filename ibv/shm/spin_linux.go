@@ -47,7 +47,7 @@ func (s *spinner) run(done func() bool) bool {
 	defer s.busy.Store(false)
 	for round, start := 0, time.Now(); round < maxSpinRounds && time.Since(start) < spinTime; round++ {
 		runtime.Gosched()
-		if yield.UnlessCrowded() {
+		if yield.UnlessCrowded() == yield.Crowded {
 			break
 		}
 		for range 64 {

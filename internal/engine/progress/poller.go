@@ -6,8 +6,8 @@
 //   - A blocked call is spinning on it (spin.go).
 //   - The CQ is armed, and the poller's goroutine sleeps until it interrupts.
 //   - A timer is pending that will arm it. Arming is put off like this after a
-//     spin has succeeded, because that caller is likely to be back at once and
-//     an armed CQ costs an interrupt for every message.
+//     spin has succeeded and during a flood, because that caller is likely to be
+//     back at once and an armed CQ costs an interrupt for every message (arm.go).
 //
 // Whoever ends one of the three calls [Poller.EnsureWatched].
 package progress
@@ -22,11 +22,6 @@ import (
 )
 
 const (
-	// ArmDelay is how long arming is put off after a spin has succeeded.
-	ArmDelay = time.Millisecond
-	// SoloStreak is how many spins in a row must succeed, with no other call
-	// woken, before those that sleep are taken to be idle.
-	SoloStreak = 64
 	// BatchSize is how many completions one poll asks for.
 	BatchSize = 32
 	// drainRounds bounds the batches that a caller polls on others' behalf.
@@ -39,14 +34,23 @@ type Poller struct {
 	owner   Owner
 	stopped chan struct{}
 
-	armed, spinning, armDelayed atomic.Bool
-	// spinSucceeded says that one did since armTimer last fired.
-	spinSucceeded atomic.Bool
+	// away says that the spinner has given other goroutines a turn.
+	armed, spinning, away atomic.Bool
+	spinner               spinner
+	flood                 flood
+	// armDelay is what armTimer runs for, or zero while arming is not put off.
+	// maxArmDelay is zero until a spin has succeeded.
+	armDelay, maxArmDelay atomic.Int64
+	// Since armTimer last fired, attended says that a spin has succeeded or a flood
+	// gone on, and stirred that somebody has become urgent.
+	attended, stirred atomic.Bool
 	// urgent counts sleeping calls, and handlers that wait for a completion with
 	// no call of their own. For their sake arming is not put off.
 	urgent atomic.Int32
 	// streak counts successful spins, up to SoloStreak.
 	streak atomic.Int32
+	// hurried says that a brief call has been woken, and may not have run yet.
+	hurried atomic.Bool
 	// wakes counts sleeping calls woken.
 	wakes, interrupts atomic.Uint64
 	armTimer          *time.Timer
@@ -107,7 +111,9 @@ func (p *Poller) run() {
 func (p *Poller) drain() bool {
 	for {
 		p.token.Lock()
-		empty := p.spinning.Load() || p.pollRounds()
+		// Armed first, the CQ needs one poll for each interrupt and not two.
+		armed := !p.watched() && p.arm()
+		empty := !armed && p.spinning.Load() || p.pollRounds()
 		dead := p.dead
 		p.token.Unlock()
 		if empty || dead {
@@ -148,69 +154,6 @@ func (p *Poller) TryPoll() {
 		p.poll()
 		p.token.Unlock()
 	}
-}
-
-// EnsureWatched arms the CQ, unless somebody will see the next completion soon
-// enough. The caller holds no handler's lock.
-func (p *Poller) EnsureWatched() {
-	if p.armDelayed.Load() && (p.urgent.Load() == 0 || p.streak.Load() >= SoloStreak) {
-		return
-	}
-	if p.armed.Load() || p.spinning.Load() {
-		return
-	}
-	p.token.Lock()
-	defer p.token.Unlock()
-	// The flag goes up first: run may clear it as soon as the CQ is armed.
-	if p.dead || p.armed.Swap(true) {
-		return
-	}
-	if err := p.cq.Arm(); err != nil {
-		p.fail(err)
-		return
-	}
-	// Arming says nothing of the completions that were there before.
-	if !p.pollRounds() {
-		p.cq.Wake()
-	}
-}
-
-// AddUrgent asks for completions to be seen at once, until RemoveUrgent. The
-// caller must go on to call EnsureWatched.
-func (p *Poller) AddUrgent() {
-	p.urgent.Add(1)
-	p.endStreak()
-}
-
-// RemoveUrgent undoes AddUrgent.
-func (p *Poller) RemoveUrgent() { p.urgent.Add(-1) }
-
-func (p *Poller) endStreak() {
-	if p.streak.Load() != 0 {
-		p.streak.Store(0)
-	}
-}
-
-// delayArming follows a spin that has succeeded.
-func (p *Poller) delayArming() {
-	if p.streak.Load() < SoloStreak {
-		p.streak.Add(1)
-	}
-	if !p.spinSucceeded.Load() {
-		p.spinSucceeded.Store(true)
-	}
-	if !p.armDelayed.Load() && p.armDelayed.CompareAndSwap(false, true) {
-		p.armTimer.Reset(ArmDelay)
-	}
-}
-
-func (p *Poller) endArmDelay() {
-	if p.spinSucceeded.Swap(false) {
-		p.armTimer.Reset(ArmDelay)
-		return
-	}
-	p.armDelayed.Store(false)
-	p.EnsureWatched()
 }
 
 // fail marks the CQ dead, and tells its owner. The caller holds the token.

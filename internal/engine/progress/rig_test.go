@@ -116,6 +116,7 @@ type caller struct {
 	mu     Mutex
 	// slept is what Wake last reported.
 	slept bool
+	brief bool
 }
 
 func (r *rig) caller(qp uint32) *caller {
@@ -127,7 +128,7 @@ func (r *rig) caller(qp uint32) *caller {
 func (c *caller) Complete([]ibv.Completion) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.slept = c.poller.Wake(&c.Waiter)
+	c.slept = c.poller.Wake(&c.Waiter, c.brief)
 }
 
 func (c *caller) wait(policy SpinPolicy) (slept bool) {

@@ -2,105 +2,96 @@ package progress
 
 import (
 	"runtime"
-	"sync/atomic"
 	"time"
 
-	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/cpushare"
 	"github.com/rsock-go/rnet/internal/leaf/yield"
 )
 
+// A spin has two parts. The short one only polls, for somewhat longer than a peer
+// that is running needs to answer. The long one watches the clock, and begins by
+// offering its core to a peer that may be queued behind it.
 const (
-	// The default spin lasts about what a sleep and a wakeup cost. Its polls make
-	// it longer on a machine where those cost more.
-	defaultSpinTime, defaultSpinPolls = 100 * time.Microsecond, 512
-	// maxMisses makes a waiter whose spins never succeed try one in 256 waits.
-	maxMisses = 10
-	// pollsPerClock is how many empty polls go by between readings of the clock.
+	shortPolls = 1024
+	// pollsPerClock is how many polls go by between readings of the clock.
 	pollsPerClock = 16
 	// pollsPerTurn is how many go by before other goroutines get a turn. The
 	// answer often needs one that is queued behind the spinner, as net/http's
 	// reader needs its writer.
 	pollsPerTurn = 128
-	// pollsPerYield is how many go by before a peer on this host is offered the core.
-	pollsPerYield = 1024
-	// pollsPerSleep is how many go by, with GOMAXPROCS=1, before a call must sleep.
-	// Go looks at its other sockets when a processor is idle, or else every 10 ms.
-	pollsPerSleep = 1 << 14
+	// pollsPerOffer is about what an offer of the core costs.
+	pollsPerOffer = 16
+	// offersPerSpin is enough for a peer on this core to answer.
+	offersPerSpin = 2
+	// eagerSpins is how many skip the short part once an offer has brought the
+	// answer. The next finds out whether the peer has a core of its own by now.
+	eagerSpins = 31
 )
 
-var (
-	// spinners counts the goroutines that spin in this process.
-	spinners atomic.Int32
-	// pollsAwake counts their polls since a call last slept, with GOMAXPROCS=1.
-	pollsAwake atomic.Int64
+// offerCore is a variable for tests.
+var offerCore = yield.UnlessCrowded
+
+// A spinEnd is why a spin has stopped.
+type spinEnd uint8
+
+const (
+	// spinWoke has woken its own call, or another that wants this core.
+	spinWoke spinEnd = iota
+	spinTimedOut
+	spinRationed
 )
 
-// A SpinPolicy decides whether a blocked call polls before it sleeps, for how
-// long, and whom it makes way for. The zero value never spins.
-type SpinPolicy struct {
-	// A spin ends once both its time and its polls are used up.
-	time  time.Duration
-	polls int
-	// maxSpinners bounds the calls that spin at once in the process.
-	maxSpinners int32
-	// soleProcessor says that GOMAXPROCS is 1.
-	soleProcessor bool
-	// These are as in ibv.DeviceAttr.
-	emulated, peerSharesCores bool
-}
-
-// NewSpinPolicy returns the policy for a spinTime, where zero means the default
-// and a negative one never spins. processors is GOMAXPROCS.
-func NewSpinPolicy(spinTime time.Duration, attr *ibv.DeviceAttr, processors, cores int) SpinPolicy {
-	s := SpinPolicy{
-		time: spinTime, soleProcessor: processors == 1, emulated: attr.Emulated, peerSharesCores: attr.PeerSharesCores,
-		// One for every two cores. Even a sole processor spins, if the peer has a core to answer on.
-		maxSpinners: int32(min(max(processors, 2), cores) / 2),
-	}
-	if spinTime == 0 {
-		s.time, s.polls = defaultSpinTime, defaultSpinPolls
-	}
-	return s
-}
-
-func (s *SpinPolicy) noteSleep() {
-	if s.soleProcessor {
-		pollsAwake.Store(0)
-	}
-}
-
-// A spinHistory makes a waiter spin ever more rarely while that is in vain.
-type spinHistory struct {
-	// misses is how badly spinning has gone, and skips how many waits are still
-	// to go without it.
-	misses uint8
-	skips  uint16
+// A spinner is the state of whichever call spins on a CQ.
+type spinner struct {
+	// wakes is the poller's count, as last seen.
+	wakes uint64
+	// eager counts down the eagerSpins.
+	eager  int
+	offers history
 }
 
 // spin polls on w's behalf for as long as that is likely to succeed, and reports
 // whether w was woken. If not, the caller must call EnsureWatched.
 func (p *Poller) spin(w *Waiter, policy *SpinPolicy) bool {
-	h := &w.history
-	skip := h.skips > 0
-	if skip {
-		h.skips--
-	}
-	if skip || policy.time <= 0 || !p.startSpinning(policy) {
+	if policy.time <= 0 || w.spins.skip() || !p.startSpinning(policy.cpu.Share()) {
 		p.TryPoll()
 		return !w.Waiting()
 	}
-	polls, timedOut := p.pollUntilWoken(w, policy)
-	if policy.soleProcessor {
+	short := shortPolls
+	if p.spinner.eager > 0 || policy.emulated {
+		short = 1
+	} else if policy.time < defaultSpinTime {
+		short = int(min(pollsPerClock, policy.time))
+	}
+	p.spinner.wakes = p.wakes.Load()
+	end, polls := spinWoke, 1
+	for ; ; polls++ {
+		if p.token.TryLock() { // TryPoll, without its frame
+			p.poll()
+			p.token.Unlock()
+		}
+		if !w.Waiting() || p.wakes.Load() != p.spinner.wakes && p.stopsForOther(w) {
+			break
+		}
+		if polls == short {
+			polls, end = p.spinLong(w, policy, polls)
+			break
+		}
+		if polls%pollsPerTurn == 0 {
+			p.giveTurn(policy)
+		}
+	}
+	if policy.cpu.Share().Processors == 1 {
 		pollsAwake.Add(int64(polls))
 	}
 	woken := !w.Waiting()
 	switch {
-	case timedOut:
-		h.misses = min(h.misses+2, maxMisses)
-		h.skips = 1<<h.misses>>2 - 1
+	case end == spinRationed:
+	case end == spinTimedOut, !woken && w.brief.Load() && p.flood.on.Load():
+		w.spins.missed()
 	case woken:
-		h.misses -= min(h.misses, 1)
-		p.delayArming()
+		w.spins.succeeded()
+		p.extendStreak(policy)
 	}
 	spinners.Add(-1)
 	p.spinning.Store(false)
@@ -110,47 +101,93 @@ func (p *Poller) spin(w *Waiter, policy *SpinPolicy) bool {
 	return woken
 }
 
-// startSpinning admits one spinner to a CQ, and the policy's number to the process.
-func (p *Poller) startSpinning(policy *SpinPolicy) bool {
-	if p.spinning.Load() || policy.soleProcessor && pollsAwake.Load() >= pollsPerSleep {
+// startSpinning admits one spinner to a CQ, and the share's number to the process.
+func (p *Poller) startSpinning(share *cpushare.Share) bool {
+	if p.spinning.Load() || share.Processors == 1 && pollsAwake.Load() >= pollsPerSleep {
 		return false
 	}
-	if spinners.Add(1) > policy.maxSpinners || !p.spinning.CompareAndSwap(false, true) {
+	if n := spinners.Add(1); n > 1 && n > maxSpinners(share) || !p.spinning.CompareAndSwap(false, true) {
 		spinners.Add(-1)
 		return false
 	}
 	return true
 }
 
-// pollUntilWoken also stops when the time is up, or when another call has been
-// woken and wants this core.
-func (p *Poller) pollUntilWoken(w *Waiter, policy *SpinPolicy) (polls int, timedOut bool) {
-	wakes := p.wakes.Load()
-	var start time.Time
+// spinLong goes on from done polls. It returns the cost of the whole spin, in polls.
+func (p *Poller) spinLong(w *Waiter, policy *SpinPolicy, done int) (cost int, end spinEnd) {
+	s, start, share := &p.spinner, time.Now(), policy.cpu.Share()
+	eager := s.eager
+	if s.eager = 0; policy.rationed(share, start) {
+		return done, spinRationed
+	}
+	defer policy.charge(share, start)
+
+	offers := 0
+	if policy.peerSharesCores && !s.offers.skip() {
+		offers = offersPerSpin
+	}
+	// An emulated device's threads may need the core at any time.
+	offersAlways := policy.emulated
+	cost, nextTurn := done, done+pollsPerTurn
 	// No poll takes under a nanosecond. This bound is for a clock that stands still.
-	maxPolls := int(policy.time.Nanoseconds())
-	for polls = 1; polls < maxPolls; polls++ {
-		if p.token.TryLock() { // TryPoll, without its frame
-			p.poll()
-			p.token.Unlock()
+	for polls := done + 1; polls < int(policy.time); polls++ {
+		outcome := yield.Paused
+		if cost++; offers > 0 || offersAlways {
+			outcome = offerCore()
+			cost += pollsPerOffer
+			offersAlways = offersAlways && outcome != yield.Paused
 		}
-		if !w.Waiting() || p.wakes.Load() != wakes {
-			return polls, false
+		p.TryPoll()
+		if offers > 0 {
+			switch offers--; {
+			case outcome == yield.Displaced, outcome == yield.Crowded:
+				// A sleep would have cost no more, and lets the kernel find another core.
+				s.offers.missed()
+				return cost, spinTimedOut
+			case outcome == yield.Yielded && !w.Waiting():
+				s.offers, s.eager = history{}, (eager+eagerSpins)%(eagerSpins+1)
+			case offers == 0:
+				s.offers.missed()
+			}
 		}
-		if policy.emulated {
-			yield.Core() // to the kernel thread that moves the packets
-		} else if polls%pollsPerYield == 0 && policy.peerSharesCores && yield.UnlessCrowded() {
-			return polls, true
+		if !w.Waiting() || p.wakes.Load() != s.wakes && p.stopsForOther(w) {
+			return cost, spinWoke
 		}
-		if polls%pollsPerTurn == 0 {
-			runtime.Gosched()
+		if cost >= nextTurn {
+			nextTurn = cost + pollsPerTurn
+			p.giveTurn(policy)
 		}
-		switch {
-		case polls == pollsPerClock:
-			start = time.Now()
-		case polls%pollsPerClock == 0 && polls >= policy.polls && time.Since(start) > policy.time:
-			return polls, true
+		if polls%pollsPerClock == 0 && policy.usedUp(start, cost) {
+			break
 		}
 	}
-	return polls, true
+	return cost, spinTimedOut
+}
+
+// stopsForOther follows the waking of another call, and reports whether the spinner
+// should leave it the processor. A flood's spinner only lets a brief call pass.
+func (p *Poller) stopsForOther(w *Waiter) bool {
+	if !p.flood.on.Load() || w.brief.Load() || !p.hurried.Swap(false) {
+		return true
+	}
+	p.spinner.wakes = p.wakes.Load()
+	p.stepAside(yield.Processor)
+	return false
+}
+
+// giveTurn lets other goroutines run. Gosched also keeps a second thread looking for
+// work, which spares them its wakeup, but only pays where that thread has a core.
+func (p *Poller) giveTurn(policy *SpinPolicy) {
+	if share := policy.cpu.Share(); policy.emulated || share.Quota > 0 || share.Cores == 1 || p.flood.on.Load() {
+		p.stepAside(yield.Processor)
+	} else {
+		p.stepAside(runtime.Gosched)
+	}
+}
+
+// stepAside has long calls poll meanwhile, since one may keep the processor.
+func (p *Poller) stepAside(turn func()) {
+	p.away.Store(true)
+	turn()
+	p.away.Store(false)
 }

@@ -1,6 +1,8 @@
 package progress
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+)
 
 const (
 	waiterIdle uint32 = iota
@@ -11,13 +13,18 @@ const (
 // A Waiter is a place for one blocked call at a time. The zero value works.
 type Waiter struct {
 	// state leaves idle, and returns to it, only under the caller's lock.
-	state   atomic.Uint32
-	wake    chan struct{}
-	history spinHistory
+	state atomic.Uint32
+	wake  chan struct{}
+	spins history
+	// brief is what the last Wake said.
+	brief atomic.Bool
 }
 
 // Waiting reports whether a call is blocked, and has not been woken.
 func (w *Waiter) Waiting() bool { return w.state.Load() != waiterIdle }
+
+// Asleep reports whether that call has stopped polling.
+func (w *Waiter) Asleep() bool { return w.state.Load() == waiterAsleep }
 
 // Wait releases mu until Wake is called on w. It spins for as long as policy
 // says, and then sleeps. The caller checks again what it was waiting for.
@@ -47,8 +54,18 @@ func (p *Poller) Wait(w *Waiter, mu *Mutex, policy *SpinPolicy) {
 
 // Wake ends a Wait on w, if there is one, and reports whether it had gone to
 // sleep. The caller holds the lock that Wait was given.
-func (p *Poller) Wake(w *Waiter) (slept bool) {
-	if !w.Waiting() || w.state.Swap(waiterIdle) != waiterAsleep {
+// brief says that the call has little to do, and so should not wait behind a long one.
+func (p *Poller) Wake(w *Waiter, brief bool) (slept bool) {
+	if !w.Waiting() {
+		return false
+	}
+	if w.brief.Load() != brief {
+		w.brief.Store(brief)
+	}
+	if brief && !p.hurried.Load() {
+		p.hurried.Store(true)
+	}
+	if w.state.Swap(waiterIdle) != waiterAsleep {
 		return false
 	}
 	p.RemoveUrgent()

@@ -10,11 +10,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/cpushare"
+	"github.com/rsock-go/rnet/internal/leaf/yield"
 )
 
 // spinFor has room for two spinners. While a bubble's clock stands still, a spin
 // ends after one poll for each nanosecond.
-func spinFor(d time.Duration) SpinPolicy { return NewSpinPolicy(d, &ibv.DeviceAttr{}, 4, 4) }
+func spinFor(d time.Duration) SpinPolicy { return spinWith(d, cpushare.Share{Processors: 4, Cores: 4}) }
+
+func spinWith(d time.Duration, share cpushare.Share) SpinPolicy {
+	return NewSpinPolicy(d, &ibv.DeviceAttr{}, cpushare.NewGauge(func() cpushare.Share { return share }))
+}
 
 // spinAndSucceed returns with arming put off, and the last Arm used up.
 func (r *rig) spinAndSucceed(t *testing.T, times int) {
@@ -39,7 +45,7 @@ func (r *rig) pollsInVain(c *caller, policy SpinPolicy) int {
 func TestWaitSleepsUntilWake(t *testing.T) {
 	simulate(t, func(t *testing.T, r *rig) {
 		c, slept := r.caller(1), make(chan bool, 1)
-		assert.False(t, r.Wake(&c.Waiter), "nobody waits yet")
+		assert.False(t, r.Wake(&c.Waiter, false), "nobody waits yet")
 		go func() { slept <- c.wait(spinFor(100)) }()
 		synctest.Wait()
 		r.cq.complete(2)
@@ -89,15 +95,15 @@ func TestLongStreakTakesTheUrgentToBeIdle(t *testing.T) {
 	})
 }
 
-func TestSpinEndsWhenItsTimeAndPollsAreUsedUp(t *testing.T) {
+func TestSpinEndsWhenItsTimeIsUsedUp(t *testing.T) {
 	for _, c := range []struct {
 		spinTime, perPoll time.Duration
 		want              int
 	}{
 		{-1, time.Microsecond, 1},
 		{50 * time.Microsecond, time.Microsecond, 80},
-		{0, time.Microsecond, defaultSpinPolls},
-		{0, 100 * time.Nanosecond, 1024},
+		{0, time.Microsecond, shortPolls + 112},
+		{0, 100 * time.Nanosecond, shortPolls + 1008},
 	} {
 		simulate(t, func(t *testing.T, r *rig) {
 			r.cq.onPoll = func() error { time.Sleep(c.perPoll); return nil }
@@ -145,21 +151,93 @@ func TestOneCallSpinsOnAQueueAndFewInTheProcess(t *testing.T) {
 	simulate(t, func(t *testing.T, r *rig) {
 		policy, others := spinFor(100), new([2]Poller)
 		defer spinners.Store(0)
-		assert.True(t, others[0].startSpinning(&policy))
-		assert.False(t, others[0].startSpinning(&policy))
-		assert.True(t, others[1].startSpinning(&policy))
+		assert.True(t, others[0].startSpinning(policy.cpu.Share()))
+		assert.False(t, others[0].startSpinning(policy.cpu.Share()))
+		assert.True(t, others[1].startSpinning(policy.cpu.Share()))
 		assert.Equal(t, 1, r.pollsInVain(r.caller(1), policy))
 		assert.EqualValues(t, 2, spinners.Load())
 	})
 }
 
-func TestSpinnersLeaveThePeerACore(t *testing.T) {
-	for _, c := range []struct {
-		processors, cores int
-		want              int32
-	}{{1, 1, 0}, {8, 1, 0}, {1, 2, 1}, {1, 64, 1}, {2, 2, 1}, {8, 4, 2}, {8, 64, 4}} {
-		assert.Equal(t, c.want, NewSpinPolicy(0, &ibv.DeviceAttr{}, c.processors, c.cores).maxSpinners, "%+v", c)
+func TestSpinnersFollowTheShareOfCPU(t *testing.T) {
+	for share, want := range map[cpushare.Share]int32{
+		{Processors: 1, Cores: 1}: 1, {Processors: 8, Cores: 1}: 1, {Processors: 1, Cores: 64}: 1,
+		{Processors: 8, Cores: 4}: 2, {Processors: 8, Cores: 64}: 4,
+		{Processors: 64, Cores: 64, Quota: 0.5}: 1, {Processors: 64, Cores: 64, Quota: 5.5}: 3,
+	} {
+		assert.Equal(t, want, maxSpinners(&share), "%+v", share)
 	}
+}
+
+func TestLongSpinsTakeATenthOfAQuota(t *testing.T) {
+	for _, c := range []struct {
+		spinTime time.Duration
+		quota    float64
+		want     time.Duration
+	}{{0, 0, 2 * time.Second}, {time.Millisecond, 1, 2 * time.Second}, {0, 1, 210 * time.Millisecond}, {0, 0.5, 105 * time.Millisecond}} {
+		synctest.Test(t, func(t *testing.T) {
+			rationedUntil.Store(0)
+			defer rationedUntil.Store(0)
+			policy, spun := spinWith(c.spinTime, cpushare.Share{Processors: 2, Cores: 8, Quota: c.quota}), time.Duration(0)
+			for range 2 * time.Second / defaultSpinTime {
+				start := time.Now()
+				time.Sleep(defaultSpinTime)
+				if share := policy.cpu.Share(); !policy.rationed(share, start) {
+					policy.charge(share, start)
+					spun += defaultSpinTime
+				}
+			}
+			assert.InDelta(t, c.want, spun, float64(time.Millisecond), "%+v", c)
+		})
+	}
+}
+
+func TestRationedSpinHasOnlyItsShortPart(t *testing.T) {
+	defer rationedUntil.Store(0)
+	simulate(t, func(t *testing.T, r *rig) {
+		rationedUntil.Store(time.Now().Add(time.Hour).UnixNano())
+		c, policy := r.caller(1), spinWith(0, cpushare.Share{Processors: 2, Cores: 8, Quota: 1})
+		for range 5 {
+			assert.Equal(t, shortPolls, r.pollsInVain(c, policy))
+		}
+	})
+}
+
+func TestSpinnerThatSharesItsPeersCoreOffersItAtOnce(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		c, policy := r.caller(1), spinFor(0)
+		policy.peerSharesCores = true
+		defer func(real func() yield.Outcome) { offerCore = real }(offerCore)
+		offerCore = func() yield.Outcome { r.cq.add(1); return yield.Yielded }
+		var patient []int
+		for wait := range 70 {
+			before := r.cq.polls.Load()
+			require.False(t, c.wait(policy), "slept")
+			if r.cq.polls.Load()-before > 2 {
+				patient = append(patient, wait)
+			}
+		}
+		assert.Equal(t, []int{0, 32, 64}, patient)
+	})
+}
+
+func TestOffersOfTheCoreInVainBecomeRare(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		c, policy, offers := r.caller(1), spinFor(0), 0
+		policy.peerSharesCores = true
+		defer func(real func() yield.Outcome) { offerCore = real }(offerCore)
+		offerCore = func() yield.Outcome { offers++; return yield.Yielded }
+		r.cq.onPoll = func() error {
+			if r.cq.polls.Load()%(2*shortPolls) == 0 {
+				r.cq.add(1)
+			}
+			return nil
+		}
+		for range 100 {
+			require.False(t, c.wait(policy), "slept")
+		}
+		assert.Equal(t, 5*offersPerSpin, offers)
+	})
 }
 
 func TestSoleProcessorSpinsUntilItIsDueToSleep(t *testing.T) {
@@ -167,7 +245,7 @@ func TestSoleProcessorSpinsUntilItIsDueToSleep(t *testing.T) {
 	defer pollsAwake.Store(0)
 	simulate(t, func(t *testing.T, r *rig) {
 		c, slept := r.caller(1), make(chan bool, 1)
-		wait := func() { slept <- c.wait(NewSpinPolicy(time.Second, &ibv.DeviceAttr{}, 1, 2)) }
+		wait := func() { slept <- c.wait(spinWith(time.Second, cpushare.Share{Processors: 1, Cores: 2})) }
 
 		pollsAwake.Store(pollsPerSleep - 1)
 		go wait()

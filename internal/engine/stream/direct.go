@@ -3,7 +3,6 @@ package stream
 import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/wire"
-	"github.com/rsock-go/rnet/internal/leaf/guarded"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 
@@ -74,7 +73,7 @@ func (s *Stream) writeClaimed(p []byte) (int, error) {
 	}
 	defer c.Release()
 	s.mu.Unlock()
-	n, ok := guarded.Copy(c.Bytes()[wire.HeaderSize:], p)
+	n, ok := s.qp.Poller().Copy(c.Bytes()[wire.HeaderSize:], p)
 	s.mu.LockInTurn()
 	if err := s.writeError(); err != nil || !ok || !s.out.sendClaim(c, n) {
 		return 0, err

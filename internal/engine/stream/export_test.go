@@ -8,6 +8,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/failure"
 	"github.com/rsock-go/rnet/internal/engine/progress"
+	"github.com/rsock-go/rnet/internal/leaf/cpushare"
 )
 
 const (
@@ -35,7 +36,9 @@ func (s *Stream) FailThenDisconnect(status ibv.Status) {
 
 // SpinFor is Config.SpinTime whatever the number of cores. A bubble's clock stands
 // still, so there a spin ends after one poll for each nanosecond.
-func (s *Stream) SpinFor(d time.Duration) { s.spin = progress.NewSpinPolicy(d, s.qp.Attr(), 2, 2) }
+func (s *Stream) SpinFor(d time.Duration) {
+	s.spin = progress.NewSpinPolicy(d, s.qp.Attr(), cpushare.NewGauge(func() cpushare.Share { return cpushare.Share{Processors: 2, Cores: 2} }))
+}
 
 // BlockBytes is the ordinary memory that holds the unread bytes.
 func (s *Stream) BlockBytes() (total int) {

@@ -3,7 +3,6 @@ package stream
 import (
 	"context"
 	"net"
-	"runtime"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
@@ -12,6 +11,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/progress"
 	"github.com/rsock-go/rnet/internal/engine/queuepair"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/leaf/cpushare"
 )
 
 // A Setup is what a stream is made from.
@@ -59,7 +59,7 @@ func New(ctx context.Context, endpoint ibv.Endpoint, setup *Setup) (*Stream, err
 	if err := s.qp.Create(ctx, setup.Devices, endpoint, &s.mu, s); err != nil {
 		return nil, err
 	}
-	s.spin = progress.NewSpinPolicy(setup.SpinTime, s.qp.Attr(), runtime.GOMAXPROCS(0), runtime.NumCPU())
+	s.spin = progress.NewSpinPolicy(setup.SpinTime, s.qp.Attr(), cpushare.Process)
 	return s, nil
 }
 

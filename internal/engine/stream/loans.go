@@ -128,7 +128,7 @@ func (s *Stream) Peek(least int, lender loan.Lender) (loan.Loan, error) {
 func (s *Stream) join(size int) (err error) {
 	block, n := s.in.inbox.charge(buffers.GetBlock(size)), 0
 	for err == nil && n < size {
-		n += s.in.copyOut(block.Bytes[n:size], &s.mu.Mutex)
+		n += s.in.copyOut(block.Bytes[n:size], &s.mu.Mutex, s.qp.Poller())
 		if s.reopenWindow(); n < size {
 			err = s.awaitBytes()
 		}

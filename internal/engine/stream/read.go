@@ -25,7 +25,7 @@ func (s *Stream) Read(p []byte) (n int, err error) {
 			s.wait(&s.reader)
 		}
 		if err == nil {
-			if n = s.in.copyOut(p, &s.mu.Mutex); n == 0 {
+			if n = s.in.copyOut(p, &s.mu.Mutex, s.qp.Poller()); n == 0 {
 				err = os.NewSyscallError("read", syscall.EFAULT)
 			}
 			s.reopenWindow()

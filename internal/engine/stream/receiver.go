@@ -101,13 +101,13 @@ func (r *receiver) spill() {
 
 // copyOut moves bytes to p, and stops short where p faults. It releases mu, the
 // stream's lock, during long copies.
-func (r *receiver) copyOut(p []byte, mu *sync.Mutex) (n int) {
+func (r *receiver) copyOut(p []byte, mu *sync.Mutex, poller *progress.Poller) (n int) {
 	for locked, ok := 0, true; ok && n < len(p) && !r.inbox.empty() && locked < maxLockedCopy; {
 		var copied int
 		if min(len(p)-n, len(r.inbox.first().data)) >= unlockedCopy && r.lendFirst() {
 			first := r.inbox.pop()
 			mu.Unlock()
-			copied, ok = guarded.Copy(p[n:], first.data)
+			copied, ok = poller.Copy(p[n:], first.data)
 			mu.Lock()
 			r.putBack(first, copied)
 		} else {

@@ -13,6 +13,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/internal/engine/buffers"
+	"github.com/rsock-go/rnet/internal/engine/progress"
 	"github.com/rsock-go/rnet/internal/engine/sizing"
 	"github.com/rsock-go/rnet/internal/engine/stats"
 )
@@ -105,7 +106,7 @@ func (tc *receiverTest) reclaim() bool {
 func (tc *receiverTest) readInto(p []byte) int {
 	var mu sync.Mutex
 	mu.Lock()
-	return tc.copyOut(p, &mu)
+	return tc.copyOut(p, &mu, new(progress.Poller))
 }
 
 // wantRead wants one copy into room bytes to give the next n.

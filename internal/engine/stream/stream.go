@@ -72,11 +72,14 @@ func (s *Stream) Transport() string { return s.transport }
 // Started is when the stream was made.
 func (s *Stream) Started() time.Time { return s.started }
 
+// briefRead is the unread bytes below which a reader passes calls that move bulk.
+const briefRead = 8 << 10
+
 // wait releases s.mu until wake is called on w.
 func (s *Stream) wait(w *progress.Waiter) { s.qp.Poller().Wait(w, &s.mu, &s.spin) }
 
 func (s *Stream) wake(w *progress.Waiter) {
-	if w.Waiting() && s.qp.Poller().Wake(w) {
+	if w.Waiting() && s.qp.Poller().Wake(w, w == &s.reader && s.in.unread() < briefRead) {
 		s.qp.Counts.Wakeups++
 	}
 }

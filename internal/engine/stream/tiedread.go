@@ -173,7 +173,7 @@ func (s *Stream) ReadTied(p []byte) (n int, err error) {
 		s.wait(&s.reader)
 	}
 	if err == nil && len(p) > 0 {
-		if n = s.in.copyOut(p[:s.beforeSeek(len(p))], &s.mu.Mutex); n == 0 {
+		if n = s.in.copyOut(p[:s.beforeSeek(len(p))], &s.mu.Mutex, s.qp.Poller()); n == 0 {
 			err = os.NewSyscallError("read", syscall.EFAULT)
 		}
 		s.reopenWindow()
@@ -187,7 +187,7 @@ func (s *Stream) ReadTied(p []byte) (n int, err error) {
 func (s *Stream) Take(p []byte) int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	n := s.in.copyOut(p[:s.beforeSeek(len(p))], &s.mu.Mutex)
+	n := s.in.copyOut(p[:s.beforeSeek(len(p))], &s.mu.Mutex, s.qp.Poller())
 	s.reopenWindow()
 	return n
 }

@@ -101,7 +101,8 @@ func TestIdleSleepersCostALoneSpinnerNoInterrupts(t *testing.T) {
 
 func TestSpinnerIsNoLongerAloneOnceAnotherCallStirs(t *testing.T) {
 	for name, stir := range map[string]func(w *world, spinner, sleeper, fresh pair){
-		"goes to sleep": func(_ *world, _, _, fresh pair) { startRead(fresh.a) },
+		"goes to sleep":    func(_ *world, _, _, fresh pair) { startRead(fresh.a) },
+		"is due an answer": func(w *world, _, sleeper, _ pair) { send(w.t, sleeper.a, content(0, 1)) },
 		"is woken": func(w *world, spinner, sleeper, _ pair) {
 			send(w.t, sleeper.b, content(0, 1))
 			w.paySpins(spinner, 1)

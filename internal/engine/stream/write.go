@@ -31,9 +31,9 @@ func (s *Stream) endWrite() {
 
 func (s *Stream) unlockAfterWrite() {
 	s.out.endWrite()
-	coalescing := s.out.coalesced != nil
+	watch := s.reader.Asleep() && s.qp.Poller().ExpectAnswer() || s.out.coalesced != nil
 	s.mu.Unlock()
-	if coalescing {
+	if watch {
 		s.qp.Poller().EnsureWatched()
 	}
 }
@@ -63,6 +63,7 @@ func (s *Stream) write(p []byte) (n int, err error) {
 		default:
 			// A long write lets completions and the reader in between segments.
 			s.mu.Unlock()
+			s.qp.Poller().Tend()
 			s.mu.LockInTurn()
 		}
 	}

@@ -1,6 +1,6 @@
-// Package yield lets a spinning thread hand its core to the one it waits for.
-// The kernel often queues a woken thread behind its waker, and a spin then
-// delays the very answer that it polls for.
+// Package yield lets a spinner make way for whatever it waits for. The kernel
+// often queues a woken thread behind its waker, as Go does a goroutine, and a spin
+// then delays the very answer that it polls for.
 package yield
 
 import (
@@ -9,8 +9,11 @@ import (
 )
 
 const (
-	// slow is longer than a peer takes to answer and shorter than a time slice.
-	slow = 500 * time.Microsecond
+	// brief is what a peer takes to answer, and slow is shorter than a time slice.
+	brief, slow = 40 * time.Microsecond, 500 * time.Microsecond
+	// Slow yields run up a debt, each by at most maxCharge, so that one hiccup of
+	// the machine pauses nothing. Quick ones pay off half of their time.
+	maxCharge, maxDebt = 2 * time.Millisecond, 8 * time.Millisecond
 	// pauseFactor keeps the time lost to slow yields under a percent.
 	pauseFactor  = 256
 	longestPause = 10 * time.Second
@@ -21,26 +24,49 @@ var (
 	process = guard{yield: Core, now: func() time.Duration { return time.Since(began) }}
 )
 
-// UnlessCrowded is Core while that has been cheap. It reports whether the core
-// went to a busy thread, which kept it for a whole time slice.
-func UnlessCrowded() (crowded bool) { return process.try() }
+// An Outcome is what came of an offer of the core.
+type Outcome uint8
 
+const (
+	// Yielded had the core back soon.
+	Yielded Outcome = iota
+	// Displaced lost it for longer than a sleep would have cost.
+	Displaced
+	// Crowded lost it to a busy thread for a whole time slice.
+	Crowded
+	// Paused made no offer, since too many were Crowded.
+	Paused
+)
+
+// UnlessCrowded is Core while that has mostly been cheap.
+func UnlessCrowded() Outcome { return process.try() }
+
+// A guard's numbers are estimates, so callers may overwrite each other's.
 type guard struct {
-	yield       func()
-	now         func() time.Duration
-	pausedUntil atomic.Int64
+	yield             func()
+	now               func() time.Duration
+	debt, pausedUntil atomic.Int64
 }
 
-func (g *guard) try() (crowded bool) {
+func (g *guard) try() Outcome {
 	start := g.now()
 	if start < time.Duration(g.pausedUntil.Load()) {
-		return false
+		return Paused
 	}
 	g.yield()
-	took := g.now() - start
+	took, debt := g.now()-start, time.Duration(g.debt.Load())
 	if took < slow {
-		return false
+		if debt > 0 {
+			g.debt.Store(int64(debt - took/2))
+		}
+		if took > brief {
+			return Displaced
+		}
+		return Yielded
 	}
-	g.pausedUntil.Store(int64(start + took + min(pauseFactor*took, longestPause)))
-	return true
+	if debt += min(took, maxCharge); debt > maxDebt {
+		g.pausedUntil.Store(int64(start + took + min(pauseFactor*took, longestPause)))
+	}
+	g.debt.Store(int64(min(debt, maxDebt)))
+	return Crowded
 }

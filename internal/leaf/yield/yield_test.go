@@ -1,29 +1,68 @@
 package yield
 
 import (
+	"runtime"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 )
 
-func TestSlowYieldPausesYielding(t *testing.T) {
-	for cost, pause := range map[time.Duration]time.Duration{
-		slow - 1:         0,
-		time.Millisecond: 256 * time.Millisecond,
-		time.Hour:        longestPause,
-	} {
-		var clock time.Duration
-		yields := 0
-		g := guard{yield: func() { clock += cost; yields++ }, now: func() time.Duration { return clock }}
-		assert.Equal(t, pause > 0, g.try(), cost)
-		if pause > 0 {
-			clock += pause - 1
-			assert.False(t, g.try(), cost)
-			assert.Equal(t, 1, yields, cost)
-			clock++
-		}
-		g.try()
-		assert.Equal(t, 2, yields, cost)
+// A machine's yields take whatever the test says.
+type machine struct {
+	guard
+	clock, cost time.Duration
+}
+
+func newMachine() *machine {
+	m := new(machine)
+	m.yield, m.now = func() { m.clock += m.cost }, func() time.Duration { return m.clock }
+	return m
+}
+
+func (m *machine) yieldFor(cost time.Duration) Outcome {
+	m.cost = cost
+	return m.try()
+}
+
+func TestOutcomeFollowsTheTimeAway(t *testing.T) {
+	for cost, want := range map[time.Duration]Outcome{0: Yielded, brief: Yielded, slow - 1: Displaced, slow: Crowded} {
+		assert.Equal(t, want, newMachine().yieldFor(cost), cost)
 	}
+}
+
+func TestRunOfSlowYieldsPausesYielding(t *testing.T) {
+	for cost, pause := range map[time.Duration]time.Duration{3 * time.Millisecond: 768 * time.Millisecond, time.Hour: longestPause} {
+		m := newMachine()
+		for range maxDebt / maxCharge {
+			assert.Equal(t, Crowded, m.yieldFor(cost))
+		}
+		for range 3 { // from now on one is enough
+			assert.Equal(t, Crowded, m.yieldFor(cost))
+			m.clock += pause - 1
+			assert.Equal(t, Paused, m.yieldFor(cost))
+			m.clock++
+		}
+	}
+}
+
+func TestHiccupsPauseNothing(t *testing.T) {
+	m := newMachine()
+	for range 100 {
+		assert.Equal(t, Crowded, m.yieldFor(time.Second))
+		for range 2 * maxCharge / brief {
+			assert.Equal(t, Yielded, m.yieldFor(brief))
+		}
+	}
+}
+
+func TestProcessorRunsTheGoroutineBehind(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	var ran atomic.Bool
+	go ran.Store(true)
+	for turn := 0; turn < 100 && !ran.Load(); turn++ {
+		Processor()
+	}
+	assert.True(t, ran.Load())
 }
