@@ -25,6 +25,30 @@ func gather(into []byte, list []ibv.SGE) (fault uintptr, ok bool) {
 	return 0, true
 }
 
+// A move takes a message from its slot to an offset in the arena.
+type move struct {
+	from []byte
+	to   int
+	// completion is its place in the batch.
+	completion int
+}
+
+// moveAll stops at a fault, and returns how many moves it has made. One guard for
+// a batch is much cheaper than one for each.
+func moveAll(arena []byte, moves []move) (moved int) {
+	was := debug.SetPanicOnFault(true)
+	defer func() {
+		debug.SetPanicOnFault(was)
+		if moved < len(moves) {
+			_ = recover() // nothing but a fault can stop a copy
+		}
+	}()
+	for ; moved < len(moves); moved++ {
+		copy(arena[moves[moved].to:], moves[moved].from)
+	}
+	return moved
+}
+
 func containsAddress(memory []byte, place uintptr) bool {
 	return place-address(memory) < uintptr(len(memory))
 }

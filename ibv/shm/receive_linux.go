@@ -11,7 +11,6 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/leaf/census"
-	"github.com/rsock-go/rnet/internal/leaf/guarded"
 )
 
 // The wait for a peer that is in the middle of a copy is counted in pauses, so
@@ -38,6 +37,8 @@ type receiver struct {
 	receives    [recvSlots]receive
 	handles     [recvSlots]uint16
 	outstanding int
+	// moves is empty between polls.
+	moves []move
 }
 
 type receive struct {
@@ -197,22 +198,24 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 		}
 		c := &into[n]
 		n++
-		*c = ibv.Completion{ID: r.id, QP: num, Len: length, Op: ibv.OpRecv}
+		*c = ibv.Completion{}
+		c.ID, c.QP, c.Len, c.Op = r.id, num, length, ibv.OpRecv
 		if uint64(length) > r.length() {
 			c.Len, c.Status, q.cutoff = 0, ibv.StatusLocalLength, head
 			overrun = append(overrun, q)
 		} else if length <= slotPayload {
-			if _, ok := guarded.Copy(l.own.arena[r.offset():], s.payload[:length]); !ok {
-				n--
-				rx.broken.Store(true)
-				l.end(commitLimit.Reached(unix.ENOMEM))
-				break
-			}
+			rx.moves = append(rx.moves, move{from: s.payload[:length], to: int(r.offset()), completion: n - 1})
 		}
 		r.descriptor = 0
 		rx.outstanding--
 		rx.handles[rx.outstanding] = uint16(handle)
 	}
+	if moved := moveAll(l.own.arena, rx.moves); moved < len(rx.moves) {
+		n = rx.moves[moved].completion
+		rx.broken.Store(true)
+		l.end(commitLimit.Reached(unix.ENOMEM))
+	}
+	rx.moves = rx.moves[:0]
 	raceAcquire()
 	rx.head.Store(head)
 	reoffered := rx.posted != posted

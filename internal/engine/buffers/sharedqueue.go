@@ -2,6 +2,7 @@ package buffers
 
 import (
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -164,9 +165,10 @@ func (q *sharedQueue) post() (shortage, err error) {
 	if len(q.buffers) == 0 {
 		return shortage, nil
 	}
-	q.requests = q.requests[:0]
-	for _, b := range q.buffers {
-		q.requests = append(q.requests, b.recvRequest())
+	q.requests = slices.Grow(q.requests[:0], len(q.buffers))[:len(q.buffers)]
+	for i, b := range q.buffers {
+		r := &q.requests[i]
+		r.ID, r.Buf, r.Key = b.id, b.Buf, b.Key
 	}
 	n, err := q.srq.PostRecv(q.requests)
 	q.missing.Add(int32(-n))
