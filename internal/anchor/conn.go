@@ -64,7 +64,7 @@ type Conn struct {
 	readers sync.Mutex
 	in      incoming
 	// writers guards direct and lent, and makes concurrent calls take turns.
-	writers sync.Mutex
+	writers writersLock
 	// direct is the path that last took a Write. It diverts those that it may not take.
 	direct *stream.Stream
 	lent   sendLoan

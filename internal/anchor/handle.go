@@ -64,12 +64,21 @@ func (h *Handle) Read(p []byte) (n int, err error) {
 
 func (h *Handle) Write(p []byte) (n int, err error) {
 	c := h.conn
+	if path := c.writers.free.Load(); path != nil {
+		if sent, safe := path.WriteAtOnce(p, &c.writers.free); safe {
+			return len(p), h.result("write", nil)
+		} else if sent {
+			return len(p), h.result("write", c.makeSafe(path, p))
+		}
+	}
 	c.writers.Lock()
 	if err = stream.ErrDiverted; c.direct != nil { // c.write, without its frame
 		n, err = c.direct.WriteTied(p)
 	}
 	if err != nil {
 		n, err = c.writeByRules(p, n, err)
+	} else if c.direct.MayWriteAtOnce(n) {
+		c.writers.free.Store(c.direct)
 	}
 	c.writers.Unlock()
 	return n, h.result("write", err)

@@ -1,6 +1,8 @@
 package stream
 
 import (
+	"sync/atomic"
+
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
@@ -11,6 +13,9 @@ import (
 // claimedWrite is the size from which Write copies without the stream's lock, which
 // the dispatch of a whole completion queue may be waiting for.
 const claimedWrite = 16 << 10
+
+// writeAtOnce is the size up to which a lock costs much beside the copy.
+const writeAtOnce = 2 << 10
 
 // direct returns the QP, or nil. It is nil too while bytes are kept: those that are
 // published are not, and would leave a gap.
@@ -30,6 +35,45 @@ func (s *sender) keepUnless(delivery ibv.Delivery, data []byte) {
 	default:
 		s.kept.add(data, nil, s.messagesSent)
 	}
+}
+
+// sendDirect sends data as one message if the device takes it at once. The sender
+// has the window and the credit for it.
+func (s *sender) sendDirect(data []byte) ibv.Delivery {
+	qp := s.direct()
+	if qp == nil {
+		return ibv.NotSent
+	}
+	header, before := s.qp.NextShort(wire.HeaderSize), s.window
+	s.window.Spend(len(data))
+	window := s.draftHeader(header, msgData, len(data))
+	delivery := qp.TrySend(header, data)
+	if delivery == ibv.NotSent {
+		s.window = before
+	} else {
+		s.commitHeader(msgData, credits.Data, len(data), window)
+		s.keepUnless(delivery, data)
+	}
+	return delivery
+}
+
+// MayWriteAtOnce reports whether a write of n bytes is one for WriteAtOnce. The stream is tied.
+func (s *Stream) MayWriteAtOnce(n int) bool { return n <= writeAtOnce && s.out.kept.publisher != nil }
+
+// WriteAtOnce sends all of p or nothing, and never waits. It may overlap WriteTied,
+// whose caller clears free first. If the bytes are sent and not safe, a WriteTied of
+// none waits for that.
+func (s *Stream) WriteAtOnce(p []byte, free *atomic.Pointer[Stream]) (sent, safe bool) {
+	if len(p) == 0 || len(p) > writeAtOnce {
+		return false, false
+	}
+	delivery := ibv.NotSent
+	s.mu.Lock()
+	if free.Load() == s && s.writeError() == nil && s.out.writable() && len(p) <= min(s.out.window.Room(), s.out.maxShort) {
+		delivery = s.out.sendDirect(p)
+	}
+	s.mu.Unlock()
+	return delivery != ibv.NotSent, delivery == ibv.Published
 }
 
 // takeClaim returns room for a full message, or nil. The sender is writable.

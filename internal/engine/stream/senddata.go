@@ -66,18 +66,14 @@ func (s *sender) accept(p []byte, coalesce bool) (n int, ok bool) {
 
 // sendShort posts at most maxShort bytes, unless their memory faults.
 func (s *sender) sendShort(data []byte) (ok bool) {
+	if s.sendDirect(data) != ibv.NotSent {
+		return true
+	}
 	if s.qp.CanPostInPlace() {
 		// Only the device can tell whether data faults, so the header is committed afterwards.
 		header, before := s.qp.NextShort(wire.HeaderSize), s.window
 		s.window.Spend(len(data))
 		window := s.draftHeader(header, msgData, len(data))
-		if qp := s.direct(); qp != nil {
-			if delivery := qp.TrySend(header, data); delivery != ibv.NotSent {
-				s.commitHeader(msgData, credits.Data, len(data), window)
-				s.keepUnless(delivery, data)
-				return true
-			}
-		}
 		if ok = s.qp.PostInPlace(header, data); ok {
 			s.commitHeader(msgData, credits.Data, len(data), window)
 		} else {
