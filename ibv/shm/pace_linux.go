@@ -6,10 +6,10 @@ const (
 	// A link is streaming while it takes paceSample messages for every
 	// paceSample/streamRatio that it sends, or fewer.
 	paceSample, streamRatio = 128, 8
-	// fullBatch is how many messages are worth a poll.
-	fullBatch = 16
-	// paceRounds of an empty loop take about 300 ns.
-	paceRounds = 1000
+	// A batch of fullBatch messages is followed by no wait.
+	smallBatch, fullBatch = 12, 16
+	// A wait is so many rounds of an empty loop. The most take about 2 µs.
+	roundsStep, maxRounds = 250, 6000
 )
 
 // A pacer keeps Poll from chasing a peer that streams short messages. Reading a slot
@@ -20,6 +20,8 @@ type pacer struct {
 	// taken counts messages since sent was read from the link.
 	taken int
 	sent  uint64
+	// rounds is the length of the wait, which seeks batches between the two sizes.
+	rounds int
 }
 
 // took notes a batch that is not empty.
@@ -29,12 +31,20 @@ func (p *pacer) took(l *link, batch []ibv.Completion) {
 		p.taken, p.sent = 0, l.tx.sent
 		l.tx.mu.Unlock()
 	}
+	switch {
+	case !p.streaming:
+		p.rounds = 0
+	case len(batch) < smallBatch:
+		p.rounds = min(p.rounds+roundsStep, maxRounds)
+	case len(batch) >= fullBatch:
+		p.rounds = max(p.rounds-2*roundsStep, 0)
+	}
 	p.due = p.streaming && len(batch) < fullBatch && batch[len(batch)-1].Len <= slotPayload
 }
 
 // wait counts, since a clock may stand still.
 func (p *pacer) wait() {
 	p.due = false
-	for range paceRounds { //nolint:revive // the loop is the wait
+	for range p.rounds { //nolint:revive // the loop is the wait
 	}
 }
