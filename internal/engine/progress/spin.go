@@ -21,8 +21,9 @@ const (
 	pollsPerTurn = 128
 	// pollsPerOffer is about what an offer of the core costs.
 	pollsPerOffer = 16
-	// offersPerSpin is enough for a peer on this core to answer.
-	offersPerSpin = 2
+	// offersInARow is enough for a peer on this core to answer. The first are left
+	// out while they have been in vain, but not those after each pollsPerRetry.
+	offersInARow, pollsPerRetry = 2, 3 * shortPolls
 	// eagerSpins is how many skip the short part once an offer has brought the
 	// answer. The next finds out whether the peer has a core of its own by now.
 	eagerSpins = 31
@@ -124,13 +125,16 @@ func (p *Poller) spinLong(w *Waiter, policy *SpinPolicy, done int) (cost int, en
 
 	offers := 0
 	if policy.peerSharesCores && !s.offers.skip() {
-		offers = offersPerSpin
+		offers = offersInARow
 	}
 	// An emulated device's threads may need the core at any time.
 	offersAlways := policy.emulated
 	cost, nextTurn := done, done+pollsPerTurn
 	// No poll takes under a nanosecond. This bound is for a clock that stands still.
 	for polls := done + 1; polls < int(policy.time); polls++ {
+		if policy.peerSharesCores && polls%pollsPerRetry == 0 {
+			offers = offersInARow
+		}
 		outcome := yield.Paused
 		if cost++; offers > 0 || offersAlways {
 			outcome = offerCore()

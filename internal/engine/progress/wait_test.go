@@ -236,7 +236,7 @@ func TestOffersOfTheCoreInVainBecomeRare(t *testing.T) {
 		for range 100 {
 			require.False(t, c.wait(policy), "slept")
 		}
-		assert.Equal(t, 5*offersPerSpin, offers)
+		assert.Equal(t, 5*offersInARow, offers)
 	})
 }
 
