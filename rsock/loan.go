@@ -15,7 +15,10 @@ const MaxAtLeast = loan.MaxAtLeast
 // not copied.
 //
 // One buffer may be out at a time. The caller must Commit it, even after Close.
-func (c *Conn) Borrow() (SendBuffer, error) { return c.borrow(loan.Usual) }
+func (c *Conn) Borrow() (SendBuffer, error) {
+	bytes, serial, err := c.engine().Borrow(loan.Usual)
+	return SendBuffer(loan.New(bytes, serial, (*sendLender)(c))), c.result("write", err)
+}
 
 // BorrowAtLeast is Borrow for a buffer of n bytes or more, up to a segment. n is
 // from 1 to MaxAtLeast. A Commit of more than one segment, or than the peer has
@@ -24,12 +27,8 @@ func (c *Conn) BorrowAtLeast(n int) (SendBuffer, error) {
 	if err := loan.CheckLeast(n); err != nil {
 		return SendBuffer{}, c.result("write", err)
 	}
-	return c.borrow(loan.AtLeast(n))
-}
-
-func (c *Conn) borrow(size loan.Size) (SendBuffer, error) {
-	b, err := c.engine().Borrow(size, (*sendLender)(c))
-	return SendBuffer(b), c.result("write", err)
+	bytes, serial, err := c.engine().Borrow(loan.AtLeast(n))
+	return SendBuffer(loan.New(bytes, serial, (*sendLender)(c))), c.result("write", err)
 }
 
 // Commit ends the loan and writes Bytes[:n], as a Write at this moment would.
@@ -55,8 +54,8 @@ func (c *Conn) PeekAtLeast(n int) (RecvBuffer, error) {
 	if err := loan.CheckLeast(n); err != nil {
 		return RecvBuffer{}, c.result("read", err)
 	}
-	b, err := c.engine().Peek(n, (*recvLender)(c))
-	return RecvBuffer(b), c.result("read", err)
+	bytes, serial, err := c.engine().Peek(n)
+	return RecvBuffer(loan.New(bytes, serial, (*recvLender)(c))), c.result("read", err)
 }
 
 // Release ends the loan and consumes Bytes[:n]. The rest is read again next.

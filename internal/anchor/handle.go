@@ -196,18 +196,17 @@ type (
 	recvLender Handle
 )
 
-func (h *Handle) Borrow() (rsock.SendBuffer, error) { return h.borrow(loan.Usual) }
+func (h *Handle) Borrow() (rsock.SendBuffer, error) {
+	bytes, serial, err := h.conn.borrow(loan.Usual)
+	return rsock.SendBuffer(loan.New(bytes, serial, (*sendLender)(h))), h.result("write", err)
+}
 
 func (h *Handle) BorrowAtLeast(n int) (rsock.SendBuffer, error) {
 	if err := loan.CheckLeast(n); err != nil {
 		return rsock.SendBuffer{}, h.result("write", err)
 	}
-	return h.borrow(loan.AtLeast(n))
-}
-
-func (h *Handle) borrow(size loan.Size) (rsock.SendBuffer, error) {
-	b, err := h.conn.borrow(size, (*sendLender)(h))
-	return rsock.SendBuffer(b), h.result("write", err)
+	bytes, serial, err := h.conn.borrow(loan.AtLeast(n))
+	return rsock.SendBuffer(loan.New(bytes, serial, (*sendLender)(h))), h.result("write", err)
 }
 
 func (h *Handle) Peek() (rsock.RecvBuffer, error) { return h.PeekAtLeast(1) }
@@ -216,8 +215,8 @@ func (h *Handle) PeekAtLeast(n int) (rsock.RecvBuffer, error) {
 	if err := loan.CheckLeast(n); err != nil {
 		return rsock.RecvBuffer{}, h.result("read", err)
 	}
-	b, err := h.conn.peek(n, (*recvLender)(h))
-	return rsock.RecvBuffer(b), h.result("read", err)
+	bytes, serial, err := h.conn.peek(n)
+	return rsock.RecvBuffer(loan.New(bytes, serial, (*recvLender)(h))), h.result("read", err)
 }
 
 func (l *sendLender) EndLoan(serial uint64, n int) (int, error) {

@@ -26,7 +26,7 @@ type recvLoan struct {
 	serial uint64
 }
 
-func (c *Conn) borrow(size loan.Size, lender loan.Lender) (loan.Loan, error) {
+func (c *Conn) borrow(size loan.Size) (bytes []byte, serial uint64, err error) {
 	c.writers.Lock()
 	defer c.writers.Unlock()
 	l := &c.lent
@@ -34,18 +34,19 @@ func (c *Conn) borrow(size loan.Size, lender loan.Lender) (loan.Loan, error) {
 		bytes, serial, err := c.direct.BorrowTied(size)
 		if err == nil {
 			l.path, l.serial = c.direct, serial
-			return l.Lend(bytes, lender), nil
+			return bytes, l.Lend(bytes), nil
 		} else if !errors.Is(err, stream.ErrDiverted) {
-			return loan.Loan{}, err
+			return nil, 0, err
 		}
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.writeError(); err != nil || l.Standing() != 0 {
-		return loan.Loan{}, cmp.Or(err, loan.ErrBorrowed)
+		return nil, 0, cmp.Or(err, loan.ErrBorrowed)
 	}
 	l.path, l.block = nil, buffers.GetBlock(buffers.MaxBlock)
-	return l.Lend(l.block.Bytes[:min(buffers.MaxBlock, size.Most)], lender), nil
+	bytes = l.block.Bytes[:min(buffers.MaxBlock, size.Most)]
+	return bytes, l.Lend(bytes), nil
 }
 
 func (c *Conn) commit(serial uint64, n int) (int, error) {
@@ -71,26 +72,25 @@ func (c *Conn) confirm(sent int, err error) (int, error) {
 	return sent, err
 }
 
-func (c *Conn) peek(least int, lender loan.Lender) (loan.Loan, error) {
+func (c *Conn) peek(least int) (bytes []byte, serial uint64, err error) {
 	c.readers.Lock()
 	defer c.readers.Unlock()
 	l := &c.in.lent
 	for from := (source{path: c.in.direct}); ; {
 		if len(from.data) >= least {
 			l.path = nil
-			return l.Lend(from.data, lender), nil
+			return from.data, l.Lend(from.data), nil
 		}
 		split := from.data != nil
 		if from.path != nil {
 			bytes, serial, err := from.path.PeekTied(least)
 			if bytes != nil {
 				l.path, l.serial, c.in.direct = from.path, serial, nil
-				return l.Lend(bytes, lender), nil
+				return bytes, l.Lend(bytes), nil
 			} else if split = err == nil; !split && !errors.Is(err, stream.ErrDiverted) {
-				return loan.Loan{}, err
+				return nil, 0, err
 			}
 		}
-		var err error
 		if c.mu.Lock(); split {
 			from, err = c.join(least)
 		} else {
@@ -98,7 +98,7 @@ func (c *Conn) peek(least int, lender loan.Lender) (loan.Loan, error) {
 		}
 		c.mu.Unlock()
 		if err != nil {
-			return loan.Loan{}, err
+			return nil, 0, err
 		}
 	}
 }

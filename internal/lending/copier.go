@@ -108,7 +108,8 @@ func (c *Copier) borrow(size int) (rsock.SendBuffer, error) {
 	if err := c.usable("write", d); err != nil {
 		return rsock.SendBuffer{}, err
 	}
-	return rsock.SendBuffer(d.Lend(d.memory()[:size], (*sendLender)(c))), nil
+	room := d.memory()[:size]
+	return rsock.SendBuffer(loan.New(room, d.Lend(room), (*sendLender)(c))), nil
 }
 
 func (l *sendLender) EndLoan(serial uint64, n int) (int, error) {
@@ -140,7 +141,7 @@ func (c *Copier) PeekAtLeast(least int) (rsock.RecvBuffer, error) {
 			return rsock.RecvBuffer{}, loan.CutShort(len(d.pending), err)
 		}
 	}
-	return rsock.RecvBuffer(d.Lend(d.pending, (*recvLender)(c))), nil
+	return rsock.RecvBuffer(loan.New(d.pending, d.Lend(d.pending), (*recvLender)(c))), nil
 }
 
 func (l *recvLender) EndLoan(serial uint64, n int) (int, error) {

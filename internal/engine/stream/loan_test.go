@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"testing"
@@ -308,5 +309,26 @@ func TestHoardersStarveNobody(t *testing.T) {
 			require.NoError(t, errors.Join(ins[i].Release(5000), errorOf(outs[i].Commit(5000))))
 			expect(t, p.b, content(i+1, 5000))
 		}
+	})
+}
+
+func TestShortLoansShareMessages(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		const loans, size = 60, 2000
+		p := w.connect()
+		w.lockstep()
+		for chunk := range slices.Chunk(content(0, loans*size), size) {
+			out := borrow(t, p.a)
+			require.NoError(t, errorOf(out.Commit(copy(out.Bytes, chunk))))
+		}
+		w.turns()
+		expect(t, p.b, content(0, loans*size))
+		assert.Less(t, p.a.Stats().SegmentsSent, uint64(loans/4))
+
+		require.NoError(t, errorOf(borrow(t, p.a).Commit(payload)))
+		w.turns()
+		out := borrow(t, p.a)
+		assert.Equal(t, stride, w.client.stats().SendPoolInUse, "a long one ends the run")
+		require.NoError(t, errorOf(out.Commit(0)))
 	})
 }

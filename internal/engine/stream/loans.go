@@ -15,73 +15,83 @@ type lentPiece struct {
 	piece piece
 }
 
-func (l *lentPiece) lend(p piece, lender loan.Lender) loan.Loan {
-	l.piece = p
-	return l.Lend(p.data, lender)
+// lend records the loan of l.piece.
+func (l *lentPiece) lend() (bytes []byte, serial uint64, _ error) {
+	return l.piece.data, l.Lend(l.piece.data), nil
 }
 
 func (l *lentPiece) end(serial uint64, n int) (p piece, err error) {
 	if err = l.End(serial, n); err == nil {
-		p, l.piece = l.piece, piece{}
+		p = l.takePiece()
 	}
 	return p, err
+}
+
+func (l *lentPiece) takePiece() (p piece) {
+	p, l.piece = l.piece, piece{}
+	return p
 }
 
 // A run of shortRun commits under shortLoan has the next loans come from ordinary
 // memory. They then go as writes do, and share messages.
 const shortLoan, shortRun = 4 << 10, 4
 
-// Borrow waits as Write does, and lends memory to fill. lender goes on to Commit.
-func (s *Stream) Borrow(size loan.Size, lender loan.Lender) (loan.Loan, error) {
-	s.beginWrite()
-	defer s.endWrite()
-	return s.borrow(size, lender)
+// Borrow waits as Write does, and lends memory to fill. The caller goes on to Commit the serial.
+func (s *Stream) Borrow(size loan.Size) (bytes []byte, serial uint64, err error) {
+	s.writers.Lock()
+	defer s.writers.Unlock()
+	return s.BorrowTied(size)
 }
 
-func (s *Stream) borrow(size loan.Size, lender loan.Lender) (loan.Loan, error) {
-	for {
-		if err := s.writeError(); err != nil || s.out.loan.Standing() != 0 {
-			return loan.Loan{}, cmp.Or(err, loan.ErrBorrowed)
-		}
-		if s.out.shortCommits == shortRun && size.Least < shortLoan && s.out.writable() {
-			return s.out.loan.lend(s.out.lendBlock(size), lender), nil
-		}
-		if p, ok := s.out.lend(size); ok {
-			return s.out.loan.lend(p, lender), nil
-		}
-		s.waitToSend()
-	}
-}
-
-// BorrowTied is Borrow for a caller that keeps its own books, and goes on to
-// CommitTied. It must not overlap WriteTied.
+// BorrowTied is Borrow for a caller that goes on to CommitTied. It must not overlap WriteTied.
 func (s *Stream) BorrowTied(size loan.Size) (bytes []byte, serial uint64, err error) {
 	s.mu.Lock()
 	defer s.unlockAfterWrite()
-	lent, err := s.borrow(size, nil)
-	return lent.Bytes, s.out.loan.Standing(), err
+	for l := &s.out.loan; ; s.waitToSend() {
+		if err := s.writeError(); err != nil || l.Standing() != 0 {
+			return nil, 0, cmp.Or(err, loan.ErrBorrowed)
+		}
+		if s.out.shortCommits == shortRun && size.Least < shortLoan && s.out.writable() {
+			l.piece.block = buffers.GetBlock(buffers.MaxBlock)
+			l.piece.data = l.piece.block.Bytes[:min(buffers.MaxBlock, s.out.loanLength(size))]
+			return l.lend()
+		}
+		if p, ok := s.out.lend(size); ok {
+			l.piece = p
+			return l.lend()
+		}
+	}
 }
 
-// endBorrow ends the program's loan, of which it has filled n bytes.
-func (s *sender) endBorrow(serial uint64, n int) (piece, error) {
-	p, err := s.loan.end(serial, n)
-	if err == nil && n >= shortLoan {
+// endBorrow ends the program's loan, of which it has filled n bytes. It returns the
+// block that they lie in. If there is none, the caller goes on to takePiece.
+func (s *sender) endBorrow(serial uint64, n int) (block *buffers.Block, err error) {
+	if err = s.loan.End(serial, n); err != nil {
+		return nil, err
+	}
+	if n >= shortLoan {
 		s.shortCommits = 0
-	} else if err == nil && n > 0 && !s.qp.Attr().CopiesOnPost {
+	} else if n > 0 {
 		s.shortCommits = min(s.shortCommits+1, shortRun)
 	}
-	return p, err
+	if block = s.loan.piece.block; block != nil {
+		s.loan.piece = piece{}
+	}
+	return block, nil
 }
 
 // Commit ends a loan of Borrow, and writes its first n bytes.
 func (s *Stream) Commit(serial uint64, n int) (int, error) {
 	s.beginWrite()
 	defer s.endWrite()
-	p, err := s.out.endBorrow(serial, n)
-	if err != nil {
+	switch block, err := s.out.endBorrow(serial, n); {
+	case err != nil:
 		return 0, err
+	case block != nil:
+		defer block.Free()
+		return s.write(block.Bytes[:n])
 	}
-	return s.commit(p, n)
+	return s.commit(s.out.loan.takePiece(), n)
 }
 
 func (s *Stream) commit(p piece, n int) (int, error) {
@@ -103,24 +113,25 @@ func (s *Stream) awaitBytes() error {
 	return err
 }
 
-// Peek waits as Read does, and lends the next bytes, at least so many. lender goes
-// on to Release.
-func (s *Stream) Peek(least int, lender loan.Lender) (loan.Loan, error) {
+// Peek waits as Read does, and lends the next bytes, at least so many. The caller
+// goes on to Release the serial.
+func (s *Stream) Peek(least int) (bytes []byte, serial uint64, err error) {
 	s.readers.Lock()
 	defer s.readers.Unlock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	err := s.awaitBytes()
+	err = s.awaitBytes()
 	if err == nil && len(s.in.inbox.first().data) < least {
 		err = s.join(least)
 	}
 	if err != nil {
-		return loan.Loan{}, err
+		return nil, 0, err
 	}
 	if !s.in.lendFirst() {
 		s.in.spill()
 	}
-	return s.in.loan.lend(s.in.inbox.pop(), lender), nil
+	s.in.loan.piece = s.in.inbox.pop()
+	return s.in.loan.lend()
 }
 
 // join makes one piece of the next size bytes, and leaves those after them where

@@ -236,6 +236,6 @@ func (s *Stream) PeekTied(least int) (bytes []byte, serial uint64, err error) {
 	}
 	s.in.loan.piece = s.in.inbox.pop()
 	data := s.in.loan.piece.data
-	lent := s.in.loan.Lend(data[:s.beforeSeek(len(data))], nil)
-	return lent.Bytes, s.in.loan.Standing(), nil
+	data = data[:s.beforeSeek(len(data))]
+	return data, s.in.loan.Lend(data), nil
 }

@@ -37,12 +37,15 @@ func (s *Stream) awaitPublishing() error {
 // it can, and then ends as WriteTied does. Else it passes them to write.
 func (s *Stream) CommitTied(serial uint64, n int, write func([]byte) (int, error)) (int, error) {
 	s.mu.Lock()
-	p, err := s.out.endBorrow(serial, n)
-	if err != nil {
-		s.mu.Unlock()
+	block, err := s.out.endBorrow(serial, n)
+	if block == nil && err == nil {
+		return s.commitTied(s.out.loan.takePiece(), n, write)
+	}
+	if s.mu.Unlock(); err != nil {
 		return 0, err
 	}
-	return s.commitTied(p, n, write)
+	defer block.Free()
+	return write(block.Bytes[:n])
 }
 
 // commitTied releases s.mu.
@@ -55,10 +58,7 @@ func (s *Stream) commitTied(p piece, n int, write func([]byte) (int, error)) (_ 
 	if sent {
 		return n, err
 	}
-	if n, err = write(p.data[:n]); p.block != nil {
-		p.block.Free()
-		return n, err
-	}
+	n, err = write(p.data[:n])
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.out.freeLent(p)

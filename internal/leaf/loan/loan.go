@@ -51,6 +51,15 @@ type Loan struct {
 	serial uint64
 }
 
+// New returns the loan of a serial. Each call that passes a Loan on copies it
+// through memory, so only the outermost makes one. A serial of zero gives none.
+func New(bytes []byte, serial uint64, lender Lender) Loan {
+	if serial == 0 {
+		lender = nil
+	}
+	return Loan{bytes[:len(bytes):len(bytes)], lender, serial}
+}
+
 // A Lender is one direction of a connection. A Loan keeps it reachable.
 type Lender interface {
 	// EndLoan acts on the first n bytes, if the lender's Ledger lets the loan end.
@@ -76,11 +85,11 @@ type Ledger struct {
 // Standing returns the serial of the loan that is out, or zero.
 func (l *Ledger) Standing() uint64 { return l.out.Load() }
 
-// Lend records a loan of bytes. None may be out.
-func (l *Ledger) Lend(bytes []byte, lender Lender) Loan {
+// Lend records a loan of bytes, and returns its serial. None may be out.
+func (l *Ledger) Lend(bytes []byte) (serial uint64) {
 	l.serial, l.size = l.serial+1, len(bytes)
 	l.out.Store(l.serial)
-	return Loan{bytes[:len(bytes):len(bytes)], lender, l.serial}
+	return l.serial
 }
 
 // End ends a loan of which n bytes were used, unless that is an error.

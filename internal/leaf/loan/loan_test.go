@@ -18,19 +18,19 @@ func TestLoanEndsOnlyOnce(t *testing.T) {
 	assert.ErrorIs(t, errorOf(Loan{}.End(0)), ErrReturned)
 	assert.ErrorIs(t, l.End(0, 0), ErrReturned)
 
-	first := l.Lend(make([]byte, 4), &l)
+	first := l.lend(make([]byte, 4))
 	require.NoError(t, errorOf(first.End(0)))
 	assert.Zero(t, l.Standing())
 	assert.ErrorIs(t, errorOf(first.End(0)), ErrReturned)
 
-	second := l.Lend(first.Bytes, &l)
+	second := l.lend(first.Bytes)
 	assert.ErrorIs(t, errorOf(first.End(0)), ErrReturned, "an old loan cannot end a new one")
 	assert.NoError(t, errorOf(second.End(0)))
 }
 
 func TestBorrowerStaysWithinTheBytesLent(t *testing.T) {
 	var l lender
-	loan := l.Lend(make([]byte, 4, 8), &l)
+	loan := l.lend(make([]byte, 4, 8))
 	assert.Equal(t, 4, cap(loan.Bytes))
 	for _, n := range []int{-1, 5} {
 		assert.ErrorContains(t, errorOf(loan.End(n)), "outside the 4 bytes")
@@ -40,3 +40,5 @@ func TestBorrowerStaysWithinTheBytesLent(t *testing.T) {
 	assert.NoError(t, err)
 	assert.Equal(t, 4, n)
 }
+
+func (l *lender) lend(bytes []byte) Loan { return New(bytes, l.Lend(bytes), l) }
