@@ -24,9 +24,9 @@ const (
 	// offersInARow is enough for a peer on this core to answer. The first are left
 	// out while they have been in vain, but not those after each pollsPerRetry.
 	offersInARow, pollsPerRetry = 2, 3 * shortPolls
-	// eagerSpins is how many skip the short part once an offer has brought the
-	// answer. The next finds out whether the peer has a core of its own by now.
-	eagerSpins = 31
+	// Once offers have brought eagerAfter answers in a row, the short part is skipped,
+	// but for one spin in eagerProbe: the peer may have a core of its own by then.
+	eagerAfter, eagerProbe = 8, 32
 )
 
 // offerCore is a variable for tests.
@@ -46,8 +46,8 @@ const (
 type spinner struct {
 	// wakes is the poller's count, as last seen.
 	wakes uint64
-	// eager counts down the eagerSpins.
-	eager  int
+	// served counts the spins in a row whose answer an offer has brought.
+	served uint64
 	offers history
 }
 
@@ -59,7 +59,7 @@ func (p *Poller) spin(w *Waiter, policy *SpinPolicy) bool {
 		return !w.Waiting()
 	}
 	short := shortPolls
-	if p.spinner.eager > 0 || policy.emulated {
+	if served := p.spinner.served; served >= eagerAfter && served%eagerProbe != 0 || policy.emulated {
 		short = 1
 	} else if policy.time < defaultSpinTime {
 		short = int(min(pollsPerClock, policy.time))
@@ -72,6 +72,9 @@ func (p *Poller) spin(w *Waiter, policy *SpinPolicy) bool {
 			p.token.Unlock()
 		}
 		if !w.Waiting() || p.wakes.Load() != p.spinner.wakes && p.stopsForOther(w) {
+			if polls > 1 {
+				p.spinner.served = 0
+			}
 			break
 		}
 		if polls == short {
@@ -117,8 +120,8 @@ func (p *Poller) startSpinning(share *cpushare.Share) bool {
 // spinLong goes on from done polls. It returns the cost of the whole spin, in polls.
 func (p *Poller) spinLong(w *Waiter, policy *SpinPolicy, done int) (cost int, end spinEnd) {
 	s, start, share := &p.spinner, time.Now(), policy.cpu.Share()
-	eager := s.eager
-	if s.eager = 0; policy.rationed(share, start) {
+	served := s.served
+	if s.served = 0; policy.rationed(share, start) {
 		return done, spinRationed
 	}
 	defer policy.charge(share, start)
@@ -144,12 +147,12 @@ func (p *Poller) spinLong(w *Waiter, policy *SpinPolicy, done int) (cost int, en
 		p.TryPoll()
 		if offers > 0 {
 			switch offers--; {
-			case outcome == yield.Displaced, outcome == yield.Crowded:
+			case outcome == yield.Crowded, outcome == yield.Displaced && !w.brief.Load():
 				// A sleep would have cost no more, and lets the kernel find another core.
 				s.offers.missed()
 				return cost, spinTimedOut
-			case outcome == yield.Yielded && !w.Waiting():
-				s.offers, s.eager = history{}, (eager+eagerSpins)%(eagerSpins+1)
+			case outcome != yield.Paused && !w.Waiting():
+				s.offers, s.served = history{}, served+1
 			case offers == 0:
 				s.offers.missed()
 			}

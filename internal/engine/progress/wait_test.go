@@ -217,7 +217,7 @@ func TestSpinnerThatSharesItsPeersCoreOffersItAtOnce(t *testing.T) {
 				patient = append(patient, wait)
 			}
 		}
-		assert.Equal(t, []int{0, 32, 64}, patient)
+		assert.Equal(t, []int{0, 1, 2, 3, 4, 5, 6, 7, 32, 64}, patient)
 	})
 }
 
