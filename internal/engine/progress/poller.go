@@ -114,6 +114,9 @@ func (p *Poller) drain() bool {
 		// Armed first, the CQ needs one poll for each interrupt and not two.
 		armed := !p.watched() && p.arm()
 		empty := !armed && p.spinning.Load() || p.pollRounds()
+		if armed && !empty {
+			p.armed.Store(false) // those that are left will bring no interrupt
+		}
 		dead := p.dead
 		p.token.Unlock()
 		if empty || dead {
