@@ -74,6 +74,9 @@ func (c *Conn) close() error {
 	if linger > 0 {
 		c.awaitWhile(c.lingering)
 	}
+	if safe && linger < 0 && c.in.engaged && c.resending() {
+		c.awaitNoDuplicates()
+	}
 	if safe && !c.resending() {
 		c.closeCarriers()
 	} else {

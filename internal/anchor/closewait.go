@@ -62,6 +62,14 @@ func (c *Conn) lingering() bool {
 	return c.resending() || !c.closing.reset && !c.anchor.failed && !pathHasDelivered && c.socket.Unacknowledged() > 0
 }
 
+// awaitNoDuplicates lets the process exit while only its socket has some of the
+// bytes. A duplicate that came after that would draw a reset, and cut them short.
+func (c *Conn) awaitNoDuplicates() {
+	c.path.AskAnew()
+	c.health.asking = true
+	c.awaitWhile(func() bool { return (c.health.asking || c.in.anchorLags) && c.resending() && !c.anchor.failed })
+}
+
 // watchClose follows each tick.
 func (c *Conn) watchClose(progressed bool) {
 	cl := &c.closing

@@ -4,6 +4,8 @@ import (
 	"math"
 	"sync"
 	"time"
+
+	"github.com/rsock-go/rnet/internal/engine/stream"
 )
 
 const (
@@ -27,6 +29,10 @@ func (c *Conn) flush() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.handover.exiting = true
+	asked := c.path
+	if asked != nil && !c.local {
+		asked.AskAnew() // an earlier question has acknowledged less
+	}
 	leave, progress := c.beginLeaving(), int64(0)
 	// owed is the anchor's position when every byte was first safe. Later Writes prolong no wait for duplicates.
 	owed := int64(math.MaxInt64)
@@ -44,7 +50,7 @@ func (c *Conn) flush() {
 		if safe {
 			owed = min(owed, int64(c.out.Written()))
 		}
-		if safe && (!c.fearsDuplicates() || now >= owed) || c.out.Broken() {
+		if safe && (!c.fearsDuplicates(asked) || now >= owed) || c.out.Broken() {
 			return
 		} else if !safe {
 			now += int64(c.out.First())
@@ -57,11 +63,12 @@ func (c *Conn) flush() {
 }
 
 // fearsDuplicates reports whether the peer may yet send again what its path has brought,
-// and so draw a reset that cuts the socket's last bytes short. Our question has
-// acknowledged all that, if it has had its answer.
-func (c *Conn) fearsDuplicates() bool {
-	answered := c.path != nil && !c.health.asking
-	return !answered && c.in.engaged && c.mayGetDuplicates() && c.undelivered()
+// and so draw a reset that cuts the socket's last bytes short. The answer to our
+// question rules that out, but for what is on its way and what earlier paths brought.
+func (c *Conn) fearsDuplicates(asked *stream.Stream) bool {
+	answered := c.path != nil && c.path == asked && !c.health.asking
+	oneSource := !c.counts.lostPath || len(c.paths) == 1 && c.in.Sought()
+	return (!answered || !oneSource || c.in.anchorLags) && c.in.engaged && c.mayGetDuplicates() && c.undelivered()
 }
 
 // pathOwesEnd reports whether a connection with no anchor has yet to deliver its FIN.

@@ -41,7 +41,7 @@ func TestAHeartbeatProlongsNoWaitForAStoppedPeer(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+			overSeeds(t, func(t *testing.T, r *rig) {
 				p := r.connect()
 				r.moveToPath(p)
 				time.Sleep(time.Second)
@@ -58,30 +58,43 @@ func TestAHeartbeatProlongsNoWaitForAStoppedPeer(t *testing.T) {
 
 // The process has read a request from the path, and its answers wait in its socket.
 func TestFlushAfterARead(t *testing.T) {
-	for name, leave := range map[string]func(*pair){
-		"Close": func(p *pair) { _ = p.ends[0].Close(); time.Sleep(time.Millisecond) },
+	reads := map[string]func(*rig, *pair){
+		"past the cut": func(r *rig, p *pair) {
+			for p.conn(1).Stats().Carrier != "rdma" {
+				r.send(p, 1, []byte("request"))
+				time.Sleep(time.Millisecond)
+			}
+			r.send(p, 1, []byte("bye"))
+		},
+		"ahead of the anchor": func(r *rig, p *pair) {
+			time.AfterFunc(10*time.Millisecond, p.link.Hold())
+			r.send(p, 1, []byte("request"))
+		},
+	}
+	leaves := map[string]func(*pair){
+		"Close": func(p *pair) { _ = p.ends[0].Close() },
 		"Flush": func(p *pair) { p.conn(0).Flush() },
-	} {
-		t.Run(name, func(t *testing.T) {
-			simulated(t, ibvtest.Config{MaxDelay: 50 * time.Microsecond}, func(t *testing.T, r *rig) {
-				p, data := r.connect(), testbed.Bytes(2, 8<<20)
-				require.NoError(t, p.ends[0].SetWriteDeadline(time.Now().Add(time.Second)))
-				written, _ := p.ends[0].Write(data)
-				for p.conn(1).Stats().Carrier != "rdma" {
-					r.send(p, 1, []byte("request"))
-					time.Sleep(time.Millisecond)
-				}
-				r.send(p, 1, []byte("bye"))
-				leave(p)
-				p.link.Ends[0].Exit()
-				_ = r.stacks[0].Close()
+	}
+	data := testbed.Bytes(2, 8<<20)
+	for where, read := range reads {
+		for how, leave := range leaves {
+			t.Run(how+" "+where, func(t *testing.T) {
+				overSeeds(t, func(t *testing.T, r *rig) {
+					p := r.connect()
+					require.NoError(t, p.ends[0].SetWriteDeadline(time.Now().Add(time.Second)))
+					written, _ := p.ends[0].Write(data)
+					read(r, p)
+					leave(p)
+					p.link.Ends[0].Exit()
+					_ = r.stacks[0].Close()
 
-				time.Sleep(time.Second)
-				got, err := io.ReadAll(p.ends[1])
-				require.NoError(t, err, "after %d bytes of %d", len(got), written)
-				assert.Len(t, got, written)
+					time.Sleep(time.Second)
+					got, err := io.Copy(io.Discard, p.ends[1])
+					require.NoError(t, err, "after %d bytes of %d", got, written)
+					assert.EqualValues(t, written, got)
+				})
 			})
-		})
+		}
 	}
 }
 
@@ -262,7 +275,7 @@ func TestFileSpoilsNoExitOfThePeer(t *testing.T) {
 
 // The connection has lost its path, and another goroutine streams to a slow reader.
 func TestFlushDoesNotWaitForLaterWrites(t *testing.T) {
-	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+	overSeeds(t, func(t *testing.T, r *rig) {
 		p := r.connect()
 		r.moveToPath(p)
 		require.NoError(t, p.conn(1).Detach())
@@ -298,7 +311,7 @@ func TestHeaderNotesShareOneGoroutine(t *testing.T) {
 
 func TestCloseWaitsLongerForACopy(t *testing.T) {
 	for _, copied := range []bool{false, true} {
-		simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		overSeeds(t, func(t *testing.T, r *rig) {
 			p := r.connect()
 			r.moveToPath(p)
 			time.Sleep(time.Second)
@@ -322,14 +335,14 @@ func TestLeavingWaitsForTheEndOfAHold(t *testing.T) {
 		"Flush": func(h *anchor.Handle) { anchor.ConnOf(h).Flush() },
 	} {
 		t.Run(name, func(t *testing.T) {
-			simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+			overSeeds(t, func(t *testing.T, r *rig) {
 				sockets, link := r.sockets()
 				peer, h := r.joinRaw(sockets[0], sockets[1])
 				r.write(h, []byte("abc"))
 				r.expect(plainSocket{peer.socket}, []byte("abc"))
 				time.Sleep(time.Second)
 				peer.path.TryNote(note(hold, 1, 0))
-				synctest.Wait()
+				time.Sleep(time.Millisecond) // longer than the fabric's delay
 				time.AfterFunc(100*time.Millisecond, func() { peer.path.TryNote(append(note(resume, 1, 2), "bc"...)) })
 				leave(h)
 				link.Ends[1].Exit()

@@ -35,7 +35,9 @@ type incoming struct {
 	engaged bool
 	// waited says that a Read has found nothing, and hadCut that some path has brought a cut.
 	waited, hadCut bool
-	raw            rawReader
+	// anchorLags is AnchorLags at the last step, for calls that hold only c.mu.
+	anchorLags bool
+	raw        rawReader
 }
 
 // hasInHand reports whether bytes wait outside the carriers.
@@ -68,6 +70,7 @@ func (c *Conn) nextSource() (source, error) {
 			path.Invite()
 		}
 		step, err := in.Next(front, anchor)
+		in.anchorLags = in.AnchorLags(step)
 		switch step {
 		case rules.AwaitEither:
 			return source{path: path}, nil

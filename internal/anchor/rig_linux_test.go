@@ -2,6 +2,8 @@ package anchor_test
 
 import (
 	"context"
+	"flag"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -26,6 +28,8 @@ import (
 
 func TestMain(m *testing.M) { leakcheck.Main(m) }
 
+var seeds = flag.Uint64("seeds", 16, "how many seeds of the simulators to try, where timing matters")
+
 var simulatedAddrs = [2]netip.Addr{testbed.SimulatedClient, testbed.SimulatedServer}
 
 // A rig is two processes. The first dials, and the second listens.
@@ -38,6 +42,8 @@ type rig struct {
 	config    stack.Config
 	// tcpBuffer is the least size of a simulated socket's buffers. With zero the sockets are the kernel's.
 	tcpBuffer int
+	// seed chooses the simulated sockets' delays and sizes.
+	seed uint64
 	// hosts are nil on shm.
 	hosts [2]*ibvtest.Host
 	// teardown is how long the first host takes to disconnect, in nanoseconds.
@@ -69,11 +75,20 @@ func simulated(t *testing.T, cfg ibvtest.Config, body func(*testing.T, *rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		fabric := ibvtest.NewFabric(t, cfg)
 		t.Cleanup(func() { time.Sleep(time.Minute) }) // for what closes in the background
-		r := &rig{t: t, transport: "rdma", tcpBuffer: 1 << 20, config: stack.Config{SpinTime: -1, KeepAlive: -1}}
+		r := &rig{t: t, transport: "rdma", tcpBuffer: 1 << 20, seed: cfg.Seed, config: stack.Config{SpinTime: -1, KeepAlive: -1}}
 		r.hosts = [2]*ibvtest.Host{fabric.Host(simulatedAddrs[0]), fabric.Host(simulatedAddrs[1])}
 		r.open(simulatedAddrs[1], slowProvider{r.hosts[0], &r.teardown}, r.hosts[1])
 		body(t, r)
 	})
+}
+
+// overSeeds runs body with many orders of the two carriers' deliveries.
+func overSeeds(t *testing.T, body func(*testing.T, *rig)) {
+	for seed := range *seeds {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			simulated(t, ibvtest.Config{MaxDelay: 50 * time.Microsecond, Seed: seed}, body)
+		})
+	}
 }
 
 type slowProvider struct {
@@ -124,7 +139,7 @@ func (r *rig) openDoor(addr netip.Addr) {
 
 func (r *rig) sockets() (sockets [2]anchor.Socket, link *anchortest.Link) {
 	if r.tcpBuffer > 0 {
-		link = anchortest.NewLink(anchortest.LinkConfig{MinBuffer: r.tcpBuffer, MaxDelay: 50 * time.Microsecond})
+		link = anchortest.NewLink(anchortest.LinkConfig{Seed: r.seed, MinBuffer: r.tcpBuffer, MaxDelay: 50 * time.Microsecond})
 		return [2]anchor.Socket{link.Ends[0], link.Ends[1]}, link
 	}
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})

@@ -136,6 +136,13 @@ func (r *Receiver) AddCut(cut Cut) error {
 // Duplicates is how many of the path's next bytes the program has had.
 func (r *Receiver) Duplicates() uint64 { return r.next - r.pathNext }
 
+// AnchorLags reports whether the anchor is sure to bring bytes that the program has
+// had, or will have had after step. Up to its cut, a run repeats what the path brings.
+func (r *Receiver) AnchorLags(step ReceiveStep) bool {
+	atCut := len(r.cuts) > 0 && r.cuts[len(r.cuts)-1].Position <= r.position
+	return r.headerLeft > 0 || !atCut && (r.anchorNext < r.next || step == ReadPath)
+}
+
 func (r *Receiver) TookPath(n int) {
 	r.pathNext += uint64(n)
 	r.next = max(r.next, r.pathNext)

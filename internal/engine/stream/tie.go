@@ -135,6 +135,17 @@ func (s *Stream) Ask() {
 	s.ask()
 }
 
+// AskAnew is Ask, but replaces a question that is still open. Its answer shows that
+// the peer has had the credits for all that has arrived by now.
+func (s *Stream) AskAnew() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.out.canPost() {
+		s.tie.asked = 0
+	}
+	s.ask()
+}
+
 // AskAgain is Ask, but follows a question that is still open with a probe. The peer's
 // device may have taken the question, and then have gone without a word.
 func (s *Stream) AskAgain() {
