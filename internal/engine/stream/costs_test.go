@@ -91,7 +91,7 @@ func TestRoundTripNeedsOnlyItsTwoMessages(t *testing.T) {
 		assert.Equal(t, []float64{2, 2, 2, 0, 0}, []float64{c.messages, c.inline, c.doorbells, c.control, c.spilled})
 		assert.LessOrEqual(t, c.signaled, 2.0/16)
 		assert.LessOrEqual(t, c.wakeups, 2+c.signaled)
-		assert.LessOrEqual(t, c.calls, 11.0)
+		assert.LessOrEqual(t, c.calls, 8.5)
 	})
 }
 
