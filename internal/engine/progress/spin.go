@@ -21,6 +21,8 @@ const (
 	pollsPerTurn = 128
 	// pollsPerOffer is about what an offer of the core costs.
 	pollsPerOffer = 16
+	// Of the offers to an emulated device, one in offersPerTiming shows a crowded core.
+	offersPerTiming = 4
 	// offersInARow is enough for a peer on this core to answer. The first are left
 	// out while they have been in vain, but not those after each pollsPerRetry.
 	offersInARow, pollsPerRetry = 2, 3 * shortPolls
@@ -140,9 +142,13 @@ func (p *Poller) spinLong(w *Waiter, policy *SpinPolicy, done int) (cost int, en
 		}
 		outcome := yield.Paused
 		if cost++; offers > 0 || offersAlways {
-			outcome = offerCore()
+			if offers > 0 || (polls-done)%offersPerTiming == 1 {
+				outcome = offerCore()
+				offersAlways = offersAlways && outcome != yield.Paused
+			} else {
+				yield.Core()
+			}
 			cost += pollsPerOffer
-			offersAlways = offersAlways && outcome != yield.Paused
 		}
 		p.TryPoll()
 		if offers > 0 {
