@@ -22,8 +22,9 @@ const MaxAtLeast = rsock.MaxAtLeast
 // A LendingConn is a connection that can also lend out its buffers, which can
 // save the copies of Write and Read. The two styles mix freely.
 //
-// It is a [Conn]. A method that the wrapped connection lacks, such as CloseRead
-// on TLS, fails with an error that matches [errors.ErrUnsupported].
+// It has the methods of a [Conn] but WriteTo, which io.Copy would call in place of
+// the Read of a type that embeds it. A method that the wrapped connection lacks, such
+// as CloseRead on TLS, fails with an error that matches [errors.ErrUnsupported].
 type LendingConn struct {
 	net.Conn
 	lender negotiate.Lender
@@ -55,16 +56,12 @@ func (c *LendingConn) NetConn() net.Conn {
 }
 
 // ReadFrom is that of the connection that was wrapped, so that io.Copy from a
-// file can be resumed after a deadline.
-func (c *LendingConn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(c.NetConn(), r) }
-
-// WriteTo is that of the connection that was wrapped, and begins with any bytes
-// that were peeked at and not consumed.
-func (c *LendingConn) WriteTo(w io.Writer) (int64, error) {
-	if lending, ok := w.(*LendingConn); ok && lending != nil {
-		w = lending.NetConn()
+// file can be resumed after a deadline. A program's own type gets calls of Write.
+func (c *LendingConn) ReadFrom(r io.Reader) (int64, error) {
+	if copying, ok := c.Conn.(*lending.Copier); ok {
+		return copying.CopyFrom(r)
 	}
-	return io.Copy(w, c.Conn)
+	return io.Copy(c.Conn, r)
 }
 
 type (

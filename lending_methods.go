@@ -7,8 +7,6 @@ import (
 	"time"
 )
 
-var _ Conn = (*LendingConn)(nil)
-
 func (c *LendingConn) lacks(op, method string) error {
 	err := fmt.Errorf("%T has no %s: %w", c.NetConn(), method, errors.ErrUnsupported)
 	return &net.OpError{Op: op, Net: c.LocalAddr().Network(), Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}

@@ -124,6 +124,33 @@ func TestLoansGoThroughAWrappersOwnWrite(t *testing.T) {
 	assert.Equal(t, "HELLO", string(got))
 }
 
+// A whisperer is a wrapper with a Read of its own.
+type whisperer struct{ *rnet.LendingConn }
+
+func (w whisperer) Read(p []byte) (int, error) {
+	n, err := w.LendingConn.Read(p)
+	copy(p, bytes.ToLower(p[:n]))
+	return n, err
+}
+
+func TestCopyGoesThroughAWrappersOwnRead(t *testing.T) {
+	onEachLender(t, func(t *testing.T, client, server *rnet.LendingConn) {
+		require.NoError(t, errors.Join(errOf(client.Write([]byte("HELLO"))), client.CloseWrite()))
+		var got bytes.Buffer
+		require.NoError(t, errOf(io.Copy(&got, whisperer{server})))
+		assert.Equal(t, "hello", got.String())
+	})
+}
+
+func TestCopyGoesThroughTheWriteOfWhatWasWrapped(t *testing.T) {
+	onEachLender(t, func(t *testing.T, client, server *rnet.LendingConn) {
+		require.NoError(t, errOf(io.Copy(rnet.Lending(shouter{client}), io.LimitReader(bytes.NewBufferString("hello"), 5))))
+		got := make([]byte, 5)
+		require.NoError(t, errOf(io.ReadFull(server, got)))
+		assert.Equal(t, "HELLO", string(got))
+	})
+}
+
 func TestMisuseOfALoanIsAnError(t *testing.T) {
 	onEachLender(t, func(t *testing.T, client, server *rnet.LendingConn) {
 		out, err := client.Borrow()
@@ -189,7 +216,7 @@ func TestPeekAtLeastJoinsWhatCameApart(t *testing.T) {
 		require.Equal(t, io.ErrUnexpectedEOF, err)
 
 		var rest bytes.Buffer
-		require.NoError(t, errOf(server.WriteTo(&rest)))
+		require.NoError(t, errOf(io.Copy(&rest, server.Conn)))
 		assert.Equal(t, data, rest.Bytes())
 		_, err = server.PeekAtLeast(11)
 		assert.Equal(t, io.EOF, err)

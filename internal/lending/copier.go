@@ -2,7 +2,6 @@
 package lending
 
 import (
-	"bytes"
 	"errors"
 	"io"
 	"net"
@@ -11,6 +10,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/rsock-go/rnet/internal/engine/relay"
 	"github.com/rsock-go/rnet/internal/leaf/guarded"
 	"github.com/rsock-go/rnet/internal/leaf/loan"
 	"github.com/rsock-go/rnet/rsock"
@@ -180,28 +180,11 @@ func (c *Copier) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// WriteTo gives w what Peek left over, and then lets the connection copy in its own way.
-func (c *Copier) WriteTo(w io.Writer) (int64, error) {
-	first, err := c.writePending(w)
-	if err != nil {
-		return int64(first), c.opError("writeto", err)
+// CopyFrom writes what r gives until its EOF. It does not trust the ReadFrom of a
+// wrapper, which may be that of the connection beneath its Write.
+func (c *Copier) CopyFrom(r io.Reader) (int64, error) {
+	if tcp, ok := c.Conn.(*net.TCPConn); ok {
+		return tcp.ReadFrom(r)
 	}
-	rest, err := io.Copy(w, c.Conn)
-	return int64(first) + rest, err
-}
-
-// writePending leaves what w does not take to be read next.
-func (c *Copier) writePending(w io.Writer) (int, error) {
-	d := &c.receive
-	d.turn.Lock()
-	defer d.turn.Unlock()
-	if len(d.pending) == 0 {
-		return 0, nil
-	}
-	if err := c.usable("read", d); err != nil {
-		return 0, err
-	}
-	n, err := bytes.NewReader(d.pending).WriteTo(w)
-	d.pending = d.pending[n:]
-	return int(n), err
+	return relay.ReadFrom(c.Conn, nil, r)
 }
