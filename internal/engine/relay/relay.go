@@ -79,7 +79,7 @@ func copyOnce(w io.Writer, r io.Reader) (int, error) {
 	scratch := buffers.GetBlock(buffers.MaxBlock)
 	defer scratch.Free()
 	n, readErr := r.Read(scratch.Bytes)
-	if n == 0 {
+	if n <= 0 { // io.Copy too lets a reader pass on the -1 of a system call
 		return 0, readError(readErr)
 	}
 	written, err := write(w, scratch.Bytes[:n])

@@ -136,7 +136,12 @@ func TestNothingIsLost(t *testing.T) {
 		// The kernel's copy drops them.
 		{check: copyOutKeepsWhatWasNotTaken, except: testbed.Kernel | testbed.Variant},
 		{check: failedCopyOutLeavesNothingUnread},
-		{check: copiesPassThroughEveryKind, except: testbed.Variant},
+		{check: copiesPassThroughEveryKind},
+		{check: copiesResumeAfterManyDeadlines, except: testbed.Kernel},
+		{check: copiesGoOnAfterFile, except: testbed.Kernel | testbed.Bare | testbed.Variant},
+		{check: copyToAFullFileKeepsTheRest, except: testbed.Kernel | testbed.Variant},
+		{check: copyEndsWithAFileThatShrinks, except: testbed.Kernel | testbed.Variant},
+		{check: copyTakesAFailedReadOfMinusOne, except: testbed.Variant},
 		{check: copyToASocketResumesAfterADeadline, except: testbed.Kernel | testbed.Variant},
 		{check: waitingCopiesHoldUpNoOtherCall, except: testbed.Kernel | testbed.Variant},
 		{check: writeFromMemoryThatFaults},
