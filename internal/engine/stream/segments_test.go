@@ -1,13 +1,17 @@
 package stream_test
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
+	"io"
 	"testing"
 	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -41,6 +45,41 @@ func TestFullMessagesHoldAnAlignedPowerOfTwo(t *testing.T) {
 					assert.Zero(t, int(uintptr(unsafe.Pointer(&in.Bytes[0]))%4096)%c.align)
 					require.NoError(t, in.Release(len(in.Bytes)))
 				}
+			})
+		})
+	}
+}
+
+func TestCopiesAndLoansCrossUnequalSegments(t *testing.T) {
+	sizes := []int{wire.MinSegment, 64<<10 + wire.HeaderSize, 200_000}
+	for i := range len(sizes) * len(sizes) {
+		near, far := sizes[i/len(sizes)], sizes[i%len(sizes)]
+		t.Run(fmt.Sprint(near, " to ", far), func(t *testing.T) {
+			simulate(t, setup{stack: rsock.StackConfig{SegmentSize: near}}, func(t *testing.T, w *world) {
+				middle := w.node(rsock.StackConfig{SegmentSize: far})
+				in, out := w.link(w.client, middle), w.link(middle, w.server)
+				data := content(0, 600_000)
+				done := make(chan error, 2)
+				go func() {
+					loan, err := in.a.BorrowAtLeast(rsock.MaxAtLeast)
+					if err == nil {
+						n, commitErr := loan.Commit(copy(loan.Bytes, data))
+						err = errors.Join(commitErr, errorOf(in.a.ReadFrom(io.LimitReader(bytes.NewReader(data[n:]), 1<<30))))
+					}
+					done <- errors.Join(err, in.a.CloseWrite())
+				}()
+				go func() { done <- errors.Join(errorOf(in.b.WriteTo(out.a)), out.a.CloseWrite()) }()
+
+				for len(data) > 0 {
+					least := min(len(data), rsock.MaxAtLeast)
+					loan, err := out.b.PeekAtLeast(least)
+					require.NoError(t, err)
+					require.True(t, bytes.HasPrefix(loan.Bytes, data[:least]))
+					require.NoError(t, loan.Release(least))
+					data = data[least:]
+				}
+				require.NoError(t, errors.Join(<-done, <-done))
+				assert.Zero(t, middle.unreadMemory()+w.server.unreadMemory())
 			})
 		})
 	}

@@ -35,12 +35,20 @@ func kernelPair(t *testing.T) (near, far *net.TCPConn) {
 	return near, far
 }
 
+// briskPair is kernelPair with room enough that bulk does not wait for delayed ACKs.
+func briskPair(t *testing.T) (near, far *net.TCPConn) {
+	t.Helper()
+	near, far = kernelPair(t)
+	require.NoError(t, near.SetWriteBuffer(200<<10))
+	return near, far
+}
+
 func copiesPassThroughEveryKind(t *testing.T, n *testbed.Network) {
 	data := testbed.Bytes(9, n.Scale(2<<20)+1)
 	a, b := pair(t, n)
 	c, d := pair(t, n)
 	e, f := pair(t, n)
-	near, far := kernelPair(t)
+	near, far := briskPair(t)
 	from, to := fileOf(t, append(data[:len(data):len(data)], "past the limit"...)), fileOf(t, nil)
 	var copies []<-chan error
 	for _, hop := range []struct {
@@ -124,7 +132,7 @@ func copiesResumeAfterManyDeadlines(t *testing.T, n *testbed.Network) {
 	a, b := pair(t, n)
 	c, d := pair(t, n)
 	e, f := pair(t, n)
-	near, far := kernelPair(t)
+	near, far := briskPair(t)
 	require.NoError(t, errors.Join(d.SetReadBuffer(20_000), c.SetWriteBuffer(1)))
 	from, to := fileOf(t, data), fileOf(t, nil)
 	hops := []struct {
@@ -148,7 +156,7 @@ func copiesGoOnAfterFile(t *testing.T, n *testbed.Network) {
 	for end := range 2 {
 		client, server := pair(t, n)
 		warm(t, n, client, server)
-		near, far := kernelPair(t)
+		near, far := briskPair(t)
 		from := fileOf(t, data)
 		in := testbed.Go(func() error { return errOf(client.ReadFrom(from)) })
 		out := testbed.Go(func() error { return errors.Join(errOf(server.WriteTo(near)), near.CloseWrite()) })
