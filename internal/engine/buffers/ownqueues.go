@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 	"github.com/rsock-go/rnet/rsock/ring"
 )
@@ -86,11 +87,12 @@ func (q *ownQueue) Post() (err error) {
 }
 
 // The share is every credit, for good.
-func (q *ownQueue) Share() int  { return q.posted.Cap() }
-func (*ownQueue) Grow()         {}
-func (*ownQueue) Review()       {}
-func (*ownQueue) Settle(int)    {}
-func (*ownQueue) Unbacked() int { return 0 }
+func (q *ownQueue) Share() int    { return q.posted.Cap() }
+func (*ownQueue) Grip() wire.Grip { return wire.Loose }
+func (*ownQueue) Grow()           {}
+func (*ownQueue) Review()         {}
+func (*ownQueue) Settle(int)      {}
+func (*ownQueue) Unbacked() int   { return 0 }
 
 func (q *ownQueue) Close() {
 	for b, ok := q.posted.Free(); ok; b, ok = q.posted.Free() {

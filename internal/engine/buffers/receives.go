@@ -1,6 +1,9 @@
 package buffers
 
-import "github.com/rsock-go/rnet/ibv"
+import (
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/engine/wire"
+)
 
 // Receives keeps receive buffers posted for a device's queue pairs. It does so
 // on one shared receive queue (sharedqueue.go and shares.go), or on a queue for
@@ -51,9 +54,11 @@ type ReceiveQueue interface {
 	// Close follows that of the queue pair.
 	Close()
 
-	// Share is how many of its credits the peer may use for data. Each of the next
-	// three calls may change it.
+	// Share is how many of its credits the peer may use for data. Grow, Review
+	// and Settle may change it, and Grip.
 	Share() int
+	// Grip is how strictly the share holds.
+	Grip() wire.Grip
 	// Grow says that the share has held the peer back.
 	Grow()
 	// Review lowers a share that is unused, or more than is fair.

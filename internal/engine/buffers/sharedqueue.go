@@ -50,7 +50,7 @@ func (q *sharedQueue) start(onEvent func(ibv.Event)) error {
 	q.srq = srq
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.busy = map[*sharedReceives]struct{}{}
+	q.busy, q.loose = map[*sharedReceives]struct{}{}, map[*sharedReceives]struct{}{}
 	q.setDepth(q.size.SRQDepth)
 	shortage, err := q.post()
 	if err == nil {

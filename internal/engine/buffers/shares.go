@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/credits"
 )
 
@@ -11,7 +12,8 @@ import (
 // messages of data its peer may have under way. A quiet one has the floor. One
 // whose peer asks for more becomes busy, and the busy ones divide a budget evenly.
 // Receives are posted for a share before it is given, and counted as taken until
-// the peer has seen it lowered.
+// the peer has seen it lowered. A share holds its peer back only as far as others
+// may need the receives, which its grip says.
 
 const (
 	floorShare  = 4
@@ -25,12 +27,18 @@ const (
 	// While fair shares hold peers back, a sweep is due each time that they have
 	// asked for more turnsPerSweep times each, on average.
 	turnsPerSweep = 32
+	// fewSenders is the most busy queue pairs whose shares are never firm.
+	fewSenders = 4
 )
 
 // shares is the part of a sharedQueue that this file keeps, under its lock.
 type shares struct {
 	queuePairs int
 	busy       map[*sharedReceives]struct{}
+	// loose has the queue pairs that joined among few, until they are many.
+	loose map[*sharedReceives]struct{}
+	// firm counts the shares with that grip.
+	firm int
 	// held is the sum of what is backed for the busy.
 	held int
 	// highest is at least the share of any that a review has yet to reach.
@@ -45,6 +53,7 @@ type share struct {
 	// backed is more than given while the peer may not know of a cut.
 	given, backed int
 	isBusy        bool
+	grip          wire.Grip
 	// sweeps is the queue's at the last review. unused counts those since the share
 	// was last needed, and unanswered those since a cut.
 	sweeps, unused, unanswered int
@@ -70,8 +79,8 @@ func (q *sharedQueue) fairShare() int {
 	return min(max(q.budget()/len(q.busy), credits.MinShare), q.size.Credits)
 }
 
-// contended reports whether the busy hold more than the first depth backs.
-func (q *sharedQueue) contended() bool { return q.held > q.size.Credits }
+// contended reports whether the busy hold more than the first depth backs, or are held firmly.
+func (q *sharedQueue) contended() bool { return q.held > q.size.Credits || q.firm > 0 }
 
 // deepen posts the receives that the shares need, and returns how many of them it
 // could not. An error shows again when the queue is next refilled.
@@ -99,7 +108,11 @@ func (q *sharedQueue) reviewBusy() {
 	q.mu.Lock()
 	busy := slices.Collect(maps.Keys(q.busy))
 	q.mu.Unlock()
-	for _, r := range busy {
+	reviewAll(busy)
+}
+
+func reviewAll(list []*sharedReceives) {
+	for _, r := range list {
 		r.review()
 	}
 }
@@ -115,7 +128,31 @@ func (r *sharedReceives) join() {
 		r.given, r.backed, q.highest = q.size.Credits, q.size.Credits, q.size.Credits
 		r.setBusy(true)
 	}
+	if q.queuePairs <= q.size.LooseConns {
+		q.loose[r] = struct{}{}
+	} else if len(q.loose) > 0 {
+		go reviewAll(slices.Collect(maps.Keys(q.loose)))
+		clear(q.loose)
+	}
+	r.regrip()
 	q.deepen()
+}
+
+// regrip follows anything that may have changed the pressure on the queue.
+func (r *sharedReceives) regrip() {
+	q := r.queue
+	if r.grip == wire.Firm {
+		q.firm--
+	}
+	switch _, loose := q.loose[r]; {
+	case r.isBusy && r.unused < quietSweeps && len(q.busy) > fewSenders && r.given >= q.fairShare() && r.given < q.size.Credits:
+		r.grip = wire.Firm
+		q.firm++
+	case loose:
+		r.grip = wire.Loose
+	default:
+		r.grip = wire.Wary
+	}
 }
 
 func (r *sharedReceives) Close() {
@@ -123,6 +160,8 @@ func (r *sharedReceives) Close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	r.setBusy(false)
+	delete(q.loose, r)
+	r.regrip()
 	q.queuePairs--
 	q.sweeper.start()
 }
@@ -145,7 +184,8 @@ func (r *sharedReceives) back(n int) {
 	r.backed = n
 }
 
-func (r *sharedReceives) Share() int { return r.given }
+func (r *sharedReceives) Share() int      { return r.given }
+func (r *sharedReceives) Grip() wire.Grip { return r.grip }
 
 func (r *sharedReceives) Unbacked() int {
 	q := r.queue
@@ -174,6 +214,7 @@ func (r *sharedReceives) Grow() {
 			q.sweepShares()
 		}
 	}
+	r.regrip()
 	if q.highest = max(q.highest, r.given); q.contended() {
 		q.sweeper.start()
 	}
@@ -183,6 +224,7 @@ func (r *sharedReceives) Review() {
 	q := r.queue
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	defer r.regrip()
 	if !r.isBusy {
 		return
 	}
@@ -209,6 +251,7 @@ func (r *sharedReceives) Settle(most int) {
 	defer r.queue.mu.Unlock()
 	if r.isBusy {
 		r.settle(most)
+		r.regrip()
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/engine/failure"
+	"github.com/rsock-go/rnet/internal/engine/wire"
 	"github.com/rsock-go/rnet/rsock/ring"
 )
 
@@ -88,6 +89,9 @@ func (q *QueuePair) Keep(b *buffers.Buffer) bool { return q.state == Open && q.r
 
 // Share is how many of its credits the peer may use for data.
 func (q *QueuePair) Share() int { return q.receives.Share() }
+
+// Grip is how strictly the share holds.
+func (q *QueuePair) Grip() wire.Grip { return q.receives.Grip() }
 
 // GrowShare raises the share, as far as is fair and receives can be posted for it.
 func (q *QueuePair) GrowShare() {

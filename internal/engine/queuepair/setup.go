@@ -101,10 +101,11 @@ func (q *QueuePair) Accept(privateData []byte) error {
 }
 
 // Establish lets the queue pair send, unless it has failed. The time for it is
-// once Connect has returned or, after Accept, once a message has come.
+// once Connect has returned or, after Accept, once a message has come. It may change the share.
 func (q *QueuePair) Establish() (open bool) {
 	if q.state == Connecting {
 		q.state = Open
+		q.receives.Review() // it has missed those that came meanwhile
 	}
 	return q.state == Open
 }

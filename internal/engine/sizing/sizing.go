@@ -4,6 +4,7 @@ package sizing
 
 import (
 	"cmp"
+	"math"
 	"math/bits"
 	"os"
 	"time"
@@ -86,6 +87,8 @@ type Sizes struct {
 	SRQDepth, MaxSRQDepth int
 	// FloorReceives is the most that the SRQ holds for quiet connections.
 	FloorReceives int
+	// LooseConns is up to how many connections a quiet one's peer may pass its share.
+	LooseConns int
 	// Spare is how many receive buffers may wait for readers.
 	Spare       int
 	SendBuffers int
@@ -103,7 +106,7 @@ type Options struct {
 // For returns the sizes for a device that may pin memory bytes.
 func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 	s := Sizes{
-		Credits: 64, MaxSRQDepth: 4096, Spare: 160, rnrDelay: 300 * time.Microsecond,
+		Credits: 64, MaxSRQDepth: 4096, Spare: 160, LooseConns: 16, rnrDelay: 300 * time.Microsecond,
 		Deep:    SendQueue{min(deepDepth, attr.MaxSendDepth), deepInline},
 		Shallow: SendQueue{min(shallowDepth, attr.MaxSendDepth), shallowInline},
 	}
@@ -121,6 +124,7 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 	}
 	if attr.SinglePeer {
 		s.MaxSRQDepth = 512 // every other peer has a queue too
+		s.LooseConns = math.MaxInt
 	}
 	if memory >= roomyMemory {
 		s.parallelCQs = attr.CompletionVectors

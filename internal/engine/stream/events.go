@@ -15,8 +15,12 @@ func (s *Stream) OnCompletions(delivered bool) {
 	if !s.in.inbox.empty() || s.in.finReceived {
 		s.wake(&s.reader)
 	}
-	if s.writer.Waiting() && s.out.writable() {
+	switch {
+	case !s.writer.Waiting():
+	case s.out.writable():
 		s.wake(&s.writer)
+	default:
+		s.watchShare() // it may have begun to wait for something else
 	}
 }
 

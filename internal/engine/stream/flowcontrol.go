@@ -29,6 +29,12 @@ type flowControl struct {
 	// waits for one to learn that its last has arrived.
 	flagsOwed        wire.Flags
 	confirmationOwed bool
+	// grip is that of the share which this end gives, and gripOwed says that the peer has another.
+	grip     wire.Grip
+	gripOwed bool
+	// peerGrip is that of the peer's. burst counts the bytes sent since credits last came, up to shortBurst.
+	peerGrip wire.Grip
+	burst    uint16
 	// lastData is the place, among the messagesSent, of the last that had data.
 	messagesSent, lastData uint64
 	updatesAllowed         int64
@@ -38,6 +44,9 @@ type flowControl struct {
 func (f *flowControl) takeGrants(h *wire.Header) error {
 	if err := f.credits.Received(int(h.Credits)); err != nil {
 		return err
+	}
+	if f.peerGrip = h.Grip; h.Credits > 0 {
+		f.burst = 0
 	}
 	// Any other question on a bare path goes unanswered, or a flood could pay for itself.
 	if f.credits.KeepTo(int(h.Share)) && h.Flags&flagAsk != 0 {
@@ -64,7 +73,7 @@ func (f *flowControl) takeRetraction(limit uint64) {
 
 // updateDue reports whether the peer waits for anything but credits.
 func (f *flowControl) updateDue() bool {
-	return f.confirmationOwed || f.flagsOwed&^flagsOfLeaving != 0 || f.share.CutDue() || f.incoming.updateDue()
+	return f.confirmationOwed || f.flagsOwed&^flagsOfLeaving != 0 || f.share.CutDue() || f.gripOwed || f.incoming.updateDue()
 }
 
 // answered is how many of the messages sent have had their credit back.
@@ -94,7 +103,7 @@ func (f *flowControl) draftHeader(into []byte, kind wire.Type, length int) (wind
 	if f.share.Lowers() {
 		flags |= flagAsk
 	}
-	wire.PutHeader(into, kind, flags, uint16(owed), uint32(length), f.statedShare(), f.incoming.Limit(window))
+	wire.PutHeader(into, kind, flags, uint16(owed), uint32(length), f.statedShare(), f.grip, f.incoming.Limit(window))
 	return window
 }
 
@@ -106,11 +115,11 @@ func (f *flowControl) commitHeader(kind wire.Type, purpose credits.Purpose, leng
 	f.incoming.Advertise(window)
 	f.updatesAllowed++
 	f.messagesSent++
-	f.confirmationOwed, f.flagsOwed = false, 0
+	f.confirmationOwed, f.gripOwed, f.flagsOwed = false, false, 0
 	counts := f.counter.counts
 	switch kind {
 	case msgData:
-		f.lastData = f.messagesSent
+		f.lastData, f.burst = f.messagesSent, uint16(min(int(f.burst)+length, shortBurst))
 		f.updatesAllowed += 1 + int64(length/bytesPerUpdate)
 		f.counter.count(length, &counts.BytesSent, &counts.SegmentsSent)
 		if returned > 0 || f.incoming.Promised() != before {

@@ -74,7 +74,7 @@ func (s *Stream) hello(versions wire.Versions, tag []byte) []byte {
 	window := int(s.in.window.Advertise(s.in.window.offer()))
 	hello := wire.Hello{Versions: versions, Credits: s.qp.Credits(), Segment: s.qp.Sizes().Segment, Window: window, Tag: tag}
 	if share := s.qp.Share(); share < hello.Credits {
-		hello.Share = share
+		hello.Share, hello.Loose = share, s.qp.Grip() == wire.Loose
 	}
 	return hello.Marshal()
 }
@@ -114,6 +114,7 @@ func (s *Stream) connect(ctx context.Context, endpoint ibv.Endpoint) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.agree(peer) && s.qp.Establish() {
+		s.out.restateShare()
 		s.out.open()
 		s.restartKeepAlive()
 	}
@@ -156,6 +157,7 @@ func (s *Stream) opened() {
 	s.peerTimeout.stop()
 	s.qp.SetUrgent(false)
 	if s.qp.Establish() {
+		s.out.restateShare()
 		s.restartKeepAlive()
 	}
 }

@@ -99,7 +99,7 @@ func (s *Stream) OnMessage(message []byte, b *buffers.Buffer) (kept bool, err er
 	}
 	if most, settled := s.out.share.Returned(int(h.Credits)); settled {
 		s.qp.SettleShare(most)
-		s.out.share.Set(s.qp.Share())
+		s.out.restateShare()
 	}
 	s.keepAlive.heard = true
 
@@ -144,7 +144,7 @@ func (s *Stream) takeFlags(h *wire.Header) {
 	}
 	if h.Flags&flagMore != 0 && h.Type == msgData {
 		s.qp.GrowShare()
-		s.out.share.Set(s.qp.Share())
+		s.out.restateShare()
 	}
 	if s.tie != nil {
 		s.takeTiedFlags(h.Flags)

@@ -29,6 +29,8 @@ var (
 		"03 00 2000 00000000 0000060000000000":        {Type: msgUpdate, Credits: 32, Limit: 384 << 10},
 		"04 00 ffff 00000000 ffffffffffffffff":        {Type: msgFin, Credits: 1<<16 - 1, Limit: 1<<64 - 1},
 		"02 00 0000 03000010 0000000000000000 616263": {Type: msgData, Length: 3, Share: 16},
+		"03 00 0000 00004004 0000000000000000":        {Type: msgUpdate, Share: 4, Grip: wire.Loose},
+		"03 00 0000 00008004 0000000000000000":        {Type: msgUpdate, Share: 4, Grip: wire.Firm},
 
 		"05 00 0000 08000000 0000000000000000 0100000000000000":    {Type: msgSeek, Length: 8},
 		"06 00 0000 09000000 0000000000000000 0100000000000000 f0": {Type: msgCut, Length: 9},
@@ -37,7 +39,7 @@ var (
 		"03 00 0000 00000000 00000000000000":      "15 bytes is shorter than a header",
 		"00 00 0000 00000000 0000000000000000":    "unknown message type 0",
 		"02 00 0000 02000000 0000000000000000 61": "length 2 for a payload of 1",
-		"02 00 0000 ffffffff 0000000000000000 61": "length 16777215",
+		"02 00 0000 ffffffff 0000000000000000 61": "length 4194303",
 		"03 00 0000 00000001 0000000000000000":    "share of 1",
 		"02 00 0000 00000000 0000000000000000":    "bad length 0 for message type 2",
 		"04 00 0000 01000000 0000000000000000 61": "bad length 1 for message type 4",
@@ -51,10 +53,10 @@ var (
 func TestGoldenHeaders(t *testing.T) {
 	for golden, want := range goldenHeaders {
 		message, put := unhex(t, golden), bytes.Repeat([]byte{0xaa}, wire.HeaderSize)
-		wire.PutHeader(put, want.Type, want.Flags, want.Credits, want.Length, want.Share, want.Limit)
+		wire.PutHeader(put, want.Type, want.Flags, want.Credits, want.Length, want.Share, want.Grip, want.Limit)
 		assert.Equal(t, message[:wire.HeaderSize], put)
 		for _, want.Flags = range []wire.Flags{0, flagBlocked | flagClosed, 0xff, flagMore} {
-			wire.PutHeader(message, want.Type, want.Flags, want.Credits, want.Length, want.Share, want.Limit)
+			wire.PutHeader(message, want.Type, want.Flags, want.Credits, want.Length, want.Share, want.Grip, want.Limit)
 			assert.Equal(t, byte(want.Flags), message[1])
 			assert.Equal(t, want.Flags == flagMore, message[7] >= 0x80)
 			var got wire.Header
@@ -96,7 +98,7 @@ func FuzzHeader(f *testing.F) {
 			require.Equal(t, want, h.Length)
 		}
 		again := make([]byte, wire.HeaderSize)
-		wire.PutHeader(again, h.Type, h.Flags, h.Credits, h.Length, h.Share, h.Limit)
+		wire.PutHeader(again, h.Type, h.Flags, h.Credits, h.Length, h.Share, h.Grip, h.Limit)
 		require.Equal(t, message[:wire.HeaderSize], again)
 	})
 }

@@ -118,7 +118,7 @@ var violations = map[string]struct {
 	"too many credits":    {commit: sends(frame(wire.Header{Type: stream.MsgUpdate, Credits: 2}, nil)), why: "credits granted"},
 	"too large a window":  {commit: sends(frame(wire.Header{Type: stream.MsgUpdate, Limit: credits.MaxWindow + 1}, nil)), why: "window offered"},
 	"window overrun":      {commit: func(r *rawPeer) { r.sendData(make([]byte, smallWindow)) }, why: "bytes sent into the window"},
-	"length too long":     {commit: sends(frame(wire.Header{Type: stream.MsgData, Length: 1 << 23}, []byte("x"))), why: "length 8388608"},
+	"length too long":     {commit: sends(frame(wire.Header{Type: stream.MsgData, Length: 1 << 21}, []byte("x"))), why: "length 2097152"},
 	"too small a share":   {commit: sends(frame(wire.Header{Type: stream.MsgUpdate, Share: 1}, nil)), why: "share of 1"},
 	"length too short":    {commit: sends(frame(wire.Header{Type: stream.MsgData, Length: 1}, []byte("xy"))), why: "length 1 for a payload of 2"},
 	"empty data":          {commit: func(r *rawPeer) { r.sendData(nil) }, why: "bad length 0"},

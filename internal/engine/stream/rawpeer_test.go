@@ -110,7 +110,7 @@ func acceptWith(reply []byte) func(ibv.Endpoint) error {
 
 func frame(h wire.Header, data []byte) []byte {
 	message := slices.Concat(make([]byte, wire.HeaderSize), data)
-	wire.PutHeader(message, h.Type, h.Flags, h.Credits, h.Length, h.Share, h.Limit)
+	wire.PutHeader(message, h.Type, h.Flags, h.Credits, h.Length, h.Share, h.Grip, h.Limit)
 	return message
 }
 

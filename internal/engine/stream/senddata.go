@@ -12,7 +12,7 @@ import (
 
 func (s *sender) pool() *buffers.SendPool { return &s.qp.Pools().Send }
 
-func (s *sender) canSendData() bool { return s.credits.Spare() > 0 && s.qp.FreeSlots() > dataReserve }
+func (s *sender) canSendData() bool { return s.hasCredit() && s.qp.FreeSlots() > dataReserve }
 
 // writable reports whether a blocked writer could do something now.
 func (s *sender) writable() bool {
@@ -25,7 +25,7 @@ func (s *sender) countStall() {
 	case !s.canPost():
 	case s.window.Room() == 0:
 		counts.WindowStalls++
-	case s.credits.Spare() == 0:
+	case !s.hasCredit():
 		counts.CreditStalls++
 	default:
 		counts.BufferStalls++
@@ -138,7 +138,11 @@ func (s *sender) sendChain(b *buffers.Buffer, p []byte) (total int, ok bool) {
 
 // roomForTwo reports whether another segment could follow the one in hand.
 func (s *sender) roomForTwo() bool {
-	return s.credits.Spare() >= 2 && s.qp.FreeSlots() > dataReserve+1 && s.mayHold(2)
+	spare := s.credits.Spare()
+	if s.peerGrip == wire.Loose {
+		spare = s.credits.Unreserved()
+	}
+	return spare >= 2 && s.qp.FreeSlots() > dataReserve+1 && s.mayHold(2)
 }
 
 // mayHold reports whether the write buffer has room for more buffers in flight.

@@ -84,7 +84,10 @@ func (s *sender) agree(peer wire.Hello) {
 	s.credits.Init(s.qp.Credits(), peer.Credits)
 	s.credits.KeepTo(peer.Share)
 	s.share.Init(&s.credits, s.qp.Share())
-	s.fullShare = uint16(s.qp.Credits())
+	if s.fullShare = uint16(s.qp.Credits()); peer.Loose {
+		s.peerGrip = wire.Loose
+	}
+	s.grip = s.statedGrip()
 	s.maxPayload = min(s.qp.Sizes().Segment, peer.Segment) - wire.HeaderSize
 	s.maxShort = min(s.qp.MaxShort()-wire.HeaderSize, s.maxPayload)
 	_ = s.window.Extend(uint64(peer.Window)) // within the limit, as parsed

@@ -18,7 +18,8 @@ import (
 	"github.com/rsock-go/rnet/rsock"
 )
 
-const floorShare = 4
+// From crowd connections on, an adapter's quiet shares are wary.
+const floorShare, crowd = 4, 17
 
 // flood has the dialers write until the test ends, and the acceptors read.
 func (w *world) flood(pairs []pair, size int) (read []atomic.Int64) {
@@ -96,6 +97,7 @@ func (w *world) burstSize(p pair) int {
 	exchange(w.t, 1, p)
 	send(w.t, p.b, content(0, 1)) // returns every credit
 	expect(w.t, p.a, content(0, 1))
+	idle(0) // a pause does not stop a goroutine that is still polling
 	w.lockstep()
 	before := p.a.Stats().SegmentsSent
 	written := startWrite(p.a, content(0, 100*smallPayload))
@@ -118,7 +120,7 @@ func TestShareGrowsOnDemandAndIsTakenBackWhenIdle(t *testing.T) {
 		first := w.connect()
 		idle(time.Minute)
 		assert.Equal(t, 62, w.burstSize(first), "a lone connection keeps all its credits")
-		second := w.connect()
+		second := w.connectMany(crowd)[0]
 		assert.Equal(t, floorShare, w.burstSize(second))
 		assert.Greater(t, w.burstSize(second), floorShare)
 		assert.Equal(t, 62, w.burstSize(second))
@@ -153,7 +155,7 @@ func TestPeerThatIgnoresACutHoldsItsShareOnlyForAWhile(t *testing.T) {
 		silent, _, err := w.dialRaw(acceptWith(rawHello.Marshal()))
 		require.NoError(t, err)
 		silent.heard = nil
-		p := w.connect()
+		p := w.connectMany(crowd)[0]
 		p.a, p.b = p.b, p.a
 		w.client, w.server = w.server, w.client
 		w.burstSize(p)
@@ -172,16 +174,100 @@ func TestPeerThatIgnoresACutHoldsItsShareOnlyForAWhile(t *testing.T) {
 
 func TestStoppedPeerTakesAMessageForEveryCreditWhateverTheShare(t *testing.T) {
 	simulate(t, smallSegments.tight(256<<20), func(t *testing.T, w *world) {
-		p := w.connectMany(2)[1]
+		p := w.connectMany(crowd)[1]
 		idle(time.Minute)
 		w.server.Pause()
 		began := time.Now()
 		send(t, p.a, content(0, 60*smallPayload))
-		assert.Equal(t, 200*time.Millisecond, time.Since(began))
+		assert.Equal(t, 40*time.Millisecond, time.Since(began))
 		require.NoError(t, p.a.Close())
 		w.server.Resume()
 		expect(t, p.b, content(0, 60*smallPayload))
 		assert.Equal(t, io.EOF, readError(p.b))
+	})
+}
+
+// writeToPaused reports how long so many writes take, each as a message of its own.
+func (w *world) writeToPaused(p pair, writes, size int) time.Duration {
+	w.t.Helper()
+	idle(0)
+	w.server.Pause()
+	began := time.Now()
+	for range writes {
+		send(w.t, p.a, content(0, size))
+		idle(0)
+	}
+	took := time.Since(began)
+	w.server.Resume()
+	for range writes {
+		expect(w.t, p.b, content(0, size))
+	}
+	return took
+}
+
+func TestShareHoldsUpNoWriteWithoutPressure(t *testing.T) {
+	for name, c := range map[string]struct {
+		conns, size int
+		singlePeer  bool
+	}{
+		"full messages among few":       {crowd - 1, smallPayload, false},
+		"short messages among many":     {200, 30, false},
+		"full messages on a peer's own": {200, smallPayload, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, smallSegments.tight(256<<20), func(t *testing.T, w *world) {
+				w.tapClient(new(tap)).attr = func(a *ibv.DeviceAttr) { a.SinglePeer = c.singlePeer }
+				pairs := w.connectMany(c.conns)
+				w.client, w.server = w.server, w.client
+				for _, p := range pairs[:10] {
+					assert.Zero(t, w.writeToPaused(pair{p.b, p.a}, 55, c.size))
+					idle(time.Minute)
+				}
+			})
+		})
+	}
+}
+
+func TestHelloAloneMakesAShareLoose(t *testing.T) {
+	simulate(t, smallSegments.tight(256<<20), func(t *testing.T, w *world) {
+		assert.Zero(t, w.writeToPaused(w.connectMany(2)[1], 55, smallPayload))
+	})
+}
+
+func TestFirstConnectionsAreToldWhenTheyBecomeMany(t *testing.T) {
+	simulate(t, smallSegments.tight(256<<20), func(t *testing.T, w *world) {
+		p := w.connectMany(crowd)[1]
+		assert.Equal(t, 40*time.Millisecond, w.writeToPaused(p, 55, smallPayload))
+	})
+}
+
+func TestShareIsFirmOnlyWhileManySend(t *testing.T) {
+	s := smallSegments
+	s.fabric.MaxCQEntries = 511 // and so an SRQ of 127
+	simulate(t, s.tight(256<<20), func(t *testing.T, w *world) {
+		pairs := w.connectMany(12)
+		for range 3 {
+			exchange(t, 100*smallPayload, pairs...)
+		}
+		assert.GreaterOrEqual(t, w.writeToPaused(pairs[5], 40, 30), 200*time.Millisecond)
+		idle(time.Minute)
+		for _, p := range pairs {
+			assert.Zero(t, w.writeToPaused(p, 40, smallPayload))
+			idle(time.Minute)
+		}
+		assert.Zero(t, w.measure(1, "idle hour", func() { idle(time.Hour) }))
+	})
+}
+
+// The last message of a peer that then stops opens the window, and leaves no share.
+func TestWriterThatWaitedForTheWindowGivesUpOnTheShareToo(t *testing.T) {
+	simulate(t, setup{}, func(t *testing.T, w *world) {
+		r, c := w.rawOpen(rawHello)
+		written := startWrite(c, content(0, 2*rawHello.Window))
+		r.send(wire.Header{Type: stream.MsgUpdate, Share: 2, Grip: wire.Firm, Limit: firstWindow}, nil)
+		idle(time.Second)
+		require.Len(t, written, 1)
+		require.NoError(t, <-written)
 	})
 }
 
@@ -190,7 +276,7 @@ func TestSlowPeerThatAnswersIsHeldToItsShare(t *testing.T) {
 		hello := rawHello
 		hello.Window = firstWindow
 		r, c := w.rawOpen(hello)
-		r.send(wire.Header{Type: stream.MsgUpdate, Share: 2}, nil)
+		r.send(wire.Header{Type: stream.MsgUpdate, Share: 2, Grip: wire.Firm}, nil)
 		written := startWrite(c, content(0, 20*240))
 		for range 9 {
 			idle(150 * time.Millisecond)
@@ -198,7 +284,7 @@ func TestSlowPeerThatAnswersIsHeldToItsShare(t *testing.T) {
 			require.Len(t, r.heard, 2)
 			assert.Equal(t, []wire.Flags{0, stream.FlagMore}, []wire.Flags{r.heard[0].Flags, r.heard[1].Flags})
 			r.heard = nil
-			r.send(wire.Header{Type: stream.MsgUpdate, Credits: 2, Share: 2}, nil)
+			r.send(wire.Header{Type: stream.MsgUpdate, Credits: 2, Share: 2, Grip: wire.Firm}, nil)
 		}
 		require.NoError(t, <-written)
 	})

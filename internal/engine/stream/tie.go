@@ -119,7 +119,7 @@ func (s *Stream) Status() Status {
 		Lost: t.lost, Draining: s.qp.State() == queuepair.Draining,
 		PeerClosed: s.closing.peerClosed, PeerYielded: t.peerYielded, Invited: t.invited, PortDown: t.portDown, HasNotes: len(t.notes) > 0,
 		Progress: s.out.answered() + t.deliveries, Offset: s.out.kept.offset, Waiting: blocked || !s.out.settled(),
-		Starved: blocked && s.out.credits.Spare() == 0, Asking: t.asked != 0, DeviceBusy: s.qp.InFlight().Signaled > 0,
+		Starved: blocked && !s.out.hasCredit(), Asking: t.asked != 0, DeviceBusy: s.qp.InFlight().Signaled > 0,
 	}
 	status.HasAll = s.out.canPost() && s.out.coalesced == nil && s.out.answered() >= s.out.lastData
 	if t.invited, t.portDown = false, false; s.qp.State() == queuepair.Ended {

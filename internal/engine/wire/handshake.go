@@ -25,6 +25,7 @@ const (
 	optionEnd   = 0
 	optionTag   = 1
 	optionShare = 2
+	optionLoose = 3
 )
 
 // ErrMagic says that the peer speaks some other protocol.
@@ -67,6 +68,8 @@ type Hello struct {
 	Credits, Segment, Window int
 	// Share is the first that the sender gives, as in a Header.
 	Share int
+	// Loose is the first share's grip, which is else Wary.
+	Loose bool
 	// Tag is for whoever listens. It is optional.
 	Tag []byte
 }
@@ -81,6 +84,9 @@ func (h Hello) Marshal() []byte {
 	}
 	if h.Share > 0 {
 		b = append(b, optionShare, 1, byte(h.Share))
+	}
+	if h.Loose {
+		b = append(b, optionLoose, 0)
 	}
 	return b
 }
@@ -122,6 +128,8 @@ func (h *Hello) parseOptions(b []byte) error {
 		switch value := b[2:end]; {
 		case b[0] == optionTag && len(value) > 0:
 			h.Tag = bytes.Clone(value)
+		case b[0] == optionLoose:
+			h.Loose = true
 		case b[0] != optionShare:
 		case len(value) != 1 || value[0] < credits.MinShare || value[0] > MaxShare:
 			return fmt.Errorf("handshake gives share %v, not one byte from %d to %d", value, credits.MinShare, MaxShare)

@@ -25,8 +25,20 @@ type (
 // MaxShare is the highest share that a header or a hello can state.
 const MaxShare = 1<<7 - 1
 
-// The length has three bytes. The share and the ninth flag fill the fourth.
-const maxLength, ninthFlag = 1<<24 - 1, 1 << 8
+// A Grip says how strictly a share holds. One that is unknown counts as Wary.
+type Grip uint8
+
+const (
+	// Wary lets short writes pass the share. The end has many peers, which may all start at once.
+	Wary Grip = iota
+	// Loose lets any data pass it, so it only says when to ask for more.
+	Loose
+	// Firm lets none. Many peers are sending.
+	Firm
+)
+
+// The length and the grip have three bytes. The share and the ninth flag fill the fourth.
+const maxLength, maxGrip, ninthFlag = 1<<22 - 1, 3, 1 << 8
 
 // A Header starts every message.
 type Header struct {
@@ -38,14 +50,15 @@ type Header struct {
 	Length uint32
 	// Share is how many of its credits the receiver may use for data. Zero is all.
 	Share uint8
+	Grip  Grip
 	// Limit is the stream offset up to which the receiver may send.
 	Limit uint64
 }
 
 // PutHeader encodes a header at the start of b. It takes the fields one by one,
 // since a Header has too many to stay in registers.
-func PutHeader(b []byte, kind Type, flags Flags, credits uint16, length uint32, share uint8, limit uint64) {
-	order.PutUint64(b, uint64(kind)|uint64(uint8(flags))<<8|uint64(credits)<<16|uint64(length)<<32|uint64(share)<<56|uint64(flags&ninthFlag)<<55)
+func PutHeader(b []byte, kind Type, flags Flags, credits uint16, length uint32, share uint8, grip Grip, limit uint64) {
+	order.PutUint64(b, uint64(kind)|uint64(uint8(flags))<<8|uint64(credits)<<16|uint64(length)<<32|uint64(grip)<<54|uint64(share)<<56|uint64(flags&ninthFlag)<<55)
 	order.PutUint64(b[8:], limit)
 }
 
@@ -61,6 +74,6 @@ func (h *Header) Parse(message []byte) error {
 		return fmt.Errorf("header gives length %d for a payload of %d bytes", length, payload)
 	}
 	h.Type, h.Flags, h.Credits, h.Length, h.Limit = kind, Flags(uint8(word>>8))|Flags(word>>55)&ninthFlag, uint16(word>>16), length, order.Uint64(message[8:])
-	h.Share = uint8(word>>56) & MaxShare
+	h.Share, h.Grip = uint8(word>>56)&MaxShare, Grip(word>>54)&maxGrip
 	return nil
 }

@@ -66,8 +66,8 @@ var (
 
 func TestGoldenHello(t *testing.T) {
 	tagged := hello
-	tagged.Tag, tagged.Share = []byte("abc"), 4
-	for golden, want := range map[string]wire.Hello{goldenHello: hello, goldenHello + "01 03 616263 02 01 04": tagged} {
+	tagged.Tag, tagged.Share, tagged.Loose = []byte("abc"), 4, true
+	for golden, want := range map[string]wire.Hello{goldenHello: hello, goldenHello + "01 03 616263 02 01 04 03 00": tagged} {
 		assert.Equal(t, unhex(golden), want.Marshal())
 		for _, padding := range []int{0, 1, 180} {
 			got, err := wire.ParseHello(append(unhex(golden), make([]byte, padding)...), version1)
