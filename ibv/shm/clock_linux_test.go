@@ -32,9 +32,9 @@ func TestAnswerThatCameDuringAPauseIsTaken(t *testing.T) {
 	own, memfd, err := createRegion(regionSeals)
 	require.NoError(t, err)
 	own.unmap()
-	epoll := must(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
-	defer closeAll(memfd, epoll)
-	require.NoError(t, dialing.send(greeting(welcome).encode(), memfd, epoll, epoll))
+	doorbell := must(openSocket(unix.SOCK_STREAM))
+	defer closeAll(memfd, doorbell)
+	require.NoError(t, dialing.send(greeting(welcome).encode(), memfd, doorbell, doorbell))
 	require.NoError(t, l.meetDialer())
 }
 
@@ -152,26 +152,5 @@ func TestDialersThatDieAtEveryStepHarmNobody(t *testing.T) {
 			defer ln.mu.Unlock()
 			return len(ln.links) == 1 && len(ln.inRendezvous)+len(ln.rendezvousSlots) == 0
 		})
-	}
-}
-
-// gVisor wakes an epoll instance's watchers only as it becomes ready.
-func TestBellIsNotReadyWhileItsOwnerSleeps(t *testing.T) {
-	var (
-		state bellState
-		b     bell
-		r     ringer
-	)
-	require.NoError(t, b.open(&state))
-	defer b.close()
-	require.NoError(t, r.open(&state, b.fd))
-	defer r.close()
-	for range 3 {
-		b.arm()
-		r.ring()
-		require.True(t, ready(uintptr(b.fd), unix.POLLIN))
-		require.NoError(t, b.wait())
-		require.False(t, b.rang(uintptr(b.fd)), "the last look before a sleep")
-		require.False(t, ready(uintptr(b.fd), unix.POLLIN))
 	}
 }

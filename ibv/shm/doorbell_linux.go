@@ -1,7 +1,6 @@
 package shm
 
 import (
-	"errors"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -9,32 +8,39 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
-// A bell is the waiting half of a doorbell: an epoll instance, itself watched
-// by Go's poller, to which the peer has added an eventfd of its own.
+// A bell is the waiting half of a doorbell: one end of a socket pair, watched by
+// Go's poller. The peer has the other end, and sends a byte for each ring.
 //
-// The eventfd is never shared, so the waiting side cannot make a write to it
-// block. It is never read either: each write is a new edge.
+// A socket tells the scheduler that its writer may be about to sleep, so the reader
+// can take over the writer's core, as on TCP. An eventfd does not.
 type bell struct {
 	state *bellState
-	fd    int
 	file  pollfile.File
 	seen  uint32
+	// broken is told of a peer that misuses the socket.
+	broken func(error)
 	// rang is hasRung, bound once so that wait allocates nothing.
 	rang func(uintptr) bool
 }
 
-func (b *bell) open(state *bellState) error {
-	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+// A drain makes up to drainReads of drainSize. On Linux one takes all that a socket
+// with the default buffer holds. On gVisor each takes one ring.
+const drainReads, drainSize = 4, 512
+
+// open returns the peer's end, for the caller to close. The bell's own is never shared.
+func (b *bell) open(state *bellState, broken func(error)) (peerEnd int, err error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return systemError("epoll_create1", err)
+		return -1, systemError("socketpair", err)
 	}
-	if err := unix.SetNonblock(fd, true); err != nil {
-		closeAll(fd)
-		return systemError("fcntl", err)
+	// Otherwise a read drops urgent data that drain has not looked at.
+	_ = unix.SetsockoptInt(pair[0], unix.SOL_SOCKET, unix.SO_OOBINLINE, 1)
+	b.state, b.broken, b.rang = state, broken, b.hasRung
+	if b.file, err = pollable(pair[0]); err != nil {
+		closeAll(pair[1])
+		return -1, err
 	}
-	b.state, b.fd, b.rang = state, fd, b.hasRung
-	b.file, err = pollable(fd)
-	return err
+	return pair[1], nil
 }
 
 // pollable hands a non-blocking descriptor to Go's poller, or closes it.
@@ -46,18 +52,36 @@ func pollable(fd int) (pollfile.File, error) {
 	return file, err
 }
 
-func (b *bell) hasRung(epoll uintptr) bool {
-	if b.state.rings.Load() == b.seen {
-		// gVisor wakes nobody for an epoll instance that is already ready, so the
-		// last ring is taken off it before a sleep. A ring that goes with it has
-		// been counted by then.
-		var event [1]unix.EpollEvent
-		_, _ = unix.EpollWait(int(epoll), event[:], 0)
+func (b *bell) hasRung(socket uintptr) bool {
+	// The socket is emptied before a sleep, so that the next ring finds room. A ring
+	// that goes with the rest, or that found none, has been counted by then.
+	if b.state.rings.Load() == b.seen && !b.drain(socket) {
+		return true // too early, which is harmless: the next wait goes on
 	}
 	rings := b.state.rings.Load()
 	rang := rings != b.seen
 	b.seen = rings
 	return rang
+}
+
+// drain discards rings, and reports false if there may be more. It looks first,
+// because to read a passed descriptor is to close it, which can block.
+func (b *bell) drain(socket uintptr) bool {
+	var rings [drainSize]byte
+	into := unix.Iovec{Base: &rings[0], Len: drainSize}
+	message := unix.Msghdr{Iov: &into, Iovlen: 1}
+	for range drainReads {
+		n, _, errno := unix.RawSyscall(unix.SYS_RECVMSG, socket, uintptr(unsafe.Pointer(&message)), unix.MSG_PEEK)
+		if errno != 0 || n == 0 {
+			return true
+		}
+		if message.Flags&unix.MSG_CTRUNC != 0 {
+			b.broken(violation("it sent descriptors to a doorbell"))
+			return true
+		}
+		_, _, _ = unix.RawSyscall(unix.SYS_READ, socket, uintptr(unsafe.Pointer(&rings)), n)
+	}
+	return false
 }
 
 func (b *bell) arm()    { b.state.armed.Store(1) }
@@ -67,32 +91,32 @@ func (b *bell) disarm() { b.state.armed.Store(0) }
 func (b *bell) wait() error { return b.file.Wait(b.rang) }
 func (b *bell) wake()       { b.file.Wake() }
 
-// close is harmless for a bell that was never opened.
+// close is harmless for a bell that was never opened. It drops any descriptors that
+// the peer has sent, so it can linger.
 func (b *bell) close() { _ = b.file.Close() }
 
 // claim disarms the bell, and says whether it falls to the caller to ring it.
 func (s *bellState) claim() bool { return s.armed.Load() != 0 && s.armed.Swap(0) != 0 }
 
-// A ringer is the other half of the peer's bell.
+// A ringer is the other half of the peer's bell. The peer may still have the socket,
+// so nothing depends on its flags.
 type ringer struct {
-	state   *bellState
-	eventfd int
+	state  *bellState
+	socket int
 }
 
-func (r *ringer) open(state *bellState, epoll int) error {
-	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+// open leaves passed to the caller.
+func (r *ringer) open(state *bellState, passed int) error {
+	// A send on any other kind could wait for a lock that the peer holds.
+	if domain, err := unix.GetsockoptInt(passed, unix.SOL_SOCKET, unix.SO_DOMAIN); err != nil || domain != unix.AF_UNIX {
+		return violation("its doorbell is not a Unix socket")
+	}
+	fd, err := unix.FcntlInt(uintptr(passed), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
-		return systemError("eventfd", err)
+		return systemError("fcntl", err)
 	}
-	r.state, r.eventfd = state, fd
-	err = unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET})
-	if errors.Is(err, unix.EINVAL) {
-		return violation("its doorbell is not an epoll instance")
-	}
-	if errors.Is(err, unix.ENOSPC) {
-		return epollWatches.Reached(systemError("epoll_ctl", err))
-	}
-	return systemError("epoll_ctl", err)
+	r.state, r.socket = state, fd
+	return nil
 }
 
 // ring wakes the peer if it has armed its bell.
@@ -106,13 +130,14 @@ func (r *ringer) ring() {
 func (r *ringer) ringArmed() {
 	if r.state.claim() {
 		r.state.rings.Add(1)
-		one := uint64(1)
-		_, _, _ = unix.RawSyscall(unix.SYS_WRITE, uintptr(r.eventfd), uintptr(unsafe.Pointer(&one)), 8)
+		var ring byte
+		_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(r.socket), uintptr(unsafe.Pointer(&ring)), 1, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
 	}
 }
 
+// close can linger, as a bell's can.
 func (r *ringer) close() {
 	if r.state != nil {
-		closeAll(r.eventfd)
+		closeAll(r.socket)
 	}
 }

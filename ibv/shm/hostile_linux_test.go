@@ -144,18 +144,18 @@ func TestBadOffersAreRefused(t *testing.T) {
 		must(unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals))
 		return fd
 	}
-	good, epoll := memfd(regionSize, regionSeals), must(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
-	defer closeAll(epoll)
+	good, doorbell := memfd(regionSize, regionSeals), must(openSocket(unix.SOCK_STREAM))
+	defer closeAll(doorbell)
 	offer := greeting(welcome).encode()
 
-	require.NoError(t, meet(t, append(hello{versions: versions{1, 9}}.encode(), "more"...), good, epoll, epoll))
+	require.NoError(t, meet(t, append(hello{versions: versions{1, 9}}.encode(), "more"...), good, doorbell, doorbell))
 	require.ErrorContains(t, meet(t, hello{versions: versions{1, 2}}.encode()), "versions 1 to 2, and this end 3 to 4")
 	require.ErrorContains(t, meet(t, []byte("GET / HTTP/1.1")), "not a hello")
-	require.ErrorContains(t, meet(t, offer, good, epoll), "2 descriptors")
-	require.ErrorContains(t, meet(t, offer, good, epoll, epoll, epoll, epoll, epoll), "descriptors, not 3")
-	require.ErrorContains(t, meet(t, offer, memfd(regionSize, 0), epoll, epoll), "not a sealed memfd")
-	require.ErrorContains(t, meet(t, offer, memfd(4096, regionSeals), epoll, epoll), "4096 bytes")
-	require.ErrorContains(t, meet(t, offer, good, epoll, good), "not an epoll instance")
+	require.ErrorContains(t, meet(t, offer, good, doorbell), "2 descriptors")
+	require.ErrorContains(t, meet(t, offer, good, doorbell, doorbell, doorbell, doorbell, doorbell), "descriptors, not 3")
+	require.ErrorContains(t, meet(t, offer, memfd(regionSize, 0), doorbell, doorbell), "not a sealed memfd")
+	require.ErrorContains(t, meet(t, offer, memfd(4096, regionSeals), doorbell, doorbell), "4096 bytes")
+	require.ErrorContains(t, meet(t, offer, good, doorbell, good), "not a Unix socket")
 }
 
 // lingeringSocket returns a loopback TCP socket whose last close waits an hour
@@ -182,8 +182,8 @@ func lingeringSocket(t *testing.T) int {
 }
 
 func TestPassedSocketThatLingersHoldsNobody(t *testing.T) {
-	epoll := must(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
-	defer closeAll(epoll)
+	doorbell := must(openSocket(unix.SOCK_STREAM))
+	defer closeAll(doorbell)
 	meet := func(l *link) { _ = l.meetListener() }
 	for label, c := range map[string]struct {
 		before []int
@@ -191,7 +191,7 @@ func TestPassedSocketThatLingersHoldsNobody(t *testing.T) {
 	}{
 		"unread, as a stranger's is": {nil, func(*link) {}},
 		"in a hello":                 {nil, meet},
-		"past the room of a hello":   {slices.Repeat([]int{epoll}, 8), meet},
+		"past the room of a hello":   {slices.Repeat([]int{doorbell}, 8), meet},
 		"after the hello":            {nil, (*link).watch},
 	} {
 		t.Run(label, func(t *testing.T) {
@@ -217,20 +217,20 @@ func FuzzRendezvous(f *testing.F) {
 	own, memfd, err := createRegion(regionSeals)
 	require.NoError(f, err)
 	own.unmap()
-	epoll := must(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
-	defer closeAll(memfd, epoll)
+	doorbell := must(openSocket(unix.SOCK_STREAM))
+	defer closeAll(memfd, doorbell)
 	f.Add(greeting(welcome).encode(), []byte{0, 1, 1})
 	f.Add(greeting(refusedLinks).encode(), []byte{})
 	f.Add([]byte(helloMagic), []byte{1, 0, 0, 1, 1})
 	f.Fuzz(func(t *testing.T, message, kinds []byte) {
 		var fds []int
 		for i := range kinds[:min(len(kinds), 8)] {
-			fds = append(fds, [...]int{memfd, epoll}[kinds[i]%2])
+			fds = append(fds, [...]int{memfd, doorbell}[kinds[i]%2])
 		}
 		message = message[:min(len(message), 2*maxHelloSize)]
 		sound := len(message) >= helloSize && bytes.HasPrefix(message, []byte(helloMagic)) &&
 			message[8] <= sparseVersion && message[9] >= sparseVersion && message[10] == 0 &&
-			len(fds) == 3 && fds[0] == memfd && fds[1] == epoll && fds[2] == epoll
+			len(fds) == 3 && fds[0] == memfd && fds[1] == doorbell && fds[2] == doorbell
 		require.Equal(t, sound, meet(t, message, fds...) == nil)
 	})
 }

@@ -82,10 +82,12 @@ func (l *link) releaseResources() {
 		return
 	}
 	l.socket.close()
-	l.cqBell.close()
-	l.controlBell.close()
-	l.peerCQ.close()
-	l.peerControl.close()
+	withoutLingering(func() {
+		l.cqBell.close()
+		l.controlBell.close()
+		l.peerCQ.close()
+		l.peerControl.close()
+	})
 	l.own.unmap()
 	l.peer.unmap()
 }

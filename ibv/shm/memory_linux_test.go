@@ -85,10 +85,10 @@ func TestStrictHostRefusesMemoryThatCanBePunched(t *testing.T) {
 	own, memfd, err := createRegion(regionSeals) // too late for another seal
 	require.NoError(t, err)
 	own.unmap()
-	epoll := must(unix.EpollCreate1(unix.EPOLL_CLOEXEC))
-	defer closeAll(memfd, epoll)
+	doorbell := must(openSocket(unix.SOCK_STREAM))
+	defer closeAll(memfd, doorbell)
 	offer := hello{versions: versions{committedVersion, committedVersion}}.encode()
-	require.ErrorContains(t, meet(t, offer, memfd, epoll, epoll), "open to holes")
+	require.ErrorContains(t, meet(t, offer, memfd, doorbell, doorbell), "open to holes")
 }
 
 // Each allowance lets the set-up go one step further.

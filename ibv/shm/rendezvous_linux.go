@@ -125,16 +125,20 @@ func (l *link) offer() (memfd int, err error) {
 	if err := l.provider.commit(l.own.headerPages); err != nil {
 		return memfd, err
 	}
-	if err := l.cqBell.open(&l.own.cqBell); err != nil {
+	cqEnd, err := l.cqBell.open(&l.own.cqBell, l.end)
+	if err != nil {
 		return memfd, err
 	}
-	if err := l.controlBell.open(&l.own.controlBell); err != nil {
+	controlEnd, err := l.controlBell.open(&l.own.controlBell, l.end)
+	if err != nil {
+		closeAll(cqEnd)
 		return memfd, err
 	}
+	defer closeAll(cqEnd, controlEnd) // only this end can send to them, so they cannot linger
 	if l.listener != nil {
 		l.own.listening.Store(1)
 	}
-	return memfd, l.sendWelcome(memfd, l.cqBell.fd, l.controlBell.fd)
+	return memfd, l.sendWelcome(memfd, cqEnd, controlEnd)
 }
 
 // adopt waits for the peer's offer and takes it up, in the oldest version that
