@@ -103,10 +103,12 @@ func (s *bellState) claim() bool { return s.armed.Load() != 0 && s.armed.Swap(0)
 type ringer struct {
 	state  *bellState
 	socket int
+	// keepsCore says whether this end is likely to work on after a ring.
+	keepsCore func() bool
 }
 
 // open leaves passed to the caller.
-func (r *ringer) open(state *bellState, passed int) error {
+func (r *ringer) open(state *bellState, passed int, keepsCore func() bool) error {
 	// A send on any other kind could wait for a lock that the peer holds.
 	if domain, err := unix.GetsockoptInt(passed, unix.SOL_SOCKET, unix.SO_DOMAIN); err != nil || domain != unix.AF_UNIX {
 		return violation("its doorbell is not a Unix socket")
@@ -115,7 +117,7 @@ func (r *ringer) open(state *bellState, passed int) error {
 	if err != nil {
 		return systemError("fcntl", err)
 	}
-	r.state, r.socket = state, fd
+	r.state, r.socket, r.keepsCore = state, fd, keepsCore
 	return nil
 }
 
@@ -128,11 +130,32 @@ func (r *ringer) ring() {
 
 // ringArmed is apart so that ring is inlined.
 func (r *ringer) ringArmed() {
-	if r.state.claim() {
-		r.state.rings.Add(1)
-		var ring byte
-		_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(r.socket), uintptr(unsafe.Pointer(&ring)), 1, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+	if !r.state.claim() {
+		return
 	}
+	r.state.rings.Add(1)
+	if r.keepsCore() {
+		// This rouses the peer's thread without the hint that would queue it behind
+		// this one. It ends a direction that is not in use, and can be repeated.
+		_, _, _ = unix.RawSyscall(unix.SYS_SHUTDOWN, uintptr(r.socket), unix.SHUT_RD, 0)
+	}
+	var ring byte
+	_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, uintptr(r.socket), uintptr(unsafe.Pointer(&ring)), 1, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
+}
+
+// turnMessages is the most that pass between the rings of ends that take turns.
+const turnMessages = 4
+
+// busySinceRing is asked at each ring. It says whether the link has carried more
+// since the last than ends that take turns do, or is sending even now.
+func (l *link) busySinceRing() bool {
+	if !l.tx.mu.TryLock() {
+		return true
+	}
+	defer l.tx.mu.Unlock()
+	before := l.messagesAtRing
+	l.messagesAtRing = l.tx.sent + l.rx.head.Load()
+	return l.messagesAtRing-before > turnMessages
 }
 
 // close can linger, as a bell's can.

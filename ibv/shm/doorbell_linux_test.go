@@ -12,7 +12,7 @@ func openBell(t *testing.T) (*bell, *ringer) {
 	peerEnd := must(b.open(state, func(err error) { t.Error(err) }))
 	defer closeAll(peerEnd)
 	t.Cleanup(b.close)
-	require.NoError(t, r.open(state, peerEnd))
+	require.NoError(t, r.open(state, peerEnd, func() bool { return false }))
 	t.Cleanup(r.close)
 	// The owner may have kept the peer's end, and can change its flags.
 	require.NoError(t, unix.SetNonblock(peerEnd, false))
@@ -34,6 +34,33 @@ func TestBellIsEmptyWhileItsOwnerSleeps(t *testing.T) {
 			}
 			require.False(t, ready(socket, unix.POLLIN))
 		}))
+	}
+}
+
+func TestBellRingsOnWhenItsRingerKeepsTheCore(t *testing.T) {
+	b, r := openBell(t)
+	for _, keeps := range []bool{true, true, false, true} {
+		r.keepsCore = func() bool { return keeps }
+		b.arm()
+		r.ring()
+		require.NoError(t, b.file.Raw.Control(func(socket uintptr) {
+			require.True(t, ready(socket, unix.POLLIN))
+			require.True(t, b.rang(socket))
+			require.False(t, b.rang(socket))
+			require.False(t, ready(socket, unix.POLLIN|unix.POLLRDHUP))
+		}))
+	}
+}
+
+func TestLinkIsBusyAfterMoreThanATurnOfMessages(t *testing.T) {
+	var l link
+	for _, c := range []struct {
+		sent, received uint64
+		busy           bool
+	}{{1, 1, false}, {turnMessages, 0, false}, {turnMessages + 1, 0, true}, {1, turnMessages, true}, {1, 1, false}} {
+		l.tx.sent += c.sent
+		l.rx.head.Add(c.received)
+		require.Equal(t, c.busy, l.busySinceRing(), c)
 	}
 }
 

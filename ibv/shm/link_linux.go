@@ -28,6 +28,9 @@ type link struct {
 
 	_  [64]byte
 	tx sender
+	// messagesAtRing counts those of both directions up to the last ring. It is under tx.mu.
+	messagesAtRing uint64
+
 	_  [64]byte
 	rx receiver
 	_  [64]byte

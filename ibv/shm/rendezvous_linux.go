@@ -164,10 +164,10 @@ func (l *link) adopt(spoken versions) error {
 			return err
 		}
 	}
-	if err := l.peerCQ.open(&l.peer.cqBell, fds[1]); err != nil {
+	if err := l.peerCQ.open(&l.peer.cqBell, fds[1], l.busySinceRing); err != nil {
 		return err
 	}
-	return l.peerControl.open(&l.peer.controlBell, fds[2])
+	return l.peerControl.open(&l.peer.controlBell, fds[2], l.busySinceRing)
 }
 
 // watch waits for the peer to let go or die. A listener that fails after the
