@@ -72,7 +72,11 @@ func (s *Stream) WriteAtOnce(p []byte, free *atomic.Pointer[Stream]) (sent, safe
 	if free.Load() == s && s.writeError() == nil && s.out.writable() && len(p) <= min(s.out.window.Room(), s.out.maxShort) {
 		delivery = s.out.sendDirect(p)
 	}
+	watch := delivery != ibv.NotSent && s.reader.Asleep() && s.qp.Poller().ExpectAnswer()
 	s.mu.Unlock()
+	if watch {
+		s.qp.Poller().EnsureWatched()
+	}
 	return delivery != ibv.NotSent, delivery == ibv.Published
 }
 

@@ -25,6 +25,8 @@ type tap struct {
 	connect func(context.Context, ibv.ConnParams) error
 	// attr edits what the device says of itself.
 	attr func(*ibv.DeviceAttr)
+	// direct makes the next QPs take direct sends, which never arrive.
+	direct bool
 
 	// The latest QP, and who hears its events.
 	qp        ibv.QP
@@ -109,8 +111,16 @@ func (e tappedEndpoint) CreateQP(pd ibv.PD, cfg ibv.QPConfig) (ibv.QP, error) {
 	if err != nil {
 		return nil, err
 	}
+	if e.tap.direct {
+		return directQP{tappedQP{qp, e.tap}}, nil
+	}
 	return tappedQP{qp, e.tap}, nil
 }
+
+type directQP struct{ tappedQP }
+
+func (directQP) TrySend(_, _ []byte) ibv.Delivery { return ibv.Published }
+func (directQP) Claim(int) ibv.Claim              { return nil }
 
 func (e tappedEndpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, error) {
 	if e.tap.connect != nil {

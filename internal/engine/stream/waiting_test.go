@@ -2,6 +2,7 @@ package stream_test
 
 import (
 	"runtime"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/internal/engine/progress"
+	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -119,6 +121,23 @@ func TestSpinnerIsNoLongerAloneOnceAnotherCallStirs(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAnswerToAWriteAtOnceDoesNotWaitForASpinnersReturn(t *testing.T) {
+	simulate(t, oneCQ, func(t *testing.T, w *world) {
+		tp := w.tapClient(new(tap))
+		p := w.connectSpinner()
+		tp.direct = true
+		other := w.connect()
+		read := startRead(other.a)
+		w.paySpins(p, 2*progress.SoloStreak)
+
+		var free atomic.Pointer[stream.Stream]
+		free.Store(engine(other.a))
+		sent, _ := engine(other.a).WriteAtOnce(content(0, 1), &free)
+		require.True(t, sent)
+		requireWokenAtOnce(t, other, read)
+	})
 }
 
 func TestCoalescedWriteDoesNotWaitForASpinnersReturn(t *testing.T) {
