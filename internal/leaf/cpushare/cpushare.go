@@ -3,6 +3,7 @@
 package cpushare
 
 import (
+	"math"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -30,7 +31,7 @@ type Gauge struct {
 var began = time.Now()
 
 // Process is the gauge of this process.
-var Process = NewGauge(measure)
+var Process = NewGauge((&meter{quota: quota}).measure)
 
 // NewGauge returns a gauge that gets its readings from read.
 func NewGauge(read func() Share) *Gauge { return &Gauge{read: read} }
@@ -49,10 +50,20 @@ func (g *Gauge) Refresh() {
 	}
 }
 
-func measure() Share {
+// A meter keeps to the last quota that it knew while it cannot read another.
+type meter struct {
+	quota func() (limit float64, known bool)
+	// last holds the bits of that quota.
+	last atomic.Uint64
+}
+
+func (m *meter) measure() Share {
+	if limit, known := m.quota(); known {
+		m.last.Store(math.Float64bits(limit))
+	}
 	share := Share{Processors: runtime.GOMAXPROCS(0), Cores: cores()}
-	if quota := quota(); quota < float64(share.Cores) {
-		share.Quota = quota
+	if limit := math.Float64frombits(m.last.Load()); limit < float64(share.Cores) {
+		share.Quota = limit
 	}
 	return share
 }

@@ -9,7 +9,7 @@ import (
 
 func TestGaugeFollowsGOMAXPROCSOnceItsReadingIsOld(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(3))
-	g := NewGauge(measure)
+	g := NewGauge((&meter{quota: quota}).measure)
 	g.Refresh()
 	runtime.GOMAXPROCS(5)
 	g.due.Add(1000 * int64(maxAge))

@@ -2,6 +2,7 @@ package cpushare
 
 import (
 	"cmp"
+	"errors"
 	"io/fs"
 	"math"
 	"os"
@@ -21,18 +22,21 @@ func cores() int {
 	return cmp.Or(allowed.Count(), runtime.NumCPU())
 }
 
-func quota() float64 { return quotaIn(os.DirFS("/")) }
+func quota() (limit float64, known bool) { return quotaIn(os.DirFS("/")) }
 
 // quotaIn returns the lowest limit of the process's cgroup and those above it, or
 // infinity. A container may see only the last few of them, under other names, so
-// a folder that is missing is passed over.
-func quotaIn(root fs.FS) float64 {
-	lowest := math.Inf(1)
+// a folder that is missing is passed over. The limit is not known to a process that
+// is short of descriptors, or has shut itself off from /proc.
+func quotaIn(root fs.FS) (lowest float64, known bool) {
+	starved := false
 	read := func(name ...string) string {
-		text, _ := fs.ReadFile(root, path.Join(name...))
+		text, err := fs.ReadFile(root, path.Join(name...))
+		starved = starved || errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
 		return string(text)
 	}
-	for line := range strings.Lines(read("proc/self/cgroup")) {
+	lowest, groups := math.Inf(1), read("proc/self/cgroup")
+	for line := range strings.Lines(groups) {
 		_, line, _ = strings.Cut(strings.TrimSuffix(line, "\n"), ":")
 		controllers, group, _ := strings.Cut(line, ":")
 		for group = path.Clean("/" + group); ; group = path.Dir(group) {
@@ -47,7 +51,7 @@ func quotaIn(root fs.FS) float64 {
 			}
 		}
 	}
-	return lowest
+	return lowest, groups != "" && !starved
 }
 
 // ratio parses "QUOTA PERIOD". Anything else, such as a quota of max or -1, is no limit.

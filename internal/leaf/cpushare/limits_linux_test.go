@@ -1,6 +1,7 @@
 package cpushare
 
 import (
+	"io/fs"
 	"math"
 	"os"
 	"testing"
@@ -34,7 +35,38 @@ func TestQuotaIsTheLowestOfTheCgroups(t *testing.T) {
 		for file, text := range c.files {
 			root[file] = &fstest.MapFile{Data: []byte(text)}
 		}
-		assert.Equal(t, []float64{c.want}, []float64{quotaIn(root)}, name)
+		got, _ := quotaIn(root)
+		assert.Equal(t, []float64{c.want}, []float64{got}, name)
+	}
+}
+
+// A failingFS cannot open one file.
+type failingFS struct {
+	fs.FS
+	name string
+	err  error
+}
+
+func (f *failingFS) Open(name string) (fs.File, error) {
+	if name == f.name {
+		return nil, &fs.PathError{Op: "open", Path: name, Err: f.err}
+	}
+	return f.FS.Open(name)
+}
+
+func TestQuotaIsKeptWhileItCannotBeRead(t *testing.T) {
+	const own, limit = "proc/self/cgroup", "sys/fs/cgroup/cpu.max"
+	files := fstest.MapFS{own: {Data: []byte("0::/\n")}, limit: {Data: []byte("50000 100000\n")}}
+	for _, c := range []struct {
+		name string
+		err  error
+		want float64
+	}{{own, unix.EMFILE, 0.5}, {own, unix.ENOENT, 0.5}, {limit, unix.EMFILE, 0.5}, {limit, unix.ENFILE, 0.5}, {limit, unix.ENOENT, 0}} {
+		root := &failingFS{FS: files, err: c.err}
+		m := meter{quota: func() (float64, bool) { return quotaIn(root) }}
+		require.InDelta(t, 0.5, m.measure().Quota, 0)
+		root.name = c.name
+		assert.InDelta(t, c.want, m.measure().Quota, 0, "%+v", c)
 	}
 }
 

@@ -4,5 +4,6 @@ package cpushare
 
 import "runtime"
 
-func cores() int     { return runtime.NumCPU() }
-func quota() float64 { return 0 }
+func cores() int { return runtime.NumCPU() }
+
+func quota() (limit float64, known bool) { return 0, false }
