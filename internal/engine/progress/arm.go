@@ -1,6 +1,7 @@
 package progress
 
 import (
+	"sync"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/leaf/cpushare"
@@ -89,7 +90,7 @@ func (p *Poller) delayArming() {
 		p.attended.Store(true)
 	}
 	if p.armDelay.Load() == 0 && p.armDelay.CompareAndSwap(0, int64(ArmDelay)) {
-		p.armTimer.Reset(ArmDelay)
+		p.armTimer.start(ArmDelay)
 	}
 }
 
@@ -100,11 +101,41 @@ func (p *Poller) endArmDelay() {
 			delay = min(2*time.Duration(p.armDelay.Load()), time.Duration(p.maxArmDelay.Load()))
 		}
 		p.armDelay.Store(int64(delay))
-		p.armTimer.Reset(delay)
-		cpushare.Process.Refresh() // for calls that never sleep
+		p.armTimer.start(delay)
+		defer cpushare.Process.Refresh() // for calls that never sleep
 	} else {
 		p.flood.end()
 		p.armDelay.Store(0)
 	}
 	p.EnsureWatched()
+}
+
+// A closableTimer stays stopped once it is closed. Calls still copy what they have
+// received after their CQ has gone.
+type closableTimer struct {
+	mu sync.Mutex
+	// timer is nil after close.
+	timer *time.Timer
+}
+
+func (t *closableTimer) init(fire func()) {
+	t.timer = time.AfterFunc(time.Hour, fire)
+	t.timer.Stop()
+}
+
+func (t *closableTimer) start(d time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.timer != nil {
+		t.timer.Reset(d)
+	}
+}
+
+func (t *closableTimer) close() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.timer != nil {
+		t.timer.Stop()
+		t.timer = nil
+	}
 }

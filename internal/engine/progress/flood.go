@@ -14,7 +14,8 @@ const FloodPieces, floodTime = 64, time.Millisecond
 
 // A flood is long calls that follow each other without a pause. They poll between
 // their pieces, so an armed CQ would only cost an interrupt for each. There is none
-// on a CQ where no spin has ever succeeded.
+// on a CQ where no spin has ever succeeded. The arm timer runs during a flood, and
+// ends one that has dried up.
 type flood struct {
 	on atomic.Bool
 	// copying counts the calls that are in Copy.
@@ -22,6 +23,19 @@ type flood struct {
 	// pieces counts those since the time in since, while there is no flood.
 	pieces atomic.Int32
 	since  atomic.Int64
+}
+
+// begins counts a piece, and reports whether it has started a flood.
+func (f *flood) begins() bool {
+	if f.pieces.Add(1)%FloodPieces != 0 {
+		return false
+	}
+	now := time.Now().UnixNano()
+	if uint64(now-f.since.Swap(now)) > uint64(floodTime) { // or the clock was set back
+		return false
+	}
+	f.on.Store(true)
+	return true
 }
 
 func (f *flood) end() {
@@ -42,20 +56,19 @@ func (p *Poller) Copy(into, from []byte) (n int, ok bool) {
 // Tend is for a long call to make between its pieces, without any handler's lock.
 // On busy cores nobody else may get to poll, or to run the calls that are woken.
 func (p *Poller) Tend() {
-	if f := &p.flood; f.on.Load() {
+	if p.flood.on.Load() || p.maxArmDelay.Load() > 0 && p.flood.begins() {
 		p.delayArming()
-	} else if p.maxArmDelay.Load() > 0 && f.pieces.Add(1)%FloodPieces == 0 {
-		now := time.Now().UnixNano()
-		f.on.Store(uint64(now-f.since.Swap(now)) <= uint64(floodTime))
 	}
 	if p.urgent.Load() == 0 && !p.away.Load() {
 		return
 	}
-	switch p.TryPoll(); {
-	case !p.hurried.Load() || !p.hurried.Swap(false):
-	case p.away.Load():
+	p.TryPoll()
+	if !p.hurried.Load() || !p.hurried.Swap(false) {
+		return
+	}
+	if p.away.Load() {
 		runtime.Gosched() // which reaches a spinner that has called it too
-	default:
+	} else {
 		yield.Processor()
 	}
 }

@@ -87,3 +87,36 @@ func TestSlowPiecesMakeNoFlood(t *testing.T) {
 		}
 	})
 }
+
+func TestFloodThatBeginsWithTheLastPieceEnds(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		r.spinAndSucceed(t, 1)
+		woken := r.sleep(1)
+		time.Sleep(time.Second)
+		for range 2 * FloodPieces {
+			r.Tend()
+		}
+		require.True(t, r.flood.on.Load())
+		time.Sleep(time.Second)
+
+		r.cq.add(2)
+		r.caller(2).wait(spinFor(100))
+		r.cq.complete(0)
+		assert.True(t, r.cq.armed.Load(), "one spin puts off nothing while a call sleeps")
+		r.cq.complete(1)
+		<-woken
+	})
+}
+
+func TestCopyAfterCloseStartsNoTimer(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		r.spinAndSucceed(t, 1)
+		time.Sleep(time.Second)
+		r.Close()
+		for range 3 * FloodPieces {
+			r.Copy(nil, nil)
+		}
+		time.Sleep(time.Second)
+		assert.True(t, r.attended.Load(), "a timer has fired")
+	})
+}

@@ -22,6 +22,8 @@ const (
 	pollsPerSleep = 1 << 14
 	// Long spins may use a quotaShare of a CPU quota, averaged over rationPeriod.
 	quotaShare, rationPeriod = 0.1, 100 * time.Millisecond
+	// maxOwed is more than spins can run up under the least quota, of 0.001 cores.
+	maxOwed = 3 * time.Second
 )
 
 var (
@@ -74,15 +76,24 @@ func maxSpinners(share *cpushare.Share) int32 {
 
 // rationed reports whether long spins have had their share of the quota.
 func (s *SpinPolicy) rationed(share *cpushare.Share, now time.Time) bool {
-	return share.Quota > 0 && !s.chosen && now.Add(rationPeriod).UnixNano() < rationedUntil.Load()
+	return share.Quota > 0 && !s.chosen && owed(now) > rationPeriod
 }
 
 // charge counts a long spin against the quota.
 func (s *SpinPolicy) charge(share *cpushare.Share, start time.Time) {
 	if share.Quota > 0 && !s.chosen {
 		cost := float64(min(time.Since(start), 2*s.time)) / (quotaShare * share.Quota)
-		rationedUntil.Store(max(rationedUntil.Load(), start.UnixNano()) + int64(cost))
+		rationedUntil.Store(start.Add(owed(start) + time.Duration(cost)).UnixNano())
 	}
+}
+
+// owed is how long the quota still needs to make up for long spins. More than maxOwed
+// comes of a clock that was set back, or of a synctest bubble's, and counts as nothing.
+func owed(now time.Time) time.Duration {
+	if left := time.Duration(rationedUntil.Load() - now.UnixNano()); left > 0 && left <= maxOwed {
+		return left
+	}
+	return 0
 }
 
 func (s *SpinPolicy) noteSleep() {

@@ -16,7 +16,6 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/rsock-go/rnet/ibv"
 )
@@ -53,7 +52,7 @@ type Poller struct {
 	hurried atomic.Bool
 	// wakes counts sleeping calls woken.
 	wakes, interrupts atomic.Uint64
-	armTimer          *time.Timer
+	armTimer          closableTimer
 
 	handlersMu sync.RWMutex
 	handlers   map[uint32]Handler
@@ -70,8 +69,7 @@ type Poller struct {
 // NewPoller starts to watch cq, which it closes in the end.
 func NewPoller(cq ibv.CQ, owner Owner) *Poller {
 	p := &Poller{cq: cq, owner: owner, stopped: make(chan struct{}), handlers: map[uint32]Handler{}}
-	p.armTimer = time.AfterFunc(time.Hour, p.endArmDelay)
-	p.armTimer.Stop()
+	p.armTimer.init(p.endArmDelay)
 	go p.run()
 	return p
 }
@@ -81,7 +79,7 @@ func (p *Poller) Close() {
 	p.token.Lock()
 	p.dead = true
 	p.token.Unlock()
-	p.armTimer.Stop()
+	p.armTimer.close()
 	p.cq.Wake()
 	<-p.stopped
 	_ = p.cq.Close()

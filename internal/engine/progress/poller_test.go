@@ -56,6 +56,24 @@ func TestCompletionsJustBeforeArmingAreNotStranded(t *testing.T) {
 	}
 }
 
+func TestBacklogIsNotStrandedWhenASpinnerTakesOverAfterArming(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		r.cq.onArm = func() error {
+			r.cq.onArm = succeed
+			r.spinning.Store(true)
+			return nil
+		}
+		r.cq.complete(make([]uint32, 20*BatchSize)...)
+		require.NotEmpty(t, r.cq.queue, "the poller's goroutine leaves the rest to the spinner")
+
+		r.spinning.Store(false)
+		r.EnsureWatched()
+		synctest.Wait()
+		assert.Zero(t, len(r.cq.queue))
+		assert.True(t, r.cq.armed.Load())
+	})
+}
+
 func TestFailedQueueIsReportedOnceAndLeftAlone(t *testing.T) {
 	broken := errors.New("broken")
 	fail := func() error { return broken }

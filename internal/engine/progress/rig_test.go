@@ -17,7 +17,7 @@ func TestMain(m *testing.M) { leakcheck.Main(m) }
 type fakeCQ struct {
 	queue         chan ibv.Completion
 	wake          chan error
-	added         uint64
+	added         atomic.Uint64
 	armed, closed atomic.Bool
 	polls         atomic.Int64
 	// These run at the start of their call, and fail it with their error.
@@ -27,16 +27,20 @@ type fakeCQ struct {
 // add queues a completion for each of qps, with no interrupt. Ids count from 1.
 func (c *fakeCQ) add(qps ...uint32) {
 	for _, qp := range qps {
-		c.added++
-		c.queue <- ibv.Completion{ID: c.added, QP: qp}
+		c.queue <- ibv.Completion{ID: c.added.Add(1), QP: qp}
 	}
 }
 
-// complete is add with an interrupt, if the CQ is armed.
-func (c *fakeCQ) complete(qps ...uint32) {
+// deliver is add with an interrupt, if the CQ is armed.
+func (c *fakeCQ) deliver(qps ...uint32) {
 	if c.add(qps...); c.armed.Swap(false) {
 		c.Wake()
 	}
+}
+
+// complete is deliver, and waits for what follows.
+func (c *fakeCQ) complete(qps ...uint32) {
+	c.deliver(qps...)
 	synctest.Wait()
 }
 

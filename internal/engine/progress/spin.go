@@ -10,7 +10,7 @@ import (
 
 // A spin has two parts. The short one only polls, for somewhat longer than a peer
 // that is running needs to answer. The long one watches the clock, and begins by
-// offering its core to a peer that may be queued behind it.
+// offering its core to a peer that may be queued behind it (offer.go).
 const (
 	shortPolls = 1024
 	// pollsPerClock is how many polls go by between readings of the clock.
@@ -19,20 +19,10 @@ const (
 	// answer often needs one that is queued behind the spinner, as net/http's
 	// reader needs its writer.
 	pollsPerTurn = 128
-	// pollsPerOffer is about what an offer of the core costs.
-	pollsPerOffer = 16
-	// Of the offers to an emulated device, one in offersPerTiming shows a crowded core.
-	offersPerTiming = 4
-	// offersInARow is enough for a peer on this core to answer. The first are left
-	// out while they have been in vain, but not those after each pollsPerRetry.
-	offersInARow, pollsPerRetry = 2, 3 * shortPolls
 	// Once offers have brought eagerAfter answers in a row, the short part is skipped,
 	// but for one spin in eagerProbe: the peer may have a core of its own by then.
 	eagerAfter, eagerProbe = 8, 32
 )
-
-// offerCore is a variable for tests.
-var offerCore = yield.UnlessCrowded
 
 // A spinEnd is why a spin has stopped.
 type spinEnd uint8
@@ -92,8 +82,8 @@ func (p *Poller) spin(w *Waiter, policy *SpinPolicy) bool {
 	}
 	woken := !w.Waiting()
 	switch {
-	case end == spinRationed:
-	case end == spinTimedOut, !woken && w.brief.Load() && p.flood.on.Load():
+	case end == spinRationed: // says nothing of the peer
+	case end == spinTimedOut, !woken && w.brief.Load() && p.flood.on.Load(): // the flood polls for it
 		w.spins.missed()
 	case woken:
 		w.spins.succeeded()
@@ -122,46 +112,30 @@ func (p *Poller) startSpinning(share *cpushare.Share) bool {
 // spinLong goes on from done polls. It returns the cost of the whole spin, in polls.
 func (p *Poller) spinLong(w *Waiter, policy *SpinPolicy, done int) (cost int, end spinEnd) {
 	s, start, share := &p.spinner, time.Now(), policy.cpu.Share()
-	served := s.served
-	if s.served = 0; policy.rationed(share, start) {
+	offers := offering{toDevice: policy.emulated, servedBefore: s.served}
+	s.served = 0
+	if policy.rationed(share, start) {
 		return done, spinRationed
 	}
 	defer policy.charge(share, start)
 
-	offers := 0
 	if policy.peerSharesCores && !s.offers.skip() {
-		offers = offersInARow
+		offers.toPeer = offersInARow
 	}
-	// An emulated device's threads may need the core at any time.
-	offersAlways := policy.emulated
 	cost, nextTurn := done, done+pollsPerTurn
 	// No poll takes under a nanosecond. This bound is for a clock that stands still.
 	for polls := done + 1; polls < int(policy.time); polls++ {
 		if policy.peerSharesCores && polls%pollsPerRetry == 0 {
-			offers = offersInARow
+			offers.toPeer = offersInARow
 		}
-		outcome := yield.Paused
-		if cost++; offers > 0 || offersAlways {
-			if offers > 0 || (polls-done)%offersPerTiming == 1 {
-				outcome = offerCore()
-				offersAlways = offersAlways && outcome != yield.Paused
-			} else {
-				yield.Core()
-			}
+		if offers.due() {
+			offers.offer(polls - done)
 			cost += pollsPerOffer
 		}
 		p.TryPoll()
-		if offers > 0 {
-			switch offers--; {
-			case outcome == yield.Crowded, outcome == yield.Displaced && !w.brief.Load():
-				// A sleep would have cost no more, and lets the kernel find another core.
-				s.offers.missed()
-				return cost, spinTimedOut
-			case outcome != yield.Paused && !w.Waiting():
-				s.offers, s.served = history{}, served+1
-			case offers == 0:
-				s.offers.missed()
-			}
+		cost++
+		if offers.toPeer > 0 && !offers.review(s, w) {
+			return cost, spinTimedOut
 		}
 		if !w.Waiting() || p.wakes.Load() != s.wakes && p.stopsForOther(w) {
 			return cost, spinWoke

@@ -195,12 +195,59 @@ func TestLongSpinsTakeATenthOfAQuota(t *testing.T) {
 func TestRationedSpinHasOnlyItsShortPart(t *testing.T) {
 	defer rationedUntil.Store(0)
 	simulate(t, func(t *testing.T, r *rig) {
-		rationedUntil.Store(time.Now().Add(time.Hour).UnixNano())
 		c, policy := r.caller(1), spinWith(0, cpushare.Share{Processors: 2, Cores: 8, Quota: 1})
 		for range 5 {
+			rationedUntil.Store(time.Now().Add(time.Second).UnixNano())
 			assert.Equal(t, shortPolls, r.pollsInVain(c, policy))
 		}
 	})
+}
+
+func TestRationSurvivesAStepOfTheClock(t *testing.T) {
+	defer rationedUntil.Store(0)
+	policy := spinWith(0, cpushare.Share{Processors: 2, Cores: 8, Quota: 0.001})
+	for _, step := range []time.Duration{-time.Hour, time.Hour} {
+		synctest.Test(t, func(t *testing.T) {
+			rationedUntil.Store(time.Now().Add(-step).UnixNano())
+			start, share := time.Now(), policy.cpu.Share()
+			assert.False(t, policy.rationed(share, start), step)
+			time.Sleep(time.Millisecond)
+			policy.charge(share, start)
+			assert.True(t, policy.rationed(share, time.Now()), step)
+		})
+	}
+}
+
+func TestEverySpinTimeIsKept(t *testing.T) {
+	for spinTime := time.Nanosecond; spinTime <= 100*time.Millisecond; spinTime *= 10 {
+		for _, attr := range []ibv.DeviceAttr{{}, {Emulated: true}, {PeerSharesCores: true}} {
+			simulate(t, func(t *testing.T, r *rig) {
+				policy, perPoll := spinFor(spinTime), max(spinTime/(4*shortPolls), 1)
+				policy.emulated, policy.peerSharesCores = attr.Emulated, attr.PeerSharesCores
+				r.cq.onPoll = func() error { time.Sleep(perPoll); return nil }
+				polls, want := r.pollsInVain(r.caller(1), policy), int(spinTime/perPoll)
+				assert.GreaterOrEqual(t, polls, want-1, spinTime)
+				assert.LessOrEqual(t, polls, want+min(want, shortPolls)+2*pollsPerClock, spinTime)
+				time.Sleep(time.Second)
+			})
+		}
+	}
+}
+
+func TestSpinEndsWhenAnOfferedCoreIsKept(t *testing.T) {
+	defer func(real func() yield.Outcome) { offerCore = real }(offerCore)
+	for _, c := range []struct {
+		outcome     yield.Outcome
+		brief, ends bool
+	}{{yield.Crowded, true, true}, {yield.Displaced, false, true}, {yield.Displaced, true, false}, {yield.Paused, false, false}} {
+		simulate(t, func(t *testing.T, r *rig) {
+			caller, policy := r.caller(1), spinFor(1000)
+			policy.peerSharesCores = true
+			caller.Waiter.brief.Store(c.brief)
+			offerCore = func() yield.Outcome { return c.outcome }
+			assert.Equal(t, c.ends, r.pollsInVain(caller, policy) == pollsPerClock+1, "%+v", c)
+		})
+	}
 }
 
 func TestSpinnerThatSharesItsPeersCoreOffersItAtOnce(t *testing.T) {
