@@ -40,7 +40,7 @@ type Config struct {
 	ReadBuffer int
 	// WriteBuffer is as [Conn.SetWriteBuffer]. Zero means 2 MiB.
 	WriteBuffer int
-	// SpinTime bounds how long a blocked call polls before it sleeps, up to
+	// SpinTime is about how long a blocked call polls before it sleeps, up to
 	// 100 ms. Zero means about 100 µs, and a negative one never spins.
 	SpinTime time.Duration
 	// KeepAlive and KeepAliveConfig are as in net.Dialer.
