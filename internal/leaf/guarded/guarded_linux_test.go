@@ -55,3 +55,18 @@ func TestLongCopy(t *testing.T) {
 		require.True(t, bytes.Equal(want, sound), "to %d", to)
 	}
 }
+
+func TestLongCopyThatFaultsHalfWay(t *testing.T) {
+	const size = 128 << 10
+	half, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, unix.Munmap(half)) }()
+	require.NoError(t, unix.Mprotect(half[size/2:], unix.PROT_NONE))
+
+	n, ok := guarded.Copy(make([]byte, size), half)
+	assert.False(t, ok)
+	assert.Zero(t, n)
+	n, ok = guarded.Copy(half, make([]byte, size))
+	assert.False(t, ok)
+	assert.Zero(t, n)
+}

@@ -1,20 +1,13 @@
-//go:build !race
+//go:build !race && !msan && !asan
 
 #include "textflag.h"
 
-TEXT ·hasERMS(SB), NOSPLIT, $0-1
-	MOVB $0, ret+0(FP)
-	XORL AX, AX
-	CPUID
-	CMPL AX, $7
-	JB   done
-	MOVL $7, AX
+TEXT ·cpuid(SB), NOSPLIT, $0-16
+	MOVL leaf+0(FP), AX
 	XORL CX, CX
 	CPUID
-	BTL  $9, BX
-	SETCS ret+0(FP)
-
-done:
+	MOVL AX, eax+8(FP)
+	MOVL BX, ebx+12(FP)
 	RET
 
 TEXT ·moveString(SB), NOSPLIT, $0-24

@@ -1,6 +1,6 @@
-//go:build !amd64 || race
+//go:build !amd64 || race || msan || asan
 
 package guarded
 
-// The race detector sees only the built-in copy.
+// The race detector and the sanitizers see only the built-in copy.
 func copyLong(dst, src []byte) int { return copy(dst, src) }
