@@ -125,6 +125,9 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 	if attr.SinglePeer {
 		s.MaxSRQDepth = 512 // every other peer has a queue too
 		s.LooseConns = math.MaxInt
+		// One poll can empty the queue before any reader has run. With fewer spares
+		// their bytes would be copied aside, to memory that is no cheaper.
+		s.Spare = s.MaxSRQDepth
 	}
 	if memory >= roomyMemory {
 		s.parallelCQs = attr.CompletionVectors
