@@ -50,6 +50,9 @@ type DirectQP interface {
 	// Claim lends size bytes of one of the peer's receives, so that a message is
 	// built where it will arrive. It returns nil if other sends may need them all.
 	Claim(size int) Claim
+	// SameUser reports whether the peer, which can read and change the bytes of a
+	// [Claim], runs as this process's user.
+	SameUser() bool
 }
 
 // A Delivery is what became of a [DirectQP]'s message.

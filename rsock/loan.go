@@ -4,7 +4,8 @@ import "github.com/rsock-go/rnet/internal/leaf/loan"
 
 // A SendBuffer is memory on loan from Borrow. Its one field, Bytes []byte, is the
 // caller's to fill, and must not be touched after Commit. It is valid only while
-// the SendBuffer or its connection is reachable.
+// the SendBuffer or its connection is reachable. It is not cleared, and on shared
+// memory a peer of the same user can see it while it is being filled.
 type SendBuffer loan.Loan
 
 // MaxAtLeast is the most that BorrowAtLeast and PeekAtLeast can be asked for: 64 KiB.

@@ -52,6 +52,8 @@ func (q *qp) Claim(size int) ibv.Claim {
 	return &tx.loans[i]
 }
 
+func (q *qp) SameUser() bool { return q.link.socket.sameUser }
+
 // canLend says whether another loan leaves enough receives for other sends.
 func (l *link) canLend() bool {
 	tx := &l.tx

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
 )
@@ -42,6 +43,17 @@ func TestMessagesPassAClaimWhileTheRingsGoRound(t *testing.T) {
 		got := r.server.await(t, 1)[0]
 		require.Equal(t, want[:size], r.server.buffer(got.ID)[:got.Len])
 	}
+}
+
+func TestQPKnowsWhetherItsPeerIsAnotherUser(t *testing.T) {
+	r := newRig(t)
+	a, b := r.connect(endless)
+	require.True(t, a.direct().SameUser())
+	require.True(t, b.direct().SameUser())
+
+	other := unix.Geteuid() + 1
+	require.NoError(t, newProvider(other).admitUser(r.dialer.socket, &unix.Ucred{Uid: uint32(other)}))
+	require.False(t, a.direct().SameUser())
 }
 
 func TestClaimsLeaveMostReceivesToOthers(t *testing.T) {

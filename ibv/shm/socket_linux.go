@@ -17,6 +17,8 @@ type socket struct {
 	// sender's credentials. sender has those of the last, and belongs to the reader.
 	passCred bool
 	sender   *unix.Ucred
+	// sameUser is set in the rendezvous, if the peer runs as this process's user.
+	sameUser bool
 }
 
 func openSocket(kind int) (int, error) {

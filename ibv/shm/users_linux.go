@@ -34,7 +34,7 @@ func (p *Provider) admit(s *socket) error {
 	if err != nil {
 		return err
 	}
-	return p.admitUser(peer)
+	return p.admitUser(s, peer)
 }
 
 // admitSender checks who sent the hello, where admit could not tell.
@@ -45,11 +45,12 @@ func (p *Provider) admitSender(s *socket) error {
 	case s.sender == nil || s.sender.Pid == 0 && s.sender.Uid == defaultOverflowUser: // sent before it was asked for
 		return fmt.Errorf("%w (the shm peer's user is unknown: %w)", unix.ECONNREFUSED, unix.EACCES)
 	}
-	return p.admitUser(s.sender)
+	return p.admitUser(s, s.sender)
 }
 
-func (p *Provider) admitUser(peer *unix.Ucred) error {
-	if uid := int(peer.Uid); uid != unix.Geteuid() && !slices.Contains(p.users, uid) {
+func (p *Provider) admitUser(s *socket, peer *unix.Ucred) error {
+	uid := int(peer.Uid)
+	if s.sameUser = uid == unix.Geteuid(); !s.sameUser && !slices.Contains(p.users, uid) {
 		return fmt.Errorf("%w (the shm peer runs as user %d, who is not allowed: %w)", unix.ECONNREFUSED, uid, unix.EACCES)
 	}
 	unknown, err := mayBeUnmappedUser(peer.Uid)

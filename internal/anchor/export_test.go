@@ -24,3 +24,12 @@ func (c *Conn) CloseCarriers() {
 
 // Flush is Group.Flush for one connection, since a rig has both ends in one group.
 func (c *Conn) Flush() { c.flush() }
+
+// Writing reports whether a call has its turn at the writers' lock.
+func (c *Conn) Writing() bool {
+	free := c.writers.Mutex.TryLock()
+	if free {
+		c.writers.Unlock()
+	}
+	return !free
+}

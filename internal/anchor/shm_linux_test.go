@@ -237,7 +237,7 @@ func TestExitAfterAWriteThatChangedPathsGivesEOF(t *testing.T) {
 
 // The slots of a region, as docs/shm.md lays them out.
 const (
-	slotsOffset, slotSize, slotCount = 45056, 128, 1024
+	slotsOffset, slotSize, slotCount = 44928, 128, 1025
 	stampTop, lengthTop              = 7, 15
 )
 

@@ -37,7 +37,7 @@ const (
 )
 
 // A Counter holds one end's send credits and the credits that it owes its
-// peer, in one atomic word. After Init it is safe for concurrent use.
+// peer, in one atomic word. After Init it is safe for concurrent use, unless Guarded.
 type Counter struct {
 	word uint32 // send credits in the high half, owed in the low
 	// Guarded promises that calls never overlap, which makes them cheaper.

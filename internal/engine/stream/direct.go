@@ -17,10 +17,10 @@ const claimedWrite = 16 << 10
 // writeAtOnce is the size up to which a lock costs much beside the copy.
 const writeAtOnce = 2 << 10
 
-// direct returns the QP, or nil. It is nil too while bytes are kept: those that are
-// published are not, and would leave a gap.
+// direct returns the QP, or nil. It is nil too while bytes are coalesced, which
+// a message would pass, or kept: those that are published are not, and would leave a gap.
 func (s *sender) direct() ibv.DirectQP {
-	if s.kept != nil && s.kept.holds() {
+	if s.coalesced != nil || s.kept != nil && s.kept.holds() {
 		return nil
 	}
 	return s.qp.Direct()
@@ -80,9 +80,10 @@ func (s *Stream) WriteAtOnce(p []byte, free *atomic.Pointer[Stream]) (sent, safe
 	return delivery != ibv.NotSent, delivery == ibv.Published
 }
 
-// takeClaim returns room for a full message, or nil. The sender is writable.
-func (s *sender) takeClaim() ibv.Claim {
-	if qp := s.direct(); qp != nil {
+// takeClaim returns room for a full message, or nil. The sender is writable. Another
+// user gets no sight of a loan, whose bytes may be read back or never sent.
+func (s *sender) takeClaim(forLoan bool) ibv.Claim {
+	if qp := s.direct(); qp != nil && (!forLoan || qp.SameUser()) {
 		return qp.Claim(wire.HeaderSize + s.maxPayload)
 	}
 	return nil
@@ -115,7 +116,7 @@ func (s *Stream) writeClaimed(p []byte) (int, error) {
 	if p = p[:min(len(p), s.out.maxPayload, s.out.window.Room())]; len(p) < claimedWrite || !s.out.writable() {
 		return 0, nil
 	}
-	c := s.out.takeClaim()
+	c := s.out.takeClaim(false)
 	if c == nil {
 		return 0, nil
 	}

@@ -232,8 +232,8 @@ func (s *sender) lend(size loan.Size) (p piece, ok bool) {
 			s.pool().Put(b)
 		}
 	}
-	if s.claim == nil {
-		if s.claim = s.takeClaim(); s.claim != nil {
+	if p.data == nil && s.claim == nil {
+		if s.claim = s.takeClaim(true); s.claim != nil {
 			p.data = s.claim.Bytes()[wire.HeaderSize:]
 		}
 	}

@@ -121,6 +121,7 @@ type directQP struct{ tappedQP }
 
 func (directQP) TrySend(_, _ []byte) ibv.Delivery { return ibv.Published }
 func (directQP) Claim(int) ibv.Claim              { return nil }
+func (directQP) SameUser() bool                   { return true }
 
 func (e tappedEndpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, error) {
 	if e.tap.connect != nil {
