@@ -14,8 +14,9 @@ const (
 	// Slow yields run up a debt, each by at most maxCharge, so that one hiccup of
 	// the machine pauses nothing. Quick ones pay off half of their time.
 	maxCharge, maxDebt = 2 * time.Millisecond, 8 * time.Millisecond
-	// pauseFactor keeps the time lost to slow yields under a percent.
-	pauseFactor  = 256
+	// Each pause in a row is twice as long, so a busy moment such as a program's start
+	// is soon forgotten. The last keeps the time lost to slow yields under a percent.
+	maxDoublings = 8
 	longestPause = 10 * time.Second
 )
 
@@ -43,9 +44,9 @@ func UnlessCrowded() Outcome { return process.try() }
 
 // A guard's numbers are estimates, so callers may overwrite each other's.
 type guard struct {
-	yield             func()
-	now               func() time.Duration
-	debt, pausedUntil atomic.Int64
+	yield                        func()
+	now                          func() time.Duration
+	debt, doublings, pausedUntil atomic.Int64
 }
 
 func (g *guard) try() Outcome {
@@ -58,6 +59,8 @@ func (g *guard) try() Outcome {
 	if took < slow {
 		if debt > 0 {
 			g.debt.Store(int64(debt - took/2))
+		} else if g.doublings.Load() != 0 {
+			g.doublings.Store(0)
 		}
 		if took > brief {
 			return Displaced
@@ -65,7 +68,9 @@ func (g *guard) try() Outcome {
 		return Yielded
 	}
 	if debt += min(took, maxCharge); debt > maxDebt {
-		g.pausedUntil.Store(int64(start + took + min(pauseFactor*took, longestPause)))
+		doublings := min(g.doublings.Load()+1, maxDoublings)
+		g.doublings.Store(doublings)
+		g.pausedUntil.Store(int64(start + took + min(took<<doublings, longestPause)))
 	}
 	g.debt.Store(int64(min(debt, maxDebt)))
 	return Crowded

@@ -32,17 +32,22 @@ func TestOutcomeFollowsTheTimeAway(t *testing.T) {
 	}
 }
 
-func TestRunOfSlowYieldsPausesYielding(t *testing.T) {
-	for cost, pause := range map[time.Duration]time.Duration{3 * time.Millisecond: 768 * time.Millisecond, time.Hour: longestPause} {
+func TestSlowYieldsPauseYieldingEverLonger(t *testing.T) {
+	for _, cost := range []time.Duration{3 * time.Millisecond, time.Hour} {
 		m := newMachine()
-		for range maxDebt / maxCharge {
-			assert.Equal(t, Crowded, m.yieldFor(cost))
-		}
-		for range 3 { // from now on one is enough
-			assert.Equal(t, Crowded, m.yieldFor(cost))
-			m.clock += pause - 1
-			assert.Equal(t, Paused, m.yieldFor(cost))
-			m.clock++
+		for range 2 {
+			for range maxDebt / maxCharge {
+				assert.Equal(t, Crowded, m.yieldFor(cost))
+			}
+			for _, factor := range []time.Duration{2, 4, 8, 16, 32, 64, 128, 256, 256} {
+				assert.Equal(t, Crowded, m.yieldFor(cost))
+				m.clock += min(factor*cost, longestPause) - 1
+				assert.Equal(t, Paused, m.yieldFor(cost))
+				m.clock++
+			}
+			for range 2*maxDebt/brief + 1 {
+				m.yieldFor(brief)
+			}
 		}
 	}
 }
