@@ -102,7 +102,7 @@ func (s *Stream) evict() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.in.spill(); s.in.reading {
-		s.in.window.crowdedOut()
+		s.in.window.spilledUnderReader()
 	}
 }
 

@@ -19,9 +19,10 @@ const (
 	// reviewPeriod. It shrinks when idleReviews go by before half of it has been
 	// used, or one review if half of a budget is taken.
 	reviewPeriod, idleReviews = 50 * time.Millisecond, 20
-	// crowdedRounds is how often the peer must use up a window that was crowded out
-	// before it grows for speed again.
-	crowdedRounds = 255
+	// A window is crowded out by crowdedSpills at one size. Fewer may be the doing of
+	// stalled readers, whose buffers are taken back only once. The peer must then use it
+	// up crowdedRounds times before it grows for speed again.
+	crowdedSpills, crowdedRounds = 3, 255
 	// refusedPeriod is how often a window that found no budget asks again.
 	refusedPeriod = 2 * time.Second
 )
@@ -56,8 +57,8 @@ type window struct {
 	retracting bool
 	fixed      bool
 	inflow     inflow
-	// heldBack counts down from crowdedRounds.
-	heldBack uint8
+	// spills counts up to crowdedSpills, and heldBack down from crowdedRounds.
+	spills, heldBack uint8
 
 	// read says that the program has read since the last review.
 	read bool
@@ -140,10 +141,10 @@ func (w *window) consumed(n int) {
 	}
 }
 
-// crowdedOut undoes a step of growth. Bytes were spilled although their reader only
-// waits for a core, so a wide window brings no speed, and costs a copy.
-func (w *window) crowdedOut() {
-	if !w.fixed {
+// spilledUnderReader undoes a step of growth if that goes on. The reader only waits
+// for a core, so a wide window brings no speed, and costs a copy.
+func (w *window) spilledUnderReader() {
+	if w.spills = min(w.spills+1, crowdedSpills); w.spills == crowdedSpills && !w.fixed {
 		w.size, w.heldBack = max(w.size/4, firstWindow), crowdedRounds
 	}
 }
@@ -158,7 +159,7 @@ func (w *window) grow(from *buffers.Budget, most int64) bool {
 			continue
 		}
 		w.size, w.grown = size, w.grown+more
-		w.limiting, w.carried, w.idle = false, 0, -1
+		w.limiting, w.carried, w.idle, w.spills = false, 0, -1, 0
 		if from == &w.budgets.Stalled {
 			w.stalled += more
 		}
