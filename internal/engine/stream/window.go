@@ -14,6 +14,8 @@ const (
 	// narrowWindow is all that a window reopens to while the stack's unread
 	// bytes are over their limit.
 	narrowWindow = 16 << 10
+	// crowdedWindow lets the bytes of hundreds of busy connections fit in the buffers.
+	crowdedWindow = 64 << 10
 
 	// A window that has grown, or that holds the peer back, is reviewed every
 	// reviewPeriod. It shrinks when idleReviews go by before half of it has been
@@ -145,7 +147,7 @@ func (w *window) consumed(n int) {
 // for a core, so a wide window brings no speed, and costs a copy.
 func (w *window) spilledUnderReader() {
 	if w.spills = min(w.spills+1, crowdedSpills); w.spills == crowdedSpills && !w.fixed {
-		w.size, w.heldBack = max(w.size/4, firstWindow), crowdedRounds
+		w.size, w.heldBack = max(w.size/4, crowdedWindow), crowdedRounds
 	}
 }
 

@@ -77,7 +77,10 @@ func TestWindowNarrowsForAReaderThatWaitsForACore(t *testing.T) {
 		expect(t, p.b, content(0, maxWindow))
 		assert.Equal(t, firstWindow, p.b.Stats().RecvWindow, "it does not grow for speed at once")
 
-		require.Equal(t, maxWindow, fill(t, p.a), "but it does if the reader stops")
+		engine(p.b).Evict(true)
+		engine(p.b).Evict(true)
+		require.Equal(t, firstWindow/4, p.b.Stats().RecvWindow, "the least")
+		require.Equal(t, maxWindow, fill(t, p.a), "but it grows if the reader stops")
 		expect(t, p.b, content(0, maxWindow))
 	})
 }
