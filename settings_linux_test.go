@@ -98,7 +98,7 @@ func TestUnreadLimitNarrowsWindows(t *testing.T) {
 	}
 	ln := listen(t, rnet.ListenConfig{}, "shm", "127.0.0.1:0")
 	// Enough that unread bytes leave the receive buffers for ordinary memory.
-	var clients, servers [128]net.Conn
+	var clients, servers [320]net.Conn
 	for i := range clients {
 		clients[i], servers[i] = connect(t, rnet.Dialer{}, "shm", ln.Addr().String(), ln)
 	}
