@@ -118,8 +118,22 @@ func parseHello(b []byte, spoken versions) (hello, error) {
 	}
 	h := hello{versions{b[8], b[9]}, verdict(b[10]), b[11]}
 	if max(h.oldest, spoken.oldest) > min(h.newest, spoken.newest) {
-		return hello{}, fmt.Errorf("shm peer speaks versions %d to %d, and this end %d to %d: %w",
-			h.oldest, h.newest, spoken.oldest, spoken.newest, unix.EPROTONOSUPPORT)
+		return hello{}, &versionError{ours: spoken, peers: h.versions}
 	}
 	return h, nil
+}
+
+// A versionError says that the two ends have no version in common.
+type versionError struct{ ours, peers versions }
+
+func (e *versionError) Error() string {
+	return fmt.Sprintf("shm peer speaks versions %d to %d, and this end %d to %d: %v",
+		e.peers.oldest, e.peers.newest, e.ours.oldest, e.ours.newest, e.Unwrap())
+}
+
+func (e *versionError) Unwrap() error { return unix.EPROTONOSUPPORT }
+
+// Versions lets a stream report this as it does a peer of another version of its own.
+func (e *versionError) Versions() (ourOldest, ourNewest, peersOldest, peersNewest uint8) {
+	return e.ours.oldest, e.ours.newest, e.peers.oldest, e.peers.newest
 }

@@ -5,7 +5,6 @@ package install
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -25,12 +24,17 @@ const hangGuard = time.Minute
 
 // A build is testdata/peer, linked with one version.
 type build struct {
-	peer     string
-	protocol int
+	peer string
+	// Its dial to the other version gives this reason, and an error that matches mismatch.
+	reason, mismatch string
 }
 
-func buildTree(t *testing.T, tree string, protocol int) build {
-	b := build{filepath.Join(t.TempDir(), "peer"), protocol}
+// shm's own versions are the first that two ends compare. Which of them a host
+// speaks depends on its overcommit mode.
+const newDialsOld = "connection refused: no common protocol version: this end speaks [34] to 4, the peer 1 to 1"
+
+func buildTree(t *testing.T, tree, reason, mismatch string) build {
+	b := build{filepath.Join(t.TempDir(), "peer"), reason, mismatch}
 	source, err := filepath.Abs("testdata/peer/main.go")
 	require.NoError(t, err)
 	shell{tree, []string{"GOWORK=off"}}.run(t, "go", "build", "-o", b.peer, source)
@@ -66,12 +70,11 @@ func next[T string | outcome](t *testing.T, out *json.Decoder) (value T) {
 }
 
 func TestInstalledReleaseMeetsThisTree(t *testing.T) {
-	old, current := buildTree(t, extractRelease(t), 1), buildTree(t, checkout, 2)
+	old := buildTree(t, extractRelease(t), "failed", "shm peer speaks versions [34] to [34], and this end 1 to 1")
+	current := buildTree(t, checkout, "refused", newDialsOld)
 	for name, ends := range map[string]struct{ dialer, listener build }{
 		"old dials new": {old, current}, "new dials old": {current, old},
 	} {
-		versions := fmt.Sprintf("no common protocol version: this end speaks %[1]d to %[1]d, the peer %[2]d to %[2]d", ends.dialer.protocol, ends.listener.protocol)
-
 		// A wait for the offer's answer would outlast the test. Any other that ran out
 		// would change a reason, or leave a wrapper that still expects the peer's proof.
 		t.Run(name+"/tcp", func(t *testing.T) {
@@ -79,15 +82,15 @@ func TestInstalledReleaseMeetsThisTree(t *testing.T) {
 			dialer := start(t, ends.dialer.peer, "dial", "tcp", next[string](t, listener))
 			for range 2 {
 				dialed, accepted := next[outcome](t, dialer), next[outcome](t, listener)
-				assert.Contains(t, dialed.Why, versions)
-				assert.Equal(t, outcome{"*net.TCPConn", "tcp", "refused", dialed.Why, "from the listener", ""}, dialed)
+				assert.Regexp(t, ends.dialer.mismatch, dialed.Why)
+				assert.Equal(t, outcome{"*net.TCPConn", "tcp", ends.dialer.reason, dialed.Why, "from the listener", ""}, dialed)
 				assert.Equal(t, outcome{"*net.TCPConn", "tcp", "unannounced", accepted.Why, "from the dialer", ""}, accepted)
 			}
 		})
 
 		t.Run(name+"/shm", func(t *testing.T) {
 			address := next[string](t, start(t, ends.listener.peer, "listen", "shm"))
-			assert.Contains(t, next[outcome](t, start(t, ends.dialer.peer, "dial", "shm", address)).Error, "connection refused: "+versions)
+			assert.Regexp(t, ends.dialer.mismatch, next[outcome](t, start(t, ends.dialer.peer, "dial", "shm", address)).Error)
 		})
 	}
 
@@ -104,7 +107,7 @@ func TestInstalledReleaseMeetsThisTree(t *testing.T) {
 			}
 			require.NoError(t, start(t, command, "doctor", "-json", network+"://"+address).Decode(&report))
 			dial := report.Findings[len(report.Findings)-1]
-			assert.Contains(t, dial.Detail, "no common protocol version: this end speaks 2 to 2, the peer 1 to 1")
+			assert.Regexp(t, newDialsOld, dial.Detail)
 			assert.Contains(t, strings.Join(dial.Fix, "\n"), "upgrade the end with the lower protocol version")
 		})
 	}

@@ -43,8 +43,20 @@ func OfRefusal(err error, ours wire.Versions) error {
 	return err
 }
 
-// OfSetup names the limit behind a provider's bare errno.
+// A versionMismatch is the error of a provider that has a protocol of its own.
+type versionMismatch interface {
+	error
+	Versions() (ourOldest, ourNewest, peersOldest, peersNewest uint8)
+}
+
+// OfSetup names the limit behind a provider's bare errno. A peer of another version
+// is a refusal, whichever protocol has changed.
 func OfSetup(err error) error {
+	if mismatch, ok := errors.AsType[versionMismatch](err); ok {
+		e := new(wire.VersionError)
+		e.Ours.Min, e.Ours.Max, e.Peers.Min, e.Peers.Max = mismatch.Versions()
+		return because(syscall.ECONNREFUSED, e)
+	}
 	switch {
 	case errors.Is(err, syscall.ENOBUFS):
 		return err
