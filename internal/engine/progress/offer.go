@@ -5,8 +5,6 @@ import "github.com/rsock-go/rnet/internal/leaf/yield"
 const (
 	// pollsPerOffer is about what an offer of the core costs.
 	pollsPerOffer = 16
-	// Of the offers to an emulated device, one in offersPerTiming shows a crowded core.
-	offersPerTiming = 4
 	// offersInARow is enough for a peer on this core to answer. The first are left
 	// out while they have been in vain, but not those after each pollsPerRetry.
 	offersInARow, pollsPerRetry = 2, 3 * shortPolls
@@ -22,7 +20,7 @@ type offering struct {
 	// toDevice asks for one at every poll: an emulated device's threads may need the
 	// core at any time.
 	toDevice bool
-	// outcome is that of the last offer that was timed, as all to a peer are.
+	// outcome is that of the last offer.
 	outcome yield.Outcome
 	// servedBefore is spinner.served as the spin began.
 	servedBefore uint64
@@ -30,11 +28,8 @@ type offering struct {
 
 func (o *offering) due() bool { return o.toPeer > 0 || o.toDevice }
 
-// offer comes before the nth poll of the long part.
-func (o *offering) offer(nth int) {
-	if o.toPeer == 0 && nth%offersPerTiming != 1 {
-		yield.Core()
-	} else if o.outcome = offerCore(); o.outcome == yield.Paused {
+func (o *offering) offer() {
+	if o.outcome = offerCore(); o.outcome == yield.Paused {
 		o.toDevice = false
 	}
 }

@@ -129,7 +129,7 @@ func (p *Poller) spinLong(w *Waiter, policy *SpinPolicy, done int) (cost int, en
 			offers.toPeer = offersInARow
 		}
 		if offers.due() {
-			offers.offer(polls - done)
+			offers.offer()
 			cost += pollsPerOffer
 		}
 		p.TryPoll()

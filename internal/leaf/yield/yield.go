@@ -12,7 +12,7 @@ const (
 	// brief is what a peer takes to answer, and slow is shorter than a time slice.
 	brief, slow = 40 * time.Microsecond, 500 * time.Microsecond
 	// Slow yields run up a debt, each by at most maxCharge, so that one hiccup of
-	// the machine pauses nothing. Quick ones pay off half of their time.
+	// the machine pauses nothing. Quick ones pay off a quarter of their time.
 	maxCharge, maxDebt = 2 * time.Millisecond, 8 * time.Millisecond
 	// Each pause in a row is twice as long, so a busy moment such as a program's start
 	// is soon forgotten. The last keeps the time lost to slow yields under a percent.
@@ -58,7 +58,7 @@ func (g *guard) try() Outcome {
 	took, debt := g.now()-start, time.Duration(g.debt.Load())
 	if took < slow {
 		if debt > 0 {
-			g.debt.Store(int64(debt - took/2))
+			g.debt.Store(int64(debt - took/4))
 		} else if g.doublings.Load() != 0 {
 			g.doublings.Store(0)
 		}

@@ -45,7 +45,7 @@ func TestSlowYieldsPauseYieldingEverLonger(t *testing.T) {
 				assert.Equal(t, Paused, m.yieldFor(cost))
 				m.clock++
 			}
-			for range 2*maxDebt/brief + 1 {
+			for range 4*maxDebt/brief + 1 {
 				m.yieldFor(brief)
 			}
 		}
@@ -56,7 +56,7 @@ func TestHiccupsPauseNothing(t *testing.T) {
 	m := newMachine()
 	for range 100 {
 		assert.Equal(t, Crowded, m.yieldFor(time.Second))
-		for range 2 * maxCharge / brief {
+		for range 4 * maxCharge / brief {
 			assert.Equal(t, Yielded, m.yieldFor(brief))
 		}
 	}
