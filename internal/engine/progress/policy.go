@@ -13,8 +13,8 @@ const (
 	// defaultSpinTime is about what a sleep and a wakeup cost.
 	defaultSpinTime = 100 * time.Microsecond
 	// emulatedSpinPolls outlasts the kernel threads that stand in for an adapter,
-	// however slow the machine is.
-	emulatedSpinPolls = 1 << 14
+	// however slow the machine is. More would keep the program's own threads waiting.
+	emulatedSpinPolls = 1 << 12
 	// maxMisses makes an attempt that never succeeds take one chance in 256.
 	maxMisses = 10
 	// pollsPerSleep is how many polls go by, with GOMAXPROCS=1, before a call must
