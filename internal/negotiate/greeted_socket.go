@@ -63,7 +63,7 @@ func (s *greetedSocket) followGreeting() {
 
 // look takes the greeting if it is there, and reports whether s is settled. It
 // leaves a pending error for Read to find.
-func (s *greetedSocket) look(failed bool) bool {
+func (s *greetedSocket) look() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.isSettled {
@@ -91,7 +91,7 @@ func (s *greetedSocket) look(failed bool) bool {
 			}
 		}
 	}
-	s.wasReset = failed && count == 0
+	s.wasReset = count == 0 && isSevered(s.tcp)
 	s.settle()
 	return true
 }
@@ -121,13 +121,13 @@ func (s *greetedSocket) withdraw() {
 
 func (s *greetedSocket) KernelConn() *net.TCPConn { return s.tcp }
 
-func (s *greetedSocket) Due() bool { return !s.look(false) }
+func (s *greetedSocket) Due() bool { return !s.look() }
 
 func (s *greetedSocket) RuleOut() error {
-	if s.look(false) {
+	if s.look() {
 		return nil
 	}
-	if s.withdraw(); s.look(false) {
+	if s.withdraw(); s.look() {
 		return nil
 	}
 	s.mu.Lock()
@@ -139,7 +139,7 @@ func (s *greetedSocket) RuleOut() error {
 	case <-s.settled:
 	case <-time.After(wait):
 	}
-	if !s.look(false) && answered {
+	if !s.look() && answered {
 		return errGreetingDue
 	}
 	return nil
@@ -148,21 +148,21 @@ func (s *greetedSocket) RuleOut() error {
 func (s *greetedSocket) Watch(report func(anchor.Events)) error {
 	return s.Socket.Watch(func(events anchor.Events) {
 		if events.Readable {
-			s.look(events.Failed)
+			s.look()
 		}
 		report(events)
 	})
 }
 
 func (s *greetedSocket) Read(p []byte) (int, error) {
-	if !s.look(false) {
+	if !s.look() {
 		return 0, anchor.ErrWouldBlock
 	}
 	return s.Socket.Read(p)
 }
 
 func (s *greetedSocket) Peek(p []byte) (int, error) {
-	if !s.look(false) {
+	if !s.look() {
 		return 0, anchor.ErrWouldBlock
 	}
 	return s.Socket.Peek(p)

@@ -4,9 +4,12 @@ import (
 	"net"
 	"os"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/internal/anchor"
 )
 
 func fileOf(conn net.Conn) (*os.File, error) {
@@ -46,4 +49,31 @@ func TestFileIsRefusedWhileAStrangersInvitationStands(t *testing.T) {
 	_, err = fileOf(client)
 	require.ErrorIs(t, err, errGreetingDue)
 	requireExactStreams(t, client, accept(t, ln))
+}
+
+func TestWhoeverLooksFirstTellsAResetFromAnEnd(t *testing.T) {
+	for name, look := range map[string]func(*greetedSocket){
+		"Due":     func(s *greetedSocket) { s.Due() },
+		"Read":    func(s *greetedSocket) { _, _ = s.Read(make([]byte, 1)) },
+		"Peek":    func(s *greetedSocket) { _, _ = s.Peek(make([]byte, 1)) },
+		"RuleOut": func(s *greetedSocket) { _ = s.RuleOut() },
+	} {
+		for _, resets := range []bool{true, false} {
+			ln := listenPlain(t)
+			tcp, server := dialPlain(t, ln).(*net.TCPConn), accept(t, ln).(*net.TCPConn)
+			socket, err := anchor.NewSocket(tcp)
+			require.NoError(t, err)
+			if resets {
+				require.NoError(t, server.SetLinger(0))
+			}
+			require.NoError(t, server.Close())
+			require.Eventually(t, func() bool { return !isIdle(tcp) }, patience, time.Millisecond)
+
+			s := &greetedSocket{Socket: socket, tcp: tcp, settled: make(chan struct{})}
+			look(s)
+			require.True(t, s.isSettled, name)
+			require.Equal(t, resets, s.wasReset, name)
+			require.NoError(t, s.Close())
+		}
+	}
 }

@@ -65,6 +65,17 @@ func arrived(tcp *net.TCPConn) (count int, ended bool) {
 	return count, ended
 }
 
+// isSevered reports that both directions have ended, which takes a reset or a
+// timeout if this end has shut down neither. It leaves the error pending.
+func isSevered(tcp *net.TCPConn) (severed bool) {
+	control(tcp, func(fd int) {
+		polled := []unix.PollFd{{Fd: int32(fd)}}
+		_, _ = unix.Poll(polled, 0)
+		severed = polled[0].Revents&unix.POLLHUP != 0
+	})
+	return severed
+}
+
 // ageOf returns how long ago a connection that has sent nothing was established.
 func ageOf(tcp *net.TCPConn) (age time.Duration) {
 	control(tcp, func(fd int) {

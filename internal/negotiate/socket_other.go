@@ -48,6 +48,8 @@ func ageOf(*net.TCPConn) time.Duration { return 0 }
 
 func arrived(*net.TCPConn) (count int, ended bool) { return 0, true }
 
+func isSevered(*net.TCPConn) bool { return false }
+
 type invitation struct{}
 
 func invite(*net.TCPConn) *invitation { return nil }
