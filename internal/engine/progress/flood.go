@@ -9,8 +9,8 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/yield"
 )
 
-// FloodPieces within floodTime make a flood.
-const FloodPieces, floodTime = 64, time.Millisecond
+// floodPieces within floodTime make a flood.
+const floodPieces, floodTime = 64, time.Millisecond
 
 // A flood is long calls that follow each other without a pause. They poll between
 // their pieces, so an armed CQ would only cost an interrupt for each. There is none
@@ -27,7 +27,7 @@ type flood struct {
 
 // begins counts a piece, and reports whether it has started a flood.
 func (f *flood) begins() bool {
-	if f.pieces.Add(1)%FloodPieces != 0 {
+	if f.pieces.Add(1)%floodPieces != 0 {
 		return false
 	}
 	now := time.Now().UnixNano()

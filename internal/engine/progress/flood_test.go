@@ -14,7 +14,7 @@ import (
 func (r *rig) startFlood(t *testing.T) (woken chan bool) {
 	r.spinAndSucceed(t, 1)
 	woken = r.sleep(1)
-	for range 2*FloodPieces + 1 {
+	for range 2*floodPieces + 1 {
 		r.Tend()
 	}
 	r.cq.complete(0)
@@ -80,8 +80,8 @@ func TestQueueIsArmedOnceAFloodEnds(t *testing.T) {
 func TestSlowPiecesMakeNoFlood(t *testing.T) {
 	simulate(t, func(t *testing.T, r *rig) {
 		r.spinAndSucceed(t, 1)
-		for range 4 * FloodPieces {
-			time.Sleep(2 * floodTime / FloodPieces)
+		for range 4 * floodPieces {
+			time.Sleep(2 * floodTime / floodPieces)
 			r.Tend()
 			require.False(t, r.flood.on.Load())
 		}
@@ -93,7 +93,7 @@ func TestFloodThatBeginsWithTheLastPieceEnds(t *testing.T) {
 		r.spinAndSucceed(t, 1)
 		woken := r.sleep(1)
 		time.Sleep(time.Second)
-		for range 2 * FloodPieces {
+		for range 2 * floodPieces {
 			r.Tend()
 		}
 		require.True(t, r.flood.on.Load())
@@ -113,7 +113,7 @@ func TestCopyAfterCloseStartsNoTimer(t *testing.T) {
 		r.spinAndSucceed(t, 1)
 		time.Sleep(time.Second)
 		r.Close()
-		for range 3 * FloodPieces {
+		for range 3 * floodPieces {
 			r.Copy(nil, nil)
 		}
 		time.Sleep(time.Second)

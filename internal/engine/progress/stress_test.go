@@ -36,7 +36,7 @@ func (r *rig) act(d *dice, c *caller, qp uint32, emulated bool) {
 	case 0:
 		r.cq.deliver(make([]uint32, d.throw(2*drainRounds*BatchSize))...)
 	case 1:
-		for range d.throw(3 * FloodPieces) {
+		for range d.throw(3 * floodPieces) {
 			r.Copy(nil, nil)
 		}
 	case 2:

@@ -52,8 +52,7 @@ func (s *Stream) BorrowTied(size loan.Size) (bytes []byte, serial uint64, err er
 			return nil, 0, cmp.Or(err, loan.ErrBorrowed)
 		}
 		if s.out.shortCommits == shortRun && size.Least < shortLoan && s.out.writable() {
-			l.piece.block = buffers.GetBlock(buffers.MaxBlock)
-			l.piece.data = l.piece.block.Bytes[:min(buffers.MaxBlock, s.out.loanLength(size))]
+			l.piece = s.out.lendBlock(size)
 			return l.lend()
 		}
 		if p, ok := s.out.lend(size); ok {
@@ -103,10 +102,12 @@ func (s *Stream) commit(p piece, n int) (int, error) {
 }
 
 // awaitBytes returns nil once the inbox has bytes for the caller.
-func (s *Stream) awaitBytes() error {
+func (s *Stream) awaitBytes() error { return s.awaitReadable((*Stream).readError) }
+
+func (s *Stream) awaitReadable(readError func(*Stream) error) error {
 	s.in.reading = true
-	err := s.readError()
-	for ; err == errWouldBlock; err = s.readError() { //nolint:errorlint // never wrapped
+	err := readError(s)
+	for ; err == errWouldBlock; err = readError(s) { //nolint:errorlint // never wrapped
 		s.wait(&s.reader)
 	}
 	s.in.reading = false

@@ -213,15 +213,7 @@ func (s *Stream) Skip(limit uint64) int {
 }
 
 // awaitTiedBytes is the wait of ReadTied.
-func (s *Stream) awaitTiedBytes() error {
-	s.in.reading = true
-	err := s.tiedReadError()
-	for ; err == errWouldBlock; err = s.tiedReadError() { //nolint:errorlint // never wrapped
-		s.wait(&s.reader)
-	}
-	s.in.reading = false
-	return err
-}
+func (s *Stream) awaitTiedBytes() error { return s.awaitReadable((*Stream).tiedReadError) }
 
 // PeekTied is Peek up to the next seek. The caller goes on to Release the serial.
 // It lends nothing if fewer than least bytes lie together.

@@ -2,5 +2,5 @@
 
 package yield
 
-// Core does nothing on this system.
-func Core() {}
+// core does nothing on this system.
+func core() {}

@@ -22,7 +22,7 @@ const (
 
 var (
 	began   = time.Now()
-	process = guard{yield: Core, now: func() time.Duration { return time.Since(began) }}
+	process = guard{yield: core, now: func() time.Duration { return time.Since(began) }}
 )
 
 // An Outcome is what came of an offer of the core.
@@ -39,7 +39,7 @@ const (
 	Paused
 )
 
-// UnlessCrowded is Core while that has mostly been cheap.
+// UnlessCrowded is core while that has mostly been cheap.
 func UnlessCrowded() Outcome { return process.try() }
 
 // A guard's numbers are estimates, so callers may overwrite each other's.
