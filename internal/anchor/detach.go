@@ -160,9 +160,7 @@ func (c *Conn) becomePlain() {
 	c.out.StopKeeping()
 	c.out.dropDelivered()
 	c.dismissKeeper()
-	if c.path != nil {
-		c.sendNote(note{kind: noteGone}, nil)
-	}
+	c.sendNote(note{kind: noteGone}, nil)
 	for end := time.Now().Add(yieldTimeout); len(c.notes.out) > 0 && !c.closing.closed && !expired(end); {
 		c.wait(c.settled, end)
 	}

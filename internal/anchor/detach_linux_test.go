@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -15,6 +16,8 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/ibvtest"
 	"github.com/rsock-go/rnet/internal/anchor"
+	"github.com/rsock-go/rnet/internal/anchor/anchortest"
+	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/loan"
 	"github.com/rsock-go/rnet/internal/test/testbed"
 )
@@ -147,3 +150,44 @@ func TestFlushMakesAnExitClean(t *testing.T) {
 }
 
 func errOf(_ int, err error) error { return err }
+
+// A hookedSocket calls its hook once, before the next Read.
+type hookedSocket struct {
+	anchor.Socket
+	hook atomic.Pointer[func()]
+}
+
+func (s *hookedSocket) Read(p []byte) (int, error) {
+	if hook := s.hook.Swap(nil); hook != nil {
+		(*hook)()
+	}
+	return s.Socket.Read(p)
+}
+
+func TestNotesEndWithAPathThatFailsWhileBytesAreGivenBack(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		sockets, link := r.sockets()
+		p, taker := &pair{link: link}, &hookedSocket{Socket: sockets[1]}
+		p.ends[0], p.keeper.Delay = r.newEnd(sockets[0], &p.keeper), time.Millisecond
+		p.ends[1], p.number = r.listen(taker)
+		// The dialing end joins last, and takes few notes until then.
+		p.keeper.Start(p.conn(0), func() {
+			s, err := r.door.Dial(r.stacks[0], stack.DialConfig{Config: r.config}, p.number)
+			require.NoError(t, err)
+			require.NoError(t, p.conn(0).Join(s, func() error {
+				defer time.Sleep(100 * time.Millisecond)
+				return anchortest.Prove(s)
+			}))
+		})
+		p.keeper.Replace()
+		r.moveToPath(p)
+		data := testbed.Bytes(1, 100_000)
+		r.write(p.ends[0], data)
+		time.Sleep(time.Second)
+
+		taker.hook.Store(new(p.conn(1).EndPathUnderLock))
+		require.NoError(t, p.conn(1).Detach())
+		require.Nil(t, taker.hook.Load())
+		r.expect(plainSocket{sockets[1]}, data)
+	})
+}

@@ -1,5 +1,7 @@
 package anchor
 
+import "runtime"
+
 // Ticking reports whether the connection's timer is pending.
 func (c *Conn) Ticking() bool {
 	c.mu.Lock()
@@ -32,4 +34,11 @@ func (c *Conn) Writing() bool {
 		c.writers.Unlock()
 	}
 	return !free
+}
+
+// EndPathUnderLock is for a socket that the connection calls with its lock held.
+func (c *Conn) EndPathUnderLock() {
+	for c.path.Drop(); !c.path.Ended(); {
+		runtime.Gosched()
+	}
 }

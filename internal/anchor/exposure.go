@@ -116,9 +116,8 @@ func (c *Conn) moveBack() {
 	c.steps(false)
 	c.out.BeginRun()
 	c.advance()
-	if c.handover.leaving--; c.path != nil {
-		c.sendNote(note{kind: noteHeader}, nil)
-	}
+	c.handover.leaving--
+	c.sendNote(note{kind: noteHeader}, nil)
 }
 
 // streamTraffic changes with each byte that the program reads or writes through this connection.

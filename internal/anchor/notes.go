@@ -54,14 +54,18 @@ type notes struct {
 	putOff note
 }
 
+// sendNote drops a note whose path has ended, which any step may have found. The next path starts afresh.
 func (c *Conn) sendNote(n note, returned []byte) {
+	if c.path == nil {
+		return
+	}
 	b := binary.BigEndian.AppendUint32(append(c.notes.out, byte(n.kind), n.marker), n.serial)
 	c.notes.out = append(binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(b, n.offset), n.count), returned...)
 	c.sendNotes()
 }
 
 func (c *Conn) sendNotes() {
-	if out := &c.notes.out; len(*out) > 0 && c.path != nil {
+	if out := &c.notes.out; len(*out) > 0 {
 		if *out = (*out)[c.path.TryNote(*out):]; len(*out) == 0 {
 			*out = nil
 		}
