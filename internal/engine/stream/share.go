@@ -26,7 +26,11 @@ func (s *sender) restateShare() {
 	s.share.Set(s.qp.Share())
 	grip := s.statedGrip()
 	s.gripOwed = (s.gripOwed || grip != s.grip) && s.statedShare() != 0
-	s.grip = grip
+	if s.grip = grip; grip == wire.Firm {
+		s.incoming.setFirmShare(s.qp.Share() * s.maxPayload)
+	} else {
+		s.incoming.setFirmShare(0)
+	}
 }
 
 // statedGrip is the grip as a header has it: zero beside a share of all credits.

@@ -308,3 +308,24 @@ func TestOnlyALowerShareEarnsAnAnswerSoAFloodOfQuestionsEnds(t *testing.T) {
 		require.ErrorContains(t, readError(c), "flood")
 	})
 }
+
+func TestWindowsStayEqualUnderFirmShares(t *testing.T) {
+	const senders, size = 40, 8 << 10 // a share of 25 messages fits in the first window
+	s := setup{fabric: ibvtest.Config{Vectors: 1}, stack: rsock.StackConfig{SegmentSize: size + wire.HeaderSize}}
+	simulate(t, s.tight(256<<20), func(t *testing.T, w *world) {
+		pairs := w.connectMany(senders)
+		w.lockstep()
+		w.flood(pairs, size)
+		for range 4 {
+			w.alternate(8)
+			even := 0
+			for _, p := range pairs {
+				if p.b.Stats().RecvWindow == firstWindow {
+					even++
+				}
+			}
+			// A few may have grown before they were many, or for a reader between two calls.
+			require.Greater(t, even, senders/2)
+		}
+	})
+}

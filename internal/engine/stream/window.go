@@ -61,6 +61,9 @@ type window struct {
 	inflow     inflow
 	// spills counts up to crowdedSpills, and heldBack down from crowdedRounds.
 	spills, heldBack uint8
+	// firmShare is what a firm share lets be under way, in units of firstWindow, or zero.
+	// Such shares divide the device evenly, which windows of different sizes would undo.
+	firmShare uint8
 
 	// read says that the program has read since the last review.
 	read bool
@@ -79,6 +82,11 @@ func (w *window) init(budgets *buffers.Unread, readBuffer int) {
 
 func (w *window) fix(size int) {
 	w.size, w.fixed = min(max(size, minWindow), credits.MaxWindow), true
+}
+
+// setFirmShare takes the bytes that a firm share lets be under way, or zero.
+func (w *window) setFirmShare(bytes int) {
+	w.firmShare = uint8((min(bytes, maxWindow) + firstWindow - 1) / firstWindow)
 }
 
 // base is the part of the window that takes nothing from a budget.
@@ -133,7 +141,7 @@ func (w *window) consumed(n int) {
 		w.limiting = false
 		if w.heldBack > 0 {
 			w.heldBack, w.carried = w.heldBack-1, 0
-		} else {
+		} else if w.firmShare == 0 || w.size < int(w.firmShare)*firstWindow {
 			w.grow(&w.budgets.Grown, w.budgets.Grown.Limit())
 		}
 	}
@@ -146,7 +154,10 @@ func (w *window) consumed(n int) {
 // spilledUnderReader undoes a step of growth if that goes on. The reader only waits
 // for a core, so a wide window brings no speed, and costs a copy.
 func (w *window) spilledUnderReader() {
-	if w.spills = min(w.spills+1, crowdedSpills); w.spills == crowdedSpills && !w.fixed {
+	if w.fixed || w.firmShare > 0 && w.size <= firstWindow {
+		return
+	}
+	if w.spills = min(w.spills+1, crowdedSpills); w.spills == crowdedSpills {
 		w.size, w.heldBack = max(w.size/4, crowdedWindow), crowdedRounds
 	}
 }
