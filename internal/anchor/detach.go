@@ -125,6 +125,8 @@ func (c *Conn) awaitPlain(r *request, leave *leaving, patience time.Duration, li
 			return loan.ErrBorrowed
 		case c.handover.detached && !c.in.hasInHand():
 			return nil
+		case c.anchor.failed: // before any hold is asked for
+			return c.deadAnchorError()
 		}
 		exact, err := c.reclaim(r)
 		if c.goOnLeaving(leave) && exact && c.peerIsThere() {
@@ -132,7 +134,7 @@ func (c *Conn) awaitPlain(r *request, leave *leaving, patience time.Duration, li
 		}
 		switch c.steps(false); {
 		case c.anchor.failed:
-			return cmp.Or(c.anchor.fatal, errAnchorDead)
+			return c.deadAnchorError()
 		case err != nil:
 			return err
 		case exact && leave.left && (c.out.Plain() || c.health.peerClosed && !c.out.AtRisk()):
@@ -145,6 +147,8 @@ func (c *Conn) awaitPlain(r *request, leave *leaving, patience time.Duration, li
 		}
 	}
 }
+
+func (c *Conn) deadAnchorError() error { return cmp.Or(c.anchor.fatal, errAnchorDead) }
 
 // peerIsThere reports false if the peer's socket may be closed with bytes still to
 // deliver. A header would then draw a reset, and cut them short.

@@ -164,23 +164,29 @@ func (s *hookedSocket) Read(p []byte) (int, error) {
 	return s.Socket.Read(p)
 }
 
+// connectSlowly returns a connection on its path. The dialing end joins each path
+// 100 ms after the listening end, and takes few notes until then.
+func (r *rig) connectSlowly() (p *pair, listening *hookedSocket) {
+	sockets, link := r.sockets()
+	p, listening = &pair{link: link}, &hookedSocket{Socket: sockets[1]}
+	p.ends[0], p.keeper.Delay = r.newEnd(sockets[0], &p.keeper), time.Millisecond
+	p.ends[1], p.number = r.listen(listening)
+	p.keeper.Start(p.conn(0), func() {
+		s, err := r.door.Dial(r.stacks[0], stack.DialConfig{Config: r.config}, p.number)
+		require.NoError(r.t, err)
+		require.NoError(r.t, p.conn(0).Join(s, func() error {
+			defer time.Sleep(100 * time.Millisecond)
+			return anchortest.Prove(s)
+		}))
+	})
+	p.keeper.Replace()
+	r.moveToPath(p)
+	return p, listening
+}
+
 func TestNotesEndWithAPathThatFailsWhileBytesAreGivenBack(t *testing.T) {
 	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
-		sockets, link := r.sockets()
-		p, taker := &pair{link: link}, &hookedSocket{Socket: sockets[1]}
-		p.ends[0], p.keeper.Delay = r.newEnd(sockets[0], &p.keeper), time.Millisecond
-		p.ends[1], p.number = r.listen(taker)
-		// The dialing end joins last, and takes few notes until then.
-		p.keeper.Start(p.conn(0), func() {
-			s, err := r.door.Dial(r.stacks[0], stack.DialConfig{Config: r.config}, p.number)
-			require.NoError(t, err)
-			require.NoError(t, p.conn(0).Join(s, func() error {
-				defer time.Sleep(100 * time.Millisecond)
-				return anchortest.Prove(s)
-			}))
-		})
-		p.keeper.Replace()
-		r.moveToPath(p)
+		p, taker := r.connectSlowly()
 		data := testbed.Bytes(1, 100_000)
 		r.write(p.ends[0], data)
 		time.Sleep(time.Second)
@@ -188,6 +194,26 @@ func TestNotesEndWithAPathThatFailsWhileBytesAreGivenBack(t *testing.T) {
 		taker.hook.Store(new(p.conn(1).EndPathUnderLock))
 		require.NoError(t, p.conn(1).Detach())
 		require.Nil(t, taker.hook.Load())
-		r.expect(plainSocket{sockets[1]}, data)
+		r.expect(plainSocket{taker}, data)
+	})
+}
+
+func TestDetachWithoutAnAnchorSpoilsNoJoin(t *testing.T) {
+	simulated(t, ibvtest.Config{}, func(t *testing.T, r *rig) {
+		p, _ := r.connectSlowly()
+		r.write(p.ends[0], []byte("unread"))
+		time.Sleep(time.Second)
+		p.link.Kill(0, syscall.ETIMEDOUT)
+		p.link.Kill(1, syscall.ETIMEDOUT)
+		time.Sleep(time.Second)
+		go p.keeper.Replace()
+		time.Sleep(20 * time.Millisecond)
+		for range 20 {
+			require.ErrorIs(t, p.conn(1).Detach(), syscall.ECONNRESET)
+			time.Sleep(time.Millisecond)
+		}
+		time.Sleep(time.Second)
+		r.write(p.ends[0], []byte(" and more"))
+		r.expect(p.ends[1], []byte("unread and more"))
 	})
 }
