@@ -86,3 +86,6 @@ func (s *Stream) Evict(reading bool) {
 	s.evict()
 	_ = s.set(func() { s.in.reading = false })
 }
+
+// HoldFirmly has the window take a firm share of so many bytes, or none.
+func (s *Stream) HoldFirmly(bytes int) { _ = s.set(func() { s.in.window.setFirmShare(bytes) }) }

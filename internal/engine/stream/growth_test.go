@@ -191,3 +191,38 @@ func TestWindowThatIsFixedAfterGrowingGivesBackItsBudget(t *testing.T) {
 		assert.Equal(t, 2*maxWindow, p.a.Stats().SendWindow)
 	})
 }
+
+func TestWindowGrowsOnlyUntilItCoversAFirmShare(t *testing.T) {
+	for share, want := range map[int]int{1000: firstWindow, firstWindow: firstWindow, firstWindow + 1: 4 * firstWindow, 0: maxWindow} {
+		simulate(t, setup{}, func(t *testing.T, w *world) {
+			r, c := w.rawOpen(rawHello)
+			for range 3 {
+				r.sendBlocked(c)
+				engine(c).HoldFirmly(share)
+				expect(t, c, []byte{0})
+			}
+			assert.Equal(t, want, c.Stats().RecvWindow, "a share of %d", share)
+		})
+	}
+}
+
+func TestWindowKeepsItsFirstSizeUnderAFirmShare(t *testing.T) {
+	simulate(t, setup{stack: rsock.StackConfig{UnreadLimit: 2 * firstWindow}}, func(t *testing.T, w *world) {
+		r, c := w.rawOpen(rawHello)
+		spill := func(share, times int) (window int) {
+			engine(c).HoldFirmly(share)
+			for range times {
+				engine(c).Evict(true)
+			}
+			return c.Stats().RecvWindow
+		}
+		r.sendBlocked(c)
+		expect(t, c, []byte{0})
+		require.Equal(t, 2*firstWindow, c.Stats().RecvWindow)
+		assert.Equal(t, firstWindow, spill(1, 3))
+		assert.Equal(t, firstWindow, spill(1, 3))
+		assert.Equal(t, firstWindow, spill(0, 1), "earlier spills do not count once the grip eases")
+		assert.Equal(t, firstWindow/4, spill(0, 2))
+		assert.Equal(t, firstWindow, spill(1, 0))
+	})
+}

@@ -87,6 +87,9 @@ func (w *window) fix(size int) {
 // setFirmShare takes the bytes that a firm share lets be under way, or zero.
 func (w *window) setFirmShare(bytes int) {
 	w.firmShare = uint8((min(bytes, maxWindow) + firstWindow - 1) / firstWindow)
+	if bytes > 0 && !w.fixed {
+		w.size = max(w.size, firstWindow)
+	}
 }
 
 // base is the part of the window that takes nothing from a budget.
@@ -154,11 +157,14 @@ func (w *window) consumed(n int) {
 // spilledUnderReader undoes a step of growth if that goes on. The reader only waits
 // for a core, so a wide window brings no speed, and costs a copy.
 func (w *window) spilledUnderReader() {
-	if w.fixed || w.firmShare > 0 && w.size <= firstWindow {
-		return
-	}
-	if w.spills = min(w.spills+1, crowdedSpills); w.spills == crowdedSpills {
+	switch w.spills = min(w.spills+1, crowdedSpills); {
+	case w.spills < crowdedSpills || w.fixed:
+	case w.firmShare == 0:
 		w.size, w.heldBack = max(w.size/4, crowdedWindow), crowdedRounds
+	case w.size > firstWindow:
+		w.size, w.heldBack, w.spills = max(w.size/4, firstWindow), crowdedRounds, 0
+	default:
+		w.spills = 0
 	}
 }
 
