@@ -70,13 +70,13 @@ func TestCopiesAndLoansCrossUnequalSegments(t *testing.T) {
 				}()
 				go func() { done <- errors.Join(errorOf(in.b.WriteTo(out.a)), out.a.CloseWrite()) }()
 
-				for len(data) > 0 {
-					least := min(len(data), rsock.MaxAtLeast)
+				for rest := data; len(rest) > 0; {
+					least := min(len(rest), rsock.MaxAtLeast)
 					loan, err := out.b.PeekAtLeast(least)
 					require.NoError(t, err)
-					require.True(t, bytes.HasPrefix(loan.Bytes, data[:least]))
+					require.True(t, bytes.HasPrefix(loan.Bytes, rest[:least]))
 					require.NoError(t, loan.Release(least))
-					data = data[least:]
+					rest = rest[least:]
 				}
 				require.NoError(t, errors.Join(<-done, <-done))
 				assert.Zero(t, middle.unreadMemory()+w.server.unreadMemory())
