@@ -127,10 +127,21 @@ func resumed(setDeadline func(time.Time) error, copier func() (int64, error)) (t
 	}
 }
 
+// ownPair passes over a dial that a forced fault has left to the kernel, whose copy
+// drops what it has read when a deadline ends its write.
+func ownPair(t *testing.T, n *testbed.Network) (client, server rnet.Conn) {
+	for {
+		client, server = pair(t, n)
+		if _, own := rnet.StatsOf(server); own || !n.Is(testbed.Anchored) || !n.Is(testbed.Variant) {
+			return client, server
+		}
+	}
+}
+
 func copiesResumeAfterManyDeadlines(t *testing.T, n *testbed.Network) {
 	data := testbed.Bytes(12, n.Scale(2<<20)+1)
-	a, b := pair(t, n)
-	c, d := pair(t, n)
+	a, b := ownPair(t, n)
+	c, d := ownPair(t, n)
 	e, f := pair(t, n)
 	near, far := briskPair(t)
 	require.NoError(t, errors.Join(d.SetReadBuffer(20_000), c.SetWriteBuffer(1)))
