@@ -72,8 +72,9 @@ func TestSRQFollowsTheTrafficOfMoreFloorsThanItBacks(t *testing.T) {
 }
 
 func TestSRQGetsTheBuffersThatReadersFreeDuringARefill(t *testing.T) {
-	// The limit gives the SRQ 16 receives, and the hook gives the pool no more.
-	simulate(t, setup{}.tight(108*tightStride), func(t *testing.T, w *world) {
+	// The limit gives the SRQ 16 receives, and the hook gives the pool no more. Spills
+	// must not narrow the windows, since each round is written to a paused host.
+	simulate(t, setup{conn: rsock.Config{ReadBuffer: firstWindow}}.tight(108*tightStride), func(t *testing.T, w *world) {
 		var allocations atomic.Int32
 		w.tapClient(&tap{allocMR: func() error {
 			if allocations.Add(1) <= 3 { // one is the send pool's
