@@ -250,3 +250,25 @@ func TestOwnQueuesFitWhatIsLeftOfTheBudget(t *testing.T) {
 		assert.Zero(t, r.Recv.Usage().InUse)
 	})
 }
+
+// An empty SRQ brings no completion on which to try again.
+func TestSRQGetsTheBuffersThatReadersFreeDuringARefill(t *testing.T) {
+	simulate(t, sharedQueue, func(t *testing.T, r *rig) {
+		c := r.receiver()
+		defer r.spendBudget()()
+		arrived := c.queue.posted
+		c.queue.posted = nil
+		c.Recycle(c.Take(arrived[0].ID))
+		for _, request := range arrived[1:] {
+			b := c.Take(request.ID)
+			b.SetHolder(&buffers.Holder{Evict: c.evict})
+			c.held = append(c.held, b)
+		}
+		c.queue.onPost = func() {
+			r.Recv.Put(c.held...)
+			c.held = nil
+		}
+		require.NoError(t, r.Receives.Replenish(&r.batch, len(arrived)))
+		assert.Len(t, c.queue.posted, len(arrived))
+	})
+}

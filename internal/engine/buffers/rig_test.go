@@ -64,9 +64,14 @@ type fakeQueue struct {
 	ibv.QP
 	posted []ibv.RecvRequest
 	err    error
+	// onPost, if set, runs first in PostRecv.
+	onPost func()
 }
 
 func (q *fakeQueue) PostRecv(requests []ibv.RecvRequest) (int, error) {
+	if q.onPost != nil {
+		q.onPost()
+	}
 	if q.err != nil {
 		return 0, q.err
 	}

@@ -3,10 +3,7 @@ package stream_test
 import (
 	"fmt"
 	"net/netip"
-	"runtime"
 	"sync"
-	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -68,41 +65,6 @@ func TestSRQFollowsTheTrafficOfMoreFloorsThanItBacks(t *testing.T) {
 		after := w.server.stats().RecvPoolBytes
 		t.Logf("receive pool: %d KiB at first, %d at its peak, %d after", first>>10, peak>>10, after>>10)
 		assert.LessOrEqual(t, after, peak/2)
-	})
-}
-
-func TestSRQGetsTheBuffersThatReadersFreeDuringARefill(t *testing.T) {
-	// The limit gives the SRQ 16 receives, and the hook gives the pool no more. Spills
-	// must not narrow the windows, since each round is written to a paused host.
-	simulate(t, setup{conn: rsock.Config{ReadBuffer: firstWindow}}.tight(108*tightStride), func(t *testing.T, w *world) {
-		var allocations atomic.Int32
-		w.tapClient(&tap{allocMR: func() error {
-			if allocations.Add(1) <= 3 { // one is the send pool's
-				return nil
-			}
-			for range 100 {
-				runtime.Gosched() // to the readers that the batch woke
-			}
-			return syscall.ENOMEM
-		}})
-		pairs := w.connectMany(4)
-		require.Equal(t, 16*tightStride, w.client.stats().RecvPoolBytes)
-		for round := range 20 {
-			var readers sync.WaitGroup
-			for _, p := range pairs {
-				readers.Go(func() { expect(t, p.a, content(round, 4*tightPayload)) })
-			}
-			idle(0)
-			w.client.Pause()
-			for _, p := range pairs {
-				send(t, p.b, content(round, 4*tightPayload))
-				idle(0)
-			}
-			began := time.Now()
-			w.client.Resume()
-			readers.Wait()
-			require.Zero(t, time.Since(began), "the SRQ stood empty until a probe completed")
-		}
 	})
 }
 
