@@ -38,17 +38,22 @@ func peek(tcp *net.TCPConn, p []byte) (n int, err error) {
 	return max(n, 0), os.NewSyscallError("read", err)
 }
 
+// pollNow returns those of the wanted events that fd has, and any error or hang-up.
+func pollNow(fd int, wanted int16) (events int16, err error) {
+	polled := []unix.PollFd{{Fd: int32(fd), Events: wanted}}
+	for {
+		if _, err := unix.Poll(polled, 0); err != unix.EINTR { //nolint:errorlint // a bare errno
+			return polled[0].Revents, err
+		}
+	}
+}
+
 // isIdle reports that the peer has not written, closed or reset, or that a listener's
 // queue is empty. It leaves a pending error for the application to find.
 func isIdle(tcp syscall.Conn) (quiet bool) {
 	control(tcp, func(fd int) {
-		for {
-			n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			if err != unix.EINTR { //nolint:errorlint // a bare errno
-				quiet = err == nil && n == 0
-				return
-			}
-		}
+		events, err := pollNow(fd, unix.POLLIN)
+		quiet = err == nil && events == 0
 	})
 	return quiet
 }
@@ -57,9 +62,8 @@ func isIdle(tcp syscall.Conn) (quiet bool) {
 func arrived(tcp *net.TCPConn) (count int, ended bool) {
 	ended = true
 	control(tcp, func(fd int) {
-		polled := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}
-		n, _ := unix.Poll(polled, 0)
-		ended = n > 0
+		events, _ := pollNow(fd, unix.POLLRDHUP)
+		ended = events != 0
 		count, _ = unix.IoctlGetInt(fd, unix.SIOCINQ)
 	})
 	return count, ended
@@ -69,9 +73,8 @@ func arrived(tcp *net.TCPConn) (count int, ended bool) {
 // timeout if this end has shut down neither. It leaves the error pending.
 func isSevered(tcp *net.TCPConn) (severed bool) {
 	control(tcp, func(fd int) {
-		polled := []unix.PollFd{{Fd: int32(fd)}}
-		_, _ = unix.Poll(polled, 0)
-		severed = polled[0].Revents&unix.POLLHUP != 0
+		events, _ := pollNow(fd, 0)
+		severed = events&unix.POLLHUP != 0
 	})
 	return severed
 }
