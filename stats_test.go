@@ -18,12 +18,12 @@ import (
 	"github.com/rsock-go/rnet"
 )
 
-// connectOver returns the two ends of a connection that may use only transport.
-func connectOver(t *testing.T, transport rnet.Transport) (client, server net.Conn) {
+// connectOver returns the two ends of a connection that may use only these transports.
+func connectOver(t *testing.T, transports ...rnet.Transport) (client, server net.Conn) {
 	ln, err := rnet.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer ln.Close()
-	dialer := rnet.Dialer{Transports: []rnet.Transport{transport}, NegotiationTimeout: patience}
+	dialer := rnet.Dialer{Transports: transports, NegotiationTimeout: patience}
 	client, err = dialer.Dial("tcp", ln.Addr().String())
 	require.NoError(t, err)
 	t.Cleanup(func() { client.Close() })

@@ -21,16 +21,7 @@ import (
 
 // connectTied returns a connection on shm that has a TCP socket beneath it.
 func connectTied(t *testing.T) (client, server net.Conn) {
-	ln, err := rnet.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer ln.Close()
-	dialer := rnet.Dialer{Transports: []rnet.Transport{rnet.SHM, rnet.TCP}, NegotiationTimeout: patience}
-	client, err = dialer.Dial("tcp", ln.Addr().String())
-	require.NoError(t, err)
-	t.Cleanup(func() { client.Close() })
-	server, err = ln.Accept()
-	require.NoError(t, err)
-	t.Cleanup(func() { server.Close() })
+	client, server = connectOver(t, rnet.SHM, rnet.TCP)
 	require.Equal(t, rnet.SHM, rnet.TransportOf(client))
 	return client, server
 }
