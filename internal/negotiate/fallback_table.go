@@ -4,6 +4,7 @@ import (
 	"maps"
 	"net"
 	"sync"
+	"unsafe"
 	"weak"
 )
 
@@ -16,18 +17,30 @@ var fallbackByConn fallbackTable
 // A fallbackTable forgets the connections that have been collected each time that it has doubled.
 //
 // To add a weak pointer or a cleanup the runtime walks all those of a span, which a
-// short connection feels. So there are no cleanups, and the key is the connection's own
-// local address: a span holds a sixth as many of those as of connections.
+// short connection feels. So there are no cleanups, and the key is the connection's
+// innards: a span holds a sixteenth as many of those as of connections.
 type fallbackTable struct {
 	unused  bool // set before any connection is made
 	mu      sync.Mutex
-	entries map[weak.Pointer[net.TCPAddr]]*Fallback
+	entries map[weak.Pointer[innards]]*Fallback
 	sweepAt int
 }
 
-func keyOf(conn *net.TCPConn) weak.Pointer[net.TCPAddr] {
-	local, _ := conn.LocalAddr().(*net.TCPAddr)
-	return weak.Make(local)
+// innards stands for package net's netFD. A net.TCPConn is a pointer to one, and nothing else.
+type innards byte
+
+var _ [unsafe.Sizeof(net.TCPConn{})]byte = [unsafe.Sizeof(new(innards))]byte{}
+
+func keyOf(conn *net.TCPConn) weak.Pointer[innards] {
+	return weak.Make(*(**innards)(unsafe.Pointer(conn)))
+}
+
+// connOf returns a twin of the connection that key was made of, or nil if that has been collected.
+func connOf(key weak.Pointer[innards]) *net.TCPConn {
+	if fd := key.Value(); fd != nil {
+		return (*net.TCPConn)(unsafe.Pointer(&fd))
+	}
+	return nil
 }
 
 func (t *fallbackTable) add(conn *net.TCPConn, why *Fallback) {
@@ -38,10 +51,10 @@ func (t *fallbackTable) add(conn *net.TCPConn, why *Fallback) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.entries == nil {
-		t.entries = map[weak.Pointer[net.TCPAddr]]*Fallback{}
+		t.entries = map[weak.Pointer[innards]]*Fallback{}
 	}
 	if t.entries[key] = why; len(t.entries) >= t.sweepAt {
-		maps.DeleteFunc(t.entries, func(key weak.Pointer[net.TCPAddr], _ *Fallback) bool { return key.Value() == nil })
+		maps.DeleteFunc(t.entries, func(key weak.Pointer[innards], _ *Fallback) bool { return key.Value() == nil })
 		t.sweepAt = max(2*len(t.entries), minSweep)
 	}
 }
@@ -54,4 +67,24 @@ func (t *fallbackTable) find(conn *net.TCPConn) *Fallback {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.entries[key]
+}
+
+// OpenFallbacks iterates, in no order and with no lock held, over the process's open
+// connections that stay on kernel TCP for good. Each is a twin of the program's, which
+// may close it at any time: use it only for its addresses and SyscallConn's Control.
+func OpenFallbacks(yield func(*net.TCPConn, *Fallback) bool) { fallbackByConn.open(yield) }
+
+func (t *fallbackTable) open(yield func(*net.TCPConn, *Fallback) bool) {
+	t.mu.Lock()
+	entries := maps.Clone(t.entries)
+	t.mu.Unlock()
+	for key, why := range entries {
+		conn, open := connOf(key), false
+		if conn != nil {
+			control(conn, func(int) { open = true })
+		}
+		if open && !yield(conn, why) {
+			return
+		}
+	}
 }

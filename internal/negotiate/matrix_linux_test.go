@@ -280,3 +280,24 @@ func TestFallbackReasonGoesWithItsConnection(t *testing.T) {
 	assert.Same(t, why, table.find(kept), "after Close too")
 	assert.Nil(t, table.find(new(net.TCPConn)))
 }
+
+func TestOpenFallbacksAreThoseNotClosed(t *testing.T) {
+	var table fallbackTable
+	ln, why := listenPlain(t), new(Fallback)
+	var conns [2]*net.TCPConn
+	for i := range conns {
+		conn, err := net.DialTCP("tcp", nil, ln.Addr().(*net.TCPAddr))
+		require.NoError(t, err)
+		table.add(conn, why)
+		conns[i] = conn
+	}
+	defer conns[1].Close()
+	require.NoError(t, conns[0].Close())
+	runtime.GC()
+	var found []net.Addr
+	for conn, reason := range table.open {
+		assert.Same(t, why, reason)
+		found = append(found, conn.LocalAddr())
+	}
+	assert.Equal(t, []net.Addr{conns[1].LocalAddr()}, found)
+}
