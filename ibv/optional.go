@@ -29,6 +29,19 @@ type PortAddr struct {
 	Port   int
 }
 
+// A LocalDevice is a [Device] that leads to one process of this host.
+type LocalDevice interface {
+	// Peer is that process, as the kernel named it when the device was made. It may
+	// be called after the last Release too.
+	Peer() Process
+}
+
+// A Process has the ids that this process's namespaces give it.
+type Process struct {
+	// PID is zero, and UID is -1, where it is not known.
+	PID, UID int
+}
+
 // A PublishingQP is a [QP] whose sends go straight into memory that the peer
 // reads, so that they survive this end's failure.
 type PublishingQP interface {

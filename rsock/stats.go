@@ -48,6 +48,11 @@ type ConnStats struct {
 	State  ibv.QPState `json:"state"`
 	MTU    int         `json:"mtu"`
 	PeerQP uint32      `json:"peerQP"`
+	// PeerPID and PeerUID are the process and the effective user at the other end of
+	// shm, as they were when it listened or first dialed. Where they are not known,
+	// as on RDMA or for a process outside this PID namespace, they are 0 and -1.
+	PeerPID int `json:"peerPID"`
+	PeerUID int `json:"peerUID"`
 	// SendCredits and SendWindow are the messages and bytes that may be sent.
 	SendCredits int `json:"sendCredits"`
 	SendWindow  int `json:"sendWindow"`
@@ -67,11 +72,11 @@ type ConnStats struct {
 
 // Stats returns the connection's counters and state. It works after Close too.
 func (c *Conn) Stats() ConnStats {
-	s := c.engine().Stats()
+	s, peer := c.engine().Stats(), c.engine().Peer()
 	return ConnStats{
 		Counters: Counters(s.Counters), Network: c.Network(), Device: s.Device, Port: s.Port,
 		Local: c.LocalAddr().String(), Remote: c.RemoteAddr().String(), Started: s.Started,
-		QP: s.QP, State: s.State, MTU: s.MTU, PeerQP: s.PeerQP,
+		QP: s.QP, State: s.State, MTU: s.MTU, PeerQP: s.PeerQP, PeerPID: peer.PID, PeerUID: peer.UID,
 		SendCredits: s.SendCredits, SendWindow: s.SendWindow, RecvWindow: s.RecvWindow, Unread: s.Unread, Carrier: c.Network(),
 	}
 }

@@ -112,6 +112,10 @@ func (e *endpoint) setAddresses(r route, sourcePort uint16) {
 	e.sourcePort.Store(uint32(sourcePort))
 }
 
+var _ ibv.LocalDevice = (*link)(nil)
+
+func (l *link) Peer() ibv.Process { return l.socket.process }
+
 func (e *endpoint) Device() ibv.Device         { return e.link }
 func (e *endpoint) Port() int                  { return 1 }
 func (e *endpoint) LocalAddr() netip.AddrPort  { return e.addrOf(e.link.listener == nil) }

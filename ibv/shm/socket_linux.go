@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
@@ -19,6 +20,8 @@ type socket struct {
 	sender   *unix.Ucred
 	// sameUser is set in the rendezvous, if the peer runs as this process's user.
 	sameUser bool
+	// process is the peer, once it has been admitted.
+	process ibv.Process
 }
 
 func openSocket(kind int) (int, error) {

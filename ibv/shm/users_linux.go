@@ -58,6 +58,7 @@ func (p *Provider) admitUser(s *socket, peer *unix.Ucred) error {
 		return fmt.Errorf("%w (the shm peer appears as user %d, as does anyone whom this user namespace does not map: %w)",
 			unix.ECONNREFUSED, peer.Uid, unix.EACCES)
 	}
+	s.process.PID, s.process.UID = int(peer.Pid), uid
 	return err
 }
 

@@ -110,7 +110,7 @@ func (c *Conn) attach(s *stream.Stream) {
 	if c.options.applyTo(s); c.anchor.failed {
 		s.DeclareSole()
 	}
-	c.path, c.paths = s, append(c.paths, s)
+	c.path, c.paths, c.counts.peer = s, append(c.paths, s), s.Peer()
 	c.health.silence, c.health.peerLeft = silence{doubted: time.Now()}, false
 	if !c.counts.hadPath {
 		c.counts.hadPath = true

@@ -3,6 +3,7 @@ package anchor
 import (
 	"slices"
 
+	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/stats"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -19,6 +20,8 @@ type counts struct {
 	moves             uint64
 	lastMove          string
 	hadPath, lostPath bool
+	// peer is that of the newest path, if hadPath.
+	peer ibv.Process
 }
 
 // intake counts the bytes that the program has read, and those that have arrived.
@@ -55,6 +58,9 @@ func (c *Conn) Stats() rsock.ConnStats {
 		counts.past.Add(stats.Counters(s.Counters))
 	}
 	s.Counters, s.Unread = rsock.Counters(counts.past), int(received-read)
+	if s.PeerPID, s.PeerUID = counts.peer.PID, counts.peer.UID; !counts.hadPath {
+		s.PeerUID = -1
+	}
 	s.BytesSent, s.BytesReceived = sent, received
 	s.TCPBytesSent, s.TCPBytesReceived, s.Moves, s.LastMove = counts.anchorSent, counts.anchorReceived, counts.moves, counts.lastMove
 	s.Local, s.Remote, s.Started = c.names.Local.String(), c.names.Remote.String(), c.started

@@ -64,7 +64,7 @@ func StatsOf(conn net.Conn) (rsock.ConnStats, bool) {
 	if stream := bareStream(conn); stream != nil {
 		return stream.Stats(), true
 	}
-	return rsock.ConnStats{}, false
+	return rsock.ConnStats{PeerUID: -1}, false
 }
 
 // TransportOf returns the transport under conn, and TCP for a stranger.

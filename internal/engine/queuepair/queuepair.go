@@ -93,6 +93,14 @@ func (q *QueuePair) Sizes() *sizing.Sizes     { return &q.device.size }
 func (q *QueuePair) Pools() *buffers.Pools    { return q.device.pools }
 func (q *QueuePair) Poller() *progress.Poller { return q.cq.Poller }
 
+// Peer is the process at the other end, as far as the device knows it.
+func (q *QueuePair) Peer() ibv.Process {
+	if local, ok := q.device.dev.(ibv.LocalDevice); ok {
+		return local.Peer()
+	}
+	return ibv.Process{UID: -1}
+}
+
 // Credits is how many messages the peer may have under way.
 func (q *QueuePair) Credits() int { return q.reserved.receives.Credits }
 

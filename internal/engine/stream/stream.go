@@ -72,6 +72,9 @@ func (s *Stream) Transport() string { return s.transport }
 // Started is when the stream was made.
 func (s *Stream) Started() time.Time { return s.started }
 
+// Peer is the process at the other end. It works after Close too.
+func (s *Stream) Peer() ibv.Process { return s.qp.Peer() }
+
 // briefRead is the unread bytes below which a reader passes calls that move bulk.
 const briefRead = 8 << 10
 
