@@ -41,6 +41,12 @@ type Dialer struct {
 	// back fails with a [*FallbackError], and a connection is a bare path, which
 	// ends when its transport fails.
 	Transports []Transport
+	// ShmDir names a folder that this container shares with others on its host.
+	// Network tcp then uses shm to a listener that has the same folder, though it is
+	// in another network namespace or runs as another user. The folder's permissions
+	// say who may take part. Empty means RNET_SHM_DIR. A folder that cannot be used
+	// leaves the connection on TCP, and [FallbackReason] says why.
+	ShmDir string
 	// Device names the adapter, such as "mlx5_0". Empty means any, and on network
 	// "tcp" connections then spread over the adapters and move between them.
 	Device string

@@ -29,6 +29,7 @@
 // # Environment
 //
 //	RNET_TRANSPORTS    the transports allowed, such as "rdma,tcp"
+//	RNET_SHM_DIR       a folder through which containers on one host reach each other by shm
 //	RNET_SHM_USERS     other users whose processes may be shm peers, by name or id
 //	RNET_MEMORY_LIMIT  the most memory to register with adapters, such as "256M"
 //	RNET_UNREAD_LIMIT  the most unread bytes to hold on shm, and as many on RDMA

@@ -36,6 +36,8 @@ type ListenConfig struct {
 	// the TCP port, and resets the connections that would stay there. The others
 	// are bare paths, which end when their transport fails.
 	Transports []Transport
+	// ShmDir is the folder of [Dialer.ShmDir]. A listener must be able to write to it.
+	ShmDir string
 	// Device and Port restrict RDMA to one adapter and one of its ports, as in
 	// [Dialer].
 	Device string
@@ -141,7 +143,7 @@ func (lc *ListenConfig) kernel() net.ListenConfig {
 func (lc *ListenConfig) config() negotiate.ListenConfig {
 	options := (&Dialer{
 		KeepAlive: lc.KeepAlive, KeepAliveConfig: lc.KeepAliveConfig, Transports: lc.Transports, FabricAddr: lc.FabricAddr,
-		Device: lc.Device, Port: lc.Port, TrafficClass: lc.TrafficClass, AckTimeout: lc.AckTimeout,
+		ShmDir: lc.ShmDir, Device: lc.Device, Port: lc.Port, TrafficClass: lc.TrafficClass, AckTimeout: lc.AckTimeout,
 		ReadBuffer: lc.ReadBuffer, WriteBuffer: lc.WriteBuffer, SpinTime: lc.SpinTime,
 	}).options()
 	options.Stream.HandshakeTimeout = lc.HandshakeTimeout

@@ -17,6 +17,7 @@ func (d *Dialer) options() negotiate.Options {
 	}
 	return negotiate.Options{
 		Transports: transports,
+		ShmDir:     d.ShmDir,
 		FabricAddr: d.FabricAddr,
 		Stream: stack.Config{
 			ReadBuffer:      d.ReadBuffer,

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -19,6 +20,7 @@ import (
 // An environment is the variables that are read once.
 type environment struct {
 	shmUsers                 []int
+	shmDir                   string
 	memoryLimit, unreadLimit int64
 	device                   settings.Adapter
 	fabric                   settings.FabricMap
@@ -30,6 +32,7 @@ func readEnvironment() *environment {
 	env := new(environment)
 	var errUsers, errMemory, errUnread, errDevice, errFabric error
 	env.shmUsers, errUsers = settings.SHMUsers.Read()
+	env.shmDir, _ = settings.SHMDir.Read() // any text is a path
 	env.memoryLimit, errMemory = settings.MemoryLimit.Read()
 	env.unreadLimit, errUnread = settings.UnreadLimit.Read()
 	env.device, errDevice = settings.Device.Read()
@@ -49,6 +52,11 @@ func readEnvironment() *environment {
 func (env *environment) complete(o *Options) {
 	if path := &o.Stream.Path; path.Device == "" {
 		path.Device, path.Port = env.device.Name, cmp.Or(path.Port, env.device.Port)
+	}
+	if o.ShmDir == "" {
+		o.ShmDir = env.shmDir
+	} else if absolute, err := filepath.Abs(o.ShmDir); err == nil {
+		o.ShmDir = absolute // the program may change its working directory
 	}
 	if o.FabricAddr == nil && len(env.fabric) > 0 {
 		o.FabricAddr = env.fabric.Addr

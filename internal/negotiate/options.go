@@ -26,6 +26,8 @@ type Options struct {
 	Host *Host
 	// Transports lists those allowed. Empty allows all.
 	Transports []Transport
+	// ShmDir is the folder in which ends in different network namespaces meet, or empty.
+	ShmDir string
 	// Stream tunes connections over shm and RDMA.
 	Stream stack.Config
 	// FabricAddr maps a host's address to its address on the fabric.

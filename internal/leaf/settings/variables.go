@@ -17,6 +17,7 @@ type Variable[T any] struct {
 var (
 	Transports  = Variable[[]string]{"RNET_TRANSPORTS", Words(OneOf("tcp", "shm", "rdma"))}
 	SHMUsers    = Variable[[]int]{"RNET_SHM_USERS", Words(User)}
+	SHMDir      = Variable[string]{"RNET_SHM_DIR", Folder}
 	MemoryLimit = Variable[int64]{"RNET_MEMORY_LIMIT", Size}
 	UnreadLimit = Variable[int64]{"RNET_UNREAD_LIMIT", Size}
 	Device      = Variable[Adapter]{"RNET_DEVICE", ParseAdapter}
@@ -25,7 +26,7 @@ var (
 )
 
 // Names lists the variables.
-var Names = []string{Transports.Name, SHMUsers.Name, MemoryLimit.Name, UnreadLimit.Name, Device.Name, Fabric.Name, Log.Name}
+var Names = []string{Transports.Name, SHMUsers.Name, SHMDir.Name, MemoryLimit.Name, UnreadLimit.Name, Device.Name, Fabric.Name, Log.Name}
 
 // IsSet reports whether the variable holds more than spaces and quotes.
 func (v Variable[T]) IsSet() bool { return strings.TrimFunc(os.Getenv(v.Name), isWrapping) != "" }
