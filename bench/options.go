@@ -29,7 +29,7 @@ type options struct {
 func parseOptions(args []string, usage io.Writer) (o options, err error) {
 	flags := flag.NewFlagSet("bench", flag.ContinueOnError)
 	flags.SetOutput(usage)
-	workloads := flags.String("work", "", "`list` of workloads and groups: basic, targets, everyday, scale, all, sweep, engine, lending\n(default basic; sweep with -plot; all,sweep,lending with -serve)")
+	workloads := flags.String("work", "", "`list` of workloads and groups: basic, targets, everyday, scale, all, fleet, sweep, engine, lending\n(default basic; sweep with -plot; all,sweep,lending with -serve)")
 	contenders := flags.String("net", "", "`list` of contenders and groups: host, device, all; the first is the baseline\n(default tcp,shm; tcp,rdma with -addr or -peer)")
 	flags.IntVar(&o.rounds, "rounds", 5, "rounds of each workload on each contender")
 	flags.DurationVar(&o.time, "time", 500*time.Millisecond, "length of one measurement")

@@ -57,6 +57,11 @@ func (l Limit) Restart() error {
 			return err
 		}
 	}
+	if n := uint64(l.Descriptors); n > 0 {
+		if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: n, Max: n}); err != nil {
+			return fmt.Errorf("ulimit -n %d: %w", n, err)
+		}
+	}
 	return unix.Exec(self, os.Args, os.Environ())
 }
 

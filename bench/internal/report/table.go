@@ -86,7 +86,7 @@ func heading(unit stats.Unit) string {
 func formatValue(unit stats.Unit, value float64) string {
 	numerator, _, _ := strings.Cut(string(unit), "/")
 	switch {
-	case unit == stats.Throughput:
+	case strings.HasSuffix(string(unit), string(stats.Throughput)):
 		return withUnit(units.Scale(value, 1000, "B/s", "kB/s", "MB/s", "GB/s"))
 	case unit == stats.TimePerOp, strings.HasSuffix(numerator, "-ns"):
 		return formatTime(value)

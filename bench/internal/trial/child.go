@@ -17,6 +17,7 @@ import (
 	"runtime/pprof"
 
 	"github.com/rsock-go/rnet/bench/internal/confine"
+	"github.com/rsock-go/rnet/bench/internal/work"
 	"github.com/rsock-go/rnet/internal/leaf/child"
 )
 
@@ -62,6 +63,8 @@ func play(role string, parent *child.Channel) error {
 		return playClient(parent)
 	case "server":
 		return playServer(parent)
+	case "member":
+		return work.PlayMember(parent)
 	case "hog":
 		return playHog(parent)
 	}
@@ -82,6 +85,8 @@ func startChild(role, profile string, oneProc bool, limit confine.Limit) (*child
 	}
 	return child.Start(cmd)
 }
+
+func startMember() (*child.Process, error) { return startChild("member", "", false, confine.Limit{}) }
 
 // startHog returns once every core is busy. The hog is a process of its own so
 // that its CPU time is charged to neither end.

@@ -34,7 +34,7 @@ func measure(spec Spec) (result Result, err error) {
 	if err != nil {
 		return result, err
 	}
-	client := &work.Client{Contender: c, Remote: spec.Daemon != "", Time: spec.Time, Command: spec.Command}
+	client := &work.Client{Contender: c, Remote: spec.Daemon != "", Time: spec.Time, Command: spec.Command, StartMember: startMember}
 	var peers []*peer
 	defer func() {
 		for _, p := range peers {

@@ -76,6 +76,7 @@ func run(spec Spec) (Result, error) {
 		return Result{}, errors.Join(err, limits.release())
 	}
 	spec.ServerLimit = limits.server
+	spec.ServerLimit.Descriptors = w.Ulimit
 	result, err := runClient(spec, w, limits.client)
 	return result, errors.Join(err, limits.release())
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/rsock-go/rnet/bench/internal/contender"
 	"github.com/rsock-go/rnet/bench/internal/program"
 	"github.com/rsock-go/rnet/internal/leaf/census"
+	"github.com/rsock-go/rnet/internal/leaf/child"
 	"github.com/rsock-go/rnet/internal/leaf/usage"
 )
 
@@ -32,6 +33,8 @@ type Client struct {
 	Remote    bool          // the peers are on another host
 	Time      time.Duration // how long each measurement lasts
 	Command   string        // the path of the rnet command
+	// StartMember starts a process that calls [PlayMember].
+	StartMember func() (*child.Process, error)
 
 	programs []*program.Program
 

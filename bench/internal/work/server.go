@@ -38,6 +38,8 @@ type Answer struct {
 	RNR      map[string]int64 `json:",omitzero"`
 	// Fault is the first error that the server met. It comes with Received too.
 	Fault string `json:",omitzero"`
+	// Accepted counts its connections, and comes with Fault.
+	Accepted int64 `json:",omitzero"`
 }
 
 // A Server is the answering end of one round.
@@ -45,7 +47,8 @@ type Server struct {
 	Time time.Duration                          // how long each measurement lasts
 	Dial func(address string) (net.Conn, error) // through the contender
 
-	n int // the number in the workload's name
+	n        int // the number in the workload's name
+	accepted atomic.Int64
 
 	mu       sync.Mutex
 	fault    string
@@ -76,7 +79,7 @@ func (s *Server) Answer(q Question) (a Answer, err error) {
 		for _, n := range s.received {
 			a.Received = append(a.Received, n.Load())
 		}
-		a.Fault = s.fault
+		a.Fault, a.Accepted = s.fault, s.accepted.Load()
 	default:
 		err = fmt.Errorf("unknown question %q", q)
 	}
@@ -107,6 +110,7 @@ func (s *Server) accept(ln net.Listener, handle func(net.Conn) error) error {
 		if err != nil {
 			return err
 		}
+		s.accepted.Add(1)
 		go func() {
 			if err := handle(conn); err != nil {
 				s.fail(err)

@@ -25,6 +25,7 @@ const (
 	modeIdle                    // returns one message, then leaves the stream alone
 	modeIdleReading             // returns one message, then blocks in Read
 	modeStalled                 // never reads
+	modeSizedEcho               // returns messages that begin with their length
 )
 
 const (
@@ -121,6 +122,8 @@ func (s *Server) handleStream(conn net.Conn) error {
 	switch m {
 	case modeEcho:
 		return echo(conn, make([]byte, size))
+	case modeSizedEcho:
+		return sizedEcho(conn)
 	case modeSink:
 		return sink(conn, make([]byte, max(size, minSinkBuffer)), nil)
 	case modeCheckedSink:

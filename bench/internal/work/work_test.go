@@ -23,7 +23,7 @@ func TestFind(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, size, w.Size, name)
 	}
-	for _, name := range []string{"", "-", "rtt", "rtt-", "rtt-0", "rtt--1", "rtt-65m", "rtt-1g", "fanout-65", "rtt-99999999999999999999"} {
+	for _, name := range []string{"", "-", "rtt", "rtt-", "rtt-0", "rtt--1", "rtt-65m", "rtt-1g", "fanout-65", "ulimit-15", "rtt-99999999999999999999"} {
 		_, err := Find(name)
 		assert.ErrorContains(t, err, "want", name)
 	}
@@ -145,4 +145,24 @@ func TestDownloadsAreChecked(t *testing.T) {
 	require.NoError(t, err)
 	_, err = checker.Write(pattern(2))
 	assert.EqualError(t, err, "wrong data in the 2 bytes from offset 252")
+}
+
+func TestProportionalMemoryLeavesOutOnlyOrdinaryFiles(t *testing.T) {
+	const smaps = `00400000-00800000 r-xp 00000000 fe:00 12 /usr/bin/a b
+Size: 4096 kB
+Pss: 1000 kB
+c000000000-c000400000 rw-p 00000000 00:00 0
+Size: 4096 kB
+Pss: 200 kB
+Pss_Dirty: 200 kB
+7f0000000000-7f0000100000 rw-s 00000000 00:01 7 /memfd:region (deleted)
+Size: 1024 kB
+Pss: 30 kB
+VmFlags: rd wr sh mr mw me ms
+7ffc00000000-7ffc00020000 rw-p 00000000 00:00 0 [stack]
+Size: 128 kB
+Pss: 4 kB
+`
+	assert.EqualValues(t, 234<<10, sumOf(withoutFiles(smaps), "Pss:"))
+	assert.EqualValues(t, 9344<<10, sumOf(smaps, "Size:"))
 }

@@ -25,7 +25,9 @@ const (
 	maxBulkCallers = 256
 	maxRedisValue  = 4 << 20
 	maxConnections = 1_000_000
-	maxCycles      = 100_000_000
+	// maxClients keeps a crowd's threads well within the usual kernel.pid_max.
+	maxClients = 2048
+	maxCycles  = 100_000_000
 )
 
 // A Workload is one row of the comparison.
@@ -44,6 +46,7 @@ type Workload struct {
 	OneProc   bool // both ends run with GOMAXPROCS=1
 	BusyCores bool // another process keeps every core busy
 	Placement Placement
+	Ulimit    int  // the servers' limit on descriptors, or 0 to inherit it
 	OneHost   bool // it cannot run with -peer
 	Proxied   bool // it runs the rnet command
 	Run       func(*Client) (stats.Figures, error)
@@ -84,6 +87,15 @@ var families = []family{
 	{"incast", maxCallers, stats.Throughput, contender.ManyStreams, (*Client).incast, serveStreams},
 	{"stalled", maxCallers, stats.Rate, contender.ManyStreams, (*Client).stalled, serveStreams},
 	{"dial", maxCycles, stats.Rate, contender.ManyStreams, (*Client).dialCycles, serveDials},
+	{"fleet", maxClients, memoryPerClient, contender.FullConn, (*Client).fleet, serveStreams},
+	{"ulimit", maxClients, clientsServed, contender.FullConn, (*Client).underUlimit, serveStreams},
+}
+
+func (f family) least() int64 {
+	if f.prefix == "ulimit" {
+		return leastUlimit
+	}
+	return 1
 }
 
 func (f family) member(name string, n int) Workload {
@@ -98,6 +110,10 @@ func (f family) member(name string, n int) Workload {
 		w.Peers = n
 	case "allreduce":
 		w.Peers, w.OneHost = ranks-1, true
+	case "fleet":
+		w.Peers, w.OneHost = 2, true
+	case "ulimit":
+		w.Ulimit, w.OneHost = n, true
 	case "proxy-redis":
 		w.Peers, w.OneHost, w.Proxied = 0, true, true
 	}
@@ -147,8 +163,8 @@ func Find(name string) (Workload, error) {
 	for _, f := range families {
 		if dash >= 0 && name[:dash] == f.prefix {
 			n, err := settings.Size(name[dash+1:])
-			if err != nil || n < 1 || n > int64(f.limit) {
-				return Workload{}, fmt.Errorf("workload %q: want %s-N with N from 1 to %d", name, f.prefix, f.limit)
+			if err != nil || n < f.least() || n > int64(f.limit) {
+				return Workload{}, fmt.Errorf("workload %q: want %s-N with N from %d to %d", name, f.prefix, f.least(), f.limit)
 			}
 			return f.member(name, int(n)), nil
 		}
@@ -169,6 +185,7 @@ var Groups = map[string][]string{
 	"targets":  targets,
 	"everyday": everyday,
 	"scale":    scale,
+	"fleet":    {"fleet-1000", "ulimit-256"},
 	"engine":   {"rtt-64", "write-64", "write-2k", "write-1m"},
 	"lending":  {"write-2k", "lend-2k", "write-64k", "lend-64k", "write-1m", "lend-1m"},
 	"all":      slices.Concat(targets, everyday, scale),
