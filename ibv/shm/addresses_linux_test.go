@@ -288,6 +288,7 @@ func TestProposalStandsUnlessTheDialerFollows(t *testing.T) {
 	r.connect(endless)
 	for id := range uint32(2) {
 		request := controlMessage{id: 100 + id, kind: controlRequest, sourcePort: 999, source: anyLoopback.Addr().As16(), target: anyLoopback.Addr().As16()}
+		request.targetPort = r.listener.Addr().Port()
 		r.dialer.mu.Lock()
 		r.dialer.sendControl(&request)
 		r.dialer.mu.Unlock()

@@ -20,7 +20,6 @@ func halfMet(t *testing.T, tick time.Duration) (*link, *socket) {
 	p.rendezvousTick = tick
 	dialing, accepted := socketPair()
 	l := newLink(p, accepted, place{})
-	l.listener = new(listener)
 	t.Cleanup(l.releaseResources)
 	t.Cleanup(dialing.close)
 	return l, dialing
@@ -35,12 +34,12 @@ func TestAnswerThatCameDuringAPauseIsTaken(t *testing.T) {
 	doorbell := must(openSocket(unix.SOCK_STREAM))
 	defer closeAll(memfd, doorbell)
 	require.NoError(t, dialing.send(greeting(welcome).encode(), memfd, doorbell, doorbell))
-	require.NoError(t, l.meetDialer())
+	require.NoError(t, l.meetDialer(&listener{provider: l.provider}))
 }
 
 func TestSilentDialerIsDropped(t *testing.T) {
 	l, _ := halfMet(t, time.Microsecond)
-	require.ErrorContains(t, l.meetDialer(), "timeout")
+	require.ErrorContains(t, l.meetDialer(&listener{provider: l.provider}), "timeout")
 }
 
 // The dialers arrive all at once, as when a stopped listener resumes.
@@ -58,7 +57,8 @@ func TestCrowdOfDialersDropsNoneThatAnswers(t *testing.T) {
 	}
 	eventually(t, ln.(*listener).crowded.Load)
 	for _, l := range crowd {
-		require.NoError(t, l.meetListener())
+		must(l.provider.hear(l.socket))
+		require.NoError(t, l.askForLink())
 	}
 	for _, l := range crowd {
 		require.True(t, l.takesRequests())
@@ -138,11 +138,13 @@ func TestDialersThatDieAtEveryStepHarmNobody(t *testing.T) {
 			s, _, err := connect(ln.Addr())
 			require.NoError(t, err)
 			l := newLink(newProvider(), s, place{})
-			if i%3 > 0 {
-				require.NoError(t, l.adopt(allVersions))
-			}
-			if i%3 > 1 {
-				closeAll(must(l.offer()))
+			for _, step := range []func(){
+				func() { must(l.provider.hear(s)) },
+				func() { require.NoError(t, s.tell(token{})) },
+				func() { require.NoError(t, l.adopt(allVersions)) },
+				func() { closeAll(must(l.offer())) },
+			}[:i%5] {
+				step()
 			}
 			l.releaseResources()
 		}
@@ -152,5 +154,6 @@ func TestDialersThatDieAtEveryStepHarmNobody(t *testing.T) {
 			defer ln.mu.Unlock()
 			return len(ln.links) == 1 && len(ln.inRendezvous)+len(ln.rendezvousSlots) == 0
 		})
+		eventually(t, func() bool { return acceptedLinks(p) == 1 })
 	}
 }

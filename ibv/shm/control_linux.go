@@ -140,14 +140,15 @@ func (l *link) handleControl(m *controlMessage) error {
 // takeRequest queues a request for Accept. A rejection with no verdict says that
 // nobody listens.
 func (l *link) takeRequest(m *controlMessage) (why verdict, taken bool) {
-	ln, table := l.listener, &l.provider.accepted
+	table := &l.provider.accepted
 	source, target := netip.AddrFrom16(m.source).Unmap(), netip.AddrFrom16(m.target).Unmap()
-	r := route{namespace: l.place.namespace, source: source, target: netip.AddrPortFrom(target, l.place.port)}
+	r := route{namespace: l.place.namespace, source: source, target: netip.AddrPortFrom(target, m.targetPort)}
 	if ipaddr.NeedsZone(source) || ipaddr.NeedsZone(target) {
 		r.zone = m.zone
 	}
+	ln := l.listener.serving(r)
 	switch {
-	case l.ended() || l.endpoints[m.id] != nil || !ln.serves(r):
+	case l.ended() || l.endpoints[m.id] != nil || ln == nil || !ln.serves(r):
 		return 0, false
 	case len(l.endpoints) >= maxEndpoints:
 		return refusedConnections, false

@@ -1,8 +1,8 @@
 // Package shm is a software verbs device between two processes of one Linux
 // host. It needs no hardware, library or privilege.
 //
-// A dialing provider and a listener share one link, which is an [ibv.Device] at
-// each end and carries all their connections. A send copies straight into the
+// A dialing provider and a listening one share one link, which is an [ibv.Device] at
+// each end and carries their connections to every port. A send copies straight into the
 // peer's next receive, and makes a system call only if the peer sleeps.
 //
 // A device has one CQ and one SRQ at a time, and no one-sided operations. The
@@ -13,7 +13,9 @@
 //
 //   - Finding the peer: provider dials and listener listens. binding holds a
 //     listener's socket name, route and local choose the addresses, and ports and
-//     ephemeral the source port.
+//     ephemeral the source port. spare is the listeners' last descriptor.
+//   - Sharing a link: in the introduction a listener joins a link that its dialer has.
+//     peers is the dialer's record of links, and site the listeners'.
 //   - Making a link: rendezvous and hello exchange descriptors over a socket,
 //     with a peer that users allows.
 //   - A link: link is its life, layout its shared words, region and commit its

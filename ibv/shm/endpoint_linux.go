@@ -160,7 +160,7 @@ func (e *endpoint) Connect(ctx context.Context, params ibv.ConnParams) ([]byte, 
 	if err = cmp.Or(err, ctx.Err()); err != nil {
 		return nil, err
 	}
-	m.source, m.target, m.zone = e.source.As16(), e.target.Addr().As16(), e.zone
+	m.source, m.target, m.targetPort, m.zone = e.source.As16(), e.target.Addr().As16(), e.target.Port(), e.zone
 	if m.portTerms = replaceFreely; e.portBound {
 		m.portTerms = replaceNever
 	}

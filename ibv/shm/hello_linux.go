@@ -35,6 +35,8 @@ type hello struct {
 	verdict verdict
 	// spread is random. A dialer may use it to choose its source ports.
 	spread uint8
+	// subject is a site or a link, in the introduction.
+	subject token
 }
 
 // A verdict is the listener's answer to a dialer that has just arrived, or its
@@ -101,7 +103,7 @@ func verdictOn(err error) (v verdict, tell bool) {
 }
 
 func (h hello) encode() []byte {
-	return append([]byte(helloMagic), h.oldest, h.newest, byte(h.verdict), h.spread)
+	return append(append([]byte(helloMagic), h.oldest, h.newest, byte(h.verdict), h.spread), h.subject[:]...)
 }
 
 // refuse tells the dialer why the listener failed, where that is of use to it.
@@ -116,7 +118,8 @@ func parseHello(b []byte, spoken versions) (hello, error) {
 	if len(b) < helloSize || string(b[:len(helloMagic)]) != helloMagic {
 		return hello{}, violation("its first message is not a hello")
 	}
-	h := hello{versions{b[8], b[9]}, verdict(b[10]), b[11]}
+	h := hello{versions: versions{b[8], b[9]}, verdict: verdict(b[10]), spread: b[11]}
+	copy(h.subject[:], b[helloSize:])
 	if max(h.oldest, spoken.oldest) > min(h.newest, spoken.newest) {
 		return hello{}, &versionError{ours: spoken, peers: h.versions}
 	}

@@ -248,7 +248,7 @@ func FuzzSharedMemory(f *testing.F) {
 	for offset := uintptr(0); offset <= unsafe.Offsetof(h.lent); offset += 128 {
 		words = append(words, offset)
 	}
-	words = append(words, unsafe.Offsetof(h.listening), unsafe.Offsetof(h.handles), unsafe.Offsetof(h.descriptors), unsafe.Offsetof(h.descriptors)+8)
+	words = append(words, unsafe.Offsetof(h.closedListeners), unsafe.Offsetof(h.handles), unsafe.Offsetof(h.descriptors), unsafe.Offsetof(h.descriptors)+8)
 	for _, ring := range []uintptr{unsafe.Offsetof(h.control), unsafe.Offsetof(h.slots)} {
 		for slot := ring; slot < ring+4*128; slot += 128 {
 			words = append(words, slot, slot+8, slot+16)

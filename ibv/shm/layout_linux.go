@@ -29,8 +29,8 @@ type header struct {
 
 	// floor is the first receive of the present SRQ. Those below are withdrawn.
 	floor atomic.Uint64
-	// listening is 1 while the owner takes requests on this link.
-	listening atomic.Uint32
+	// closedListeners counts the owner's listeners that joined this link and have closed.
+	closedListeners atomic.Uint32
 	// ended says that the link has, before the owner's last look at a QP's slots.
 	ended atomic.Uint32
 	_     [112]byte
@@ -125,8 +125,9 @@ type controlMessage struct {
 	target     [16]byte
 	private    [56]byte
 	// zone is the interface of the link-local addresses, or zero.
-	zone uint32
-	_    [12]byte
+	zone       uint32
+	targetPort uint16
+	_          [10]byte
 }
 
 // bellState is the shared half of a doorbell.

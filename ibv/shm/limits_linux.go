@@ -21,7 +21,7 @@ var (
 	epollWatches = limit.Limit{Name: "epoll watches", Remedy: "raise fs.epoll.max_user_watches"}
 
 	links         = limit.Limit{Name: fmt.Sprintf("shm links (%d)", maxLinks), Remedy: "spread the peer processes over more processes"}
-	connections   = limit.Limit{Name: fmt.Sprintf("connections on one shm link (%d)", maxEndpoints), Remedy: "close connections, or use another listener"}
+	connections   = limit.Limit{Name: fmt.Sprintf("connections on one shm link (%d)", maxEndpoints), Remedy: "close connections, or spread them over more processes"}
 	sourcePorts   = limit.Limit{Name: "source ports between these addresses", Remedy: "close connections, or use another source address or listener"}
 	receiveMemory = limit.Limit{Name: fmt.Sprintf("receive memory on one shm link (%d MiB)", arenaSize>>20), Remedy: "close memory regions"}
 )

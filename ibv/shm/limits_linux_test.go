@@ -121,12 +121,12 @@ func TestLinkHoldsItsConnectionsAndNamesThatLimit(t *testing.T) {
 	}
 	require.LessOrEqual(t, len(must(os.ReadDir("/proc/self/fd"))), open+2*5, "only the link has descriptors")
 	_, err := o.dial(p, anySource, ln.Addr())
-	requireLimit(t, err, "connections on one shm link (64000)", "another listener")
+	requireLimit(t, err, "connections on one shm link (64000)", "more processes")
 
 	// The acceptor has not closed its end of this one.
 	last.close()
 	_, err = o.dial(p, anySource, ln.Addr())
-	requireLimit(t, err, "connections on one shm link (64000) at the shm listener", "another listener")
+	requireLimit(t, err, "connections on one shm link (64000) at the shm listener", "more processes")
 	(<-accepted).close()
 	must(o.dial(p, anySource, ln.Addr()))
 }

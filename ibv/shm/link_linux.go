@@ -8,13 +8,13 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/census"
 )
 
-// A link is one end of the memory shared by a dialing provider and a listener.
+// A link is one end of the memory shared by a dialing provider and a site.
 // It is their ibv.Device.
 //
 // Locks are taken in this order: mu, tx.mu, rx.mu, then a CQ's, memory's or a port table's.
 type link struct {
 	provider *Provider
-	listener *listener // nil at the dialing end
+	listener *listeningEnd // nil at the dialing end
 	place    place
 	version  uint8
 
@@ -127,9 +127,9 @@ func (l *link) end(cause error) {
 
 func (l *link) ended() bool { return l.ending.Load() != nil }
 
-// takesRequests says whether the listener at the other end is still there.
+// takesRequests says whether the other end is still there.
 func (l *link) takesRequests() bool {
-	return !l.ended() && l.peer.listening.Load() == 1 && !l.socket.hungUp()
+	return !l.ended() && !l.socket.hungUp()
 }
 
 // serve is the link's goroutine. It reads control messages, moves what waited

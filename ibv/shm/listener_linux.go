@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -30,6 +29,7 @@ type listener struct {
 	provider *Provider
 	addr     netip.AddrPort
 	place    place
+	site     *site
 	// zone is the interface of a link-local addr.
 	zone      uint32
 	binding   *binding
@@ -47,7 +47,7 @@ type listener struct {
 	mu           sync.Mutex
 	closed       bool
 	inRendezvous map[*socket]struct{}
-	// The listener holds a reference to each link, or a dial could pick one just
+	// The listener holds a reference to each link that it has joined, or a dial could pick one just
 	// as this end let go of it.
 	links map[*link]struct{}
 }
@@ -69,21 +69,19 @@ func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.List
 	if err := ln.locate(ip); err != nil {
 		return nil, err
 	}
-	spare, err := openSocket(unix.SOCK_DGRAM)
-	if err == nil {
-		err = ln.bind(ip.WithZone(""), addr.Port(), opts.IPv6Only)
+	if err := ln.share(); err != nil {
+		return nil, err
 	}
-	if err != nil {
-		closeAll(spare)
-		ln.routes.Close()
+	if err := ln.bind(ip.WithZone(""), addr.Port(), opts.IPv6Only); err != nil {
+		ln.unshare()
 		return nil, err
 	}
 	census.Opened(census.Listener)
-	ln.workers.Go(func() { ln.serve(spare) })
+	ln.workers.Go(ln.serve)
 	return ln, nil
 }
 
-// locate takes from the calling thread all that depends on its network namespace.
+// locate checks ip against the network namespace of the calling thread.
 func (ln *listener) locate(ip netip.Addr) (err error) {
 	if ln.zone, err = zoneOf(ip); err != nil {
 		return err
@@ -93,12 +91,32 @@ func (ln *listener) locate(ip netip.Addr) (err error) {
 			return err
 		}
 	}
-	if ln.ephemeral, err = readEphemeralPorts(); err != nil {
+	ln.ephemeral, err = readEphemeralPorts()
+	return err
+}
+
+// share takes what the listener has in common with others, until unshare.
+func (ln *listener) share() (err error) {
+	if ln.site, err = ln.provider.sites.enter(); err != nil {
 		return err
 	}
-	ln.place.namespace = currentNamespace()
-	ln.routes, err = routes.Open()
-	return limit.ExplainDescriptors(err)
+	ln.place.namespace = ln.site.namespace
+	if ln.routes, err = routes.Share(); err != nil {
+		err = limit.ExplainDescriptors(err)
+	} else {
+		err = ln.provider.spare.addUser()
+	}
+	if err != nil {
+		ln.routes.Close()
+		ln.site.leave()
+	}
+	return err
+}
+
+func (ln *listener) unshare() {
+	ln.provider.spare.removeUser()
+	ln.routes.Close()
+	ln.site.leave()
 }
 
 // bind takes the port, or for port 0 a free ephemeral one.
@@ -122,80 +140,112 @@ func (ln *listener) bind(ip netip.Addr, port uint16, ipv6Only bool) (err error) 
 	}
 }
 
-// serve meets dialers. When descriptors run out it gives up the spare one, so
-// that it can still accept a dialer and tell it why.
-func (ln *listener) serve(spare int) {
-	defer func() { closeAll(spare) }()
+// serve meets dialers.
+func (ln *listener) serve() {
 	for {
 		s, err := ln.binding.socket.accept()
 		switch {
 		case err == nil:
-			if spare < 0 {
-				spare, _ = openSocket(unix.SOCK_DGRAM)
-			}
+			ln.provider.spare.regain()
 			ln.admitDialer(s)
-		case outOfDescriptors(err) && spare >= 0:
-			closeAll(spare)
-			spare = -1
 		case errors.Is(err, os.ErrDeadlineExceeded): // from Close
 			return
-		default:
+		case !outOfDescriptors(err) || !ln.provider.spare.giveUp():
 			sleepThread(acceptRetryDelay)
 		}
 	}
 }
 
 func (ln *listener) admitDialer(s *socket) {
-	l := newLink(ln.provider, s, ln.place)
-	l.listener = ln
 	err := ln.provider.admit(s)
 	if err == nil {
-		err = ln.beginRendezvous(l)
+		err = ln.beginRendezvous(s)
 	}
 	if err != nil {
 		s.refuse(err)
-		l.releaseResources()
+		s.close()
 	}
 }
 
-// beginRendezvous takes over l, unless it fails.
-func (ln *listener) beginRendezvous(l *link) error {
+// beginRendezvous takes over s, unless it fails.
+func (ln *listener) beginRendezvous(s *socket) error {
 	ln.crowded.Store(len(ln.rendezvousSlots) == cap(ln.rendezvousSlots))
 	ln.rendezvousSlots <- struct{}{}
 	ln.crowded.Store(false)
 
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	switch {
-	case ln.closed:
+	if ln.closed {
 		<-ln.rendezvousSlots
 		return net.ErrClosed // end of file says that nobody listens
-	case len(ln.links)+len(ln.inRendezvous) >= maxLinks:
-		<-ln.rendezvousSlots
-		return links.Reached(unix.ENOMEM)
 	}
-	ln.inRendezvous[l.socket] = struct{}{}
-	ln.workers.Go(func() { ln.runRendezvous(l) })
+	ln.inRendezvous[s] = struct{}{}
+	ln.workers.Go(func() { ln.runRendezvous(s) })
 	return nil
 }
 
-func (ln *listener) runRendezvous(l *link) {
-	err := l.meetDialer()
+func (ln *listener) runRendezvous(s *socket) {
+	l, err := ln.meet(s)
 	if err != nil {
-		// A dialer that was already welcomed finds this where it watches for death.
-		l.socket.refuse(err)
+		s.refuse(err)
 	}
+	switch started := ln.endRendezvous(s, l, err); {
+	case started:
+		ln.site.publish(l)
+		_ = s.tell(l.listener.key.name)
+	case l != nil:
+		l.listener.forget(l)
+		l.releaseResources()
+	default:
+		s.close()
+	}
+}
 
+// meet returns the link that has taken over s, if there is one, even after an error.
+func (ln *listener) meet(s *socket) (*link, error) {
+	if joined, err := ln.introduce(s); joined || err != nil {
+		return nil, err
+	}
+	end, err := ln.site.newListeningEnd(s)
+	if err != nil {
+		return nil, err
+	}
+	l := newLink(ln.provider, s, ln.place)
+	l.listener = end
+	return l, l.meetDialer(ln)
+}
+
+// endRendezvous starts the link that a rendezvous has made, if any.
+func (ln *listener) endRendezvous(s *socket, made *link, err error) (started bool) {
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
-	delete(ln.inRendezvous, l.socket)
+	delete(ln.inRendezvous, s)
 	<-ln.rendezvousSlots
-	if err != nil || ln.closed {
-		l.releaseResources()
-		return
+	if made == nil || err != nil || ln.closed {
+		return false
+	}
+	made.listener.add(ln)
+	ln.links[made] = struct{}{}
+	made.start()
+	return true
+}
+
+// join has the listener take the requests of a link that another has made.
+func (ln *listener) join(l *link) bool {
+	ln.mu.Lock()
+	defer ln.mu.Unlock()
+	if _, held := ln.links[l]; held {
+		return true
+	}
+	if ln.closed || !l.tryRetain() {
+		return false
+	}
+	if !l.listener.add(ln) {
+		l.Release()
+		return false
 	}
 	ln.links[l] = struct{}{}
-	l.start()
+	return true
 }
 
 // forget drops a link that has ended.
@@ -208,10 +258,10 @@ func (ln *listener) forget(l *link) {
 	}
 }
 
-// serves says whether a request's addresses could have come from an honest dial.
+// serves says whether a request to its name could have come from an honest dial.
 func (ln *listener) serves(r route) bool {
-	names, target := candidates(r.target), r.target.Addr()
-	if !slices.Contains(names[:], ln.place.name) || r.source.Is4() != target.Is4() {
+	target := r.target.Addr()
+	if r.source.Is4() != target.Is4() {
 		return false
 	}
 	if ln.zone != 0 && r.zone != 0 && r.zone != ln.zone {
@@ -257,7 +307,8 @@ func (ln *listener) Close() error {
 		ln.links = nil
 		// Dialers stop choosing these links before the name can pass to another.
 		for l := range links {
-			l.own.listening.Store(0)
+			l.listener.remove(ln)
+			l.own.closedListeners.Add(1)
 		}
 		for s := range ln.inRendezvous {
 			s.shutdown()
@@ -267,7 +318,7 @@ func (ln *listener) Close() error {
 		ln.binding.socket.stopReading()
 		ln.workers.Wait()
 		ln.binding.close()
-		ln.routes.Close()
+		ln.unshare()
 		close(ln.requests)
 		for e := range ln.requests {
 			_ = e.Close()

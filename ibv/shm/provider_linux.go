@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// maxLinks bounds the links of a listener, and those that a provider dials.
+	// maxLinks bounds the links that a provider accepts, and those that it dials.
 	maxLinks = 4096
 	// maxRendezvousAttempts bounds the rendezvous of one dial, to listeners that hang up.
 	maxRendezvousAttempts = 3
@@ -31,26 +31,34 @@ var errRefused error = &ibv.RejectError{}
 type Provider struct {
 	users            []int
 	dialed, accepted portTable
+	sites            sites
+	spare            spare
 
 	// Tests replace these.
 	strictOvercommit              func() (bool, error)
 	commit                        func(pages []byte) error
 	rendezvousTick, withdrawPause time.Duration
 
+	// mu guards what the provider knows as a dialer.
 	mu           sync.Mutex
-	links        map[place]*link
+	links        map[*link]*peer
+	peers        map[peerKey]*peer
+	names        map[place]*peer
 	inRendezvous map[place]*pendingRendezvous
 }
 
-// A pendingRendezvous is shared by the dials that need its link.
+// A pendingRendezvous is shared by the dials to one listener.
 type pendingRendezvous struct {
 	place  place
 	socket *socket
-	done   chan struct{}
+	// abandoned is closed if every waiter leaves before done is.
+	done, abandoned chan struct{}
+	// making is set if socket becomes that of a new link.
+	making *peer
 
-	// Guarded by Provider.mu. The last waiter releases link.
+	// Guarded by Provider.mu. The last waiter releases the link of met.
 	waiters int
-	link    *link
+	met     meeting
 	err     error
 }
 
@@ -62,7 +70,8 @@ func New(cfg Config) (*Provider, error) {
 		}
 	}
 	return &Provider{
-		users: slices.Clone(cfg.Users), links: map[place]*link{}, inRendezvous: map[place]*pendingRendezvous{},
+		users: slices.Clone(cfg.Users), inRendezvous: map[place]*pendingRendezvous{},
+		links: map[*link]*peer{}, peers: map[peerKey]*peer{}, names: map[place]*peer{},
 		strictOvercommit: strictOvercommit, commit: commit, rendezvousTick: rendezvousTick, withdrawPause: withdrawPause,
 	}, nil
 }
@@ -123,29 +132,12 @@ func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort)
 		// that hangs up may have a successor, or have tired of a dialer that was stopped.
 		older := joined && attempt == 1
 		switch {
-		case err == nil && older && !l.takesRequests():
+		case err == nil && older && !s.met.holds():
 			l.Release()
 		case err == nil || ctx.Err() != nil || attempt == maxRendezvousAttempts || !older && !errors.Is(err, errRefused):
 			return l, err
 		}
 	}
-}
-
-func (p *Provider) existingLink(ns namespace, dst netip.AddrPort) *link {
-	for _, n := range candidates(dst) {
-		l := p.links[place{ns, n}]
-		if l == nil || !ns.contains(l.socket) {
-			continue
-		}
-		if l.tryRetain() {
-			if l.takesRequests() {
-				return l
-			}
-			l.Release()
-		}
-		delete(p.links, l.place)
-	}
-	return nil
 }
 
 func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort) (s *pendingRendezvous, joined bool, err error) {
@@ -155,37 +147,47 @@ func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort) (s *pendingR
 			return s, true, nil
 		}
 	}
-	if len(p.links)+len(p.inRendezvous) >= maxLinks {
+	if len(p.inRendezvous) >= maxLinks {
 		return nil, false, links.Reached(unix.ENOMEM)
 	}
 	sock, n, err := connect(dst)
 	if err != nil {
 		return nil, false, err
 	}
-	s = &pendingRendezvous{place: place{ns, n}, socket: sock, done: make(chan struct{}), waiters: 1}
+	s = &pendingRendezvous{place: place{ns, n}, socket: sock, done: make(chan struct{}), abandoned: make(chan struct{}), waiters: 1}
 	p.inRendezvous[s.place] = s
 	go p.runRendezvous(s)
 	return s, false, nil
 }
 
 func (p *Provider) runRendezvous(s *pendingRendezvous) {
-	l := newLink(p, s.socket, s.place)
-	err := l.meetListener()
+	met, err := p.meet(s)
 	if errors.Is(err, io.EOF) {
 		err = errRefused
+	}
+	if s.making == nil {
+		s.socket.close()
 	}
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	defer close(s.done)
 	p.dropRendezvous(s)
-	if err != nil || s.waiters == 0 {
-		s.err = err
-		l.releaseResources()
-		return
+	if s.making != nil {
+		defer close(s.making.settled)
 	}
-	s.link, p.links[s.place] = l, l
-	l.start()
+	switch s.err = err; {
+	case err == nil && s.waiters > 0:
+		if s.met = met; s.making != nil {
+			met.link.start()
+		}
+		p.file(s.place, met)
+	case s.making != nil:
+		p.dropPeer(s.making)
+		s.making.link.releaseResources()
+	case err == nil:
+		met.link.Release()
+	}
 }
 
 func (p *Provider) await(ctx context.Context, s *pendingRendezvous) (*link, error) {
@@ -197,16 +199,17 @@ func (p *Provider) await(ctx context.Context, s *pendingRendezvous) (*link, erro
 	defer p.mu.Unlock()
 	s.waiters--
 	switch {
-	case s.link != nil:
+	case s.met.peer != nil:
 		if s.waiters > 0 {
-			s.link.Retain()
+			s.met.link.Retain()
 		}
-		return s.link, nil
+		return s.met.link, nil
 	case s.err != nil:
 		return nil, s.err
 	case s.waiters == 0:
 		p.dropRendezvous(s)
 		s.socket.shutdown()
+		close(s.abandoned)
 	}
 	return nil, ctx.Err()
 }
@@ -214,13 +217,5 @@ func (p *Provider) await(ctx context.Context, s *pendingRendezvous) (*link, erro
 func (p *Provider) dropRendezvous(s *pendingRendezvous) {
 	if p.inRendezvous[s.place] == s {
 		delete(p.inRendezvous, s.place)
-	}
-}
-
-func (p *Provider) forget(l *link) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.links[l.place] == l {
-		delete(p.links, l.place)
 	}
 }

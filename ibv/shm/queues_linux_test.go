@@ -18,19 +18,20 @@ import (
 func TestLayout(t *testing.T) {
 	var h header
 	assert.Equal(t, []uintptr{0, 128, 256, 264, 268, 384, 512, 640, 768, 896, 1024, 1920, 3968, 12160, 44928, 176128}, []uintptr{
-		unsafe.Offsetof(h.cqBell), unsafe.Offsetof(h.controlBell), unsafe.Offsetof(h.floor), unsafe.Offsetof(h.listening),
+		unsafe.Offsetof(h.cqBell), unsafe.Offsetof(h.controlBell), unsafe.Offsetof(h.floor), unsafe.Offsetof(h.closedListeners),
 		unsafe.Offsetof(h.ended), unsafe.Offsetof(h.posted), unsafe.Offsetof(h.starved), unsafe.Offsetof(h.copying), unsafe.Offsetof(h.controlTaken),
 		unsafe.Offsetof(h.controlFull), unsafe.Offsetof(h.lent), unsafe.Offsetof(h.handles), unsafe.Offsetof(h.descriptors),
 		unsafe.Offsetof(h.control), unsafe.Offsetof(h.slots),
 		unsafe.Sizeof(h),
 	})
 	var m controlMessage
-	assert.Equal(t, []uintptr{4, 5, 6, 8, 12, 16, 32, 48, 7, 14, 104}, []uintptr{
+	assert.Equal(t, []uintptr{4, 5, 6, 8, 12, 16, 32, 48, 7, 14, 104, 108}, []uintptr{
 		unsafe.Offsetof(m.kind), unsafe.Offsetof(m.rnrRetry), unsafe.Offsetof(m.privateLen), unsafe.Offsetof(m.rnrMicros),
 		unsafe.Offsetof(m.sourcePort), unsafe.Offsetof(m.source), unsafe.Offsetof(m.target), unsafe.Offsetof(m.private),
-		unsafe.Offsetof(m.verdict), unsafe.Offsetof(m.portTerms), unsafe.Offsetof(m.zone),
+		unsafe.Offsetof(m.verdict), unsafe.Offsetof(m.portTerms), unsafe.Offsetof(m.zone), unsafe.Offsetof(m.targetPort),
 	})
-	assert.Equal(t, "rnet-shm\x01\x01\x00\x05", string(hello{versions{1, 1}, welcome, 5}.encode()))
+	const subject = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+	assert.Equal(t, "rnet-shm\x01\x01\x00\x05"+subject, string(hello{versions{1, 1}, welcome, 5, token([]byte(subject))}.encode()))
 }
 
 func TestGatheredMessagesOfEverySizeArriveIntact(t *testing.T) {

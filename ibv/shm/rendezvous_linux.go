@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -38,11 +37,8 @@ func (l *link) seals() int {
 	return sizeSeals | unix.F_SEAL_SEAL
 }
 
-// meetListener is the dialer's half of the rendezvous.
+// meetListener is the dialer's half of the making of a link.
 func (l *link) meetListener() error {
-	if err := l.provider.admit(l.socket); err != nil {
-		return err
-	}
 	spoken, err := l.provider.spoken()
 	if err != nil {
 		return err
@@ -65,7 +61,7 @@ func (l *link) meetListener() error {
 }
 
 // meetDialer is the listener's half.
-func (l *link) meetDialer() error {
+func (l *link) meetDialer(ln *listener) error {
 	spoken, err := l.provider.spoken()
 	if err != nil {
 		return err
@@ -74,7 +70,7 @@ func (l *link) meetDialer() error {
 	memfd, err := l.offer()
 	defer closeAll(memfd)
 	if err == nil {
-		err = l.awaitDialer()
+		err = ln.awaitDialer(l.socket)
 	}
 	if err == nil {
 		err = l.adopt(versions{l.version, l.version})
@@ -88,20 +84,8 @@ func (l *link) meetDialer() error {
 	return l.sendWelcome()
 }
 
-// awaitDialer returns once the dialer has answered or left.
-func (l *link) awaitDialer() error {
-	for tick := 1; ; tick++ {
-		if l.socket.awaitMessage(l.provider.rendezvousTick) {
-			return nil
-		}
-		if tick == rendezvousTicks || tick >= crowdedTicks && l.listener.crowded.Load() {
-			return os.ErrDeadlineExceeded
-		}
-	}
-}
-
 func (l *link) sendWelcome(fds ...int) error {
-	return l.socket.send(hello{versions{l.version, l.version}, welcome, uint8(rand.Uint32())}.encode(), fds...)
+	return l.socket.send(hello{versions: versions{l.version, l.version}, spread: uint8(rand.Uint32())}.encode(), fds...)
 }
 
 // receiveWelcome leaves the descriptors to the caller, even after an error.
@@ -135,9 +119,6 @@ func (l *link) offer() (memfd int, err error) {
 		return memfd, err
 	}
 	defer closeAll(cqEnd, controlEnd) // only this end can send to them, so they cannot linger
-	if l.listener != nil {
-		l.own.listening.Store(1)
-	}
 	return memfd, l.sendWelcome(memfd, cqEnd, controlEnd)
 }
 

@@ -38,7 +38,7 @@ func newSocket(fd int, passCred bool) (*socket, error) {
 	return &socket{file: file, passCred: passCred}, nil
 }
 
-// send never waits: no end sends more than three small messages.
+// send never waits: a rendezvous has only a few small messages.
 func (s *socket) send(message []byte, fds ...int) error {
 	var rights []byte
 	if len(fds) > 0 {

@@ -189,7 +189,7 @@ func (l *listener) bindStream(transport Transport) error {
 		return nil
 	}
 	if _, err := l.host.stack(transport); err == nil && l.routes == nil {
-		l.routes, _ = routes.Open()
+		l.routes, _ = routes.Share()
 	}
 	ln, err := l.listenForOffers(transport)
 	if err == nil {

@@ -19,6 +19,10 @@ var native = binary.NativeEndian
 type Table struct {
 	mu sync.Mutex
 	fd int // negative where netlink is not allowed, and once closed
+	// release, if set, takes the place of closing fd, which other tables use too.
+	release func()
+	// asking keeps each reply with its request, among the tables that use fd.
+	asking *sync.Mutex
 }
 
 // Open always returns a table, which knows nothing if the process may not use
@@ -28,7 +32,7 @@ func Open() (*Table, error) {
 	if err != nil {
 		fd = -1
 	}
-	return &Table{fd: fd}, onlyShortage(os.NewSyscallError("socket", err))
+	return &Table{fd: fd, asking: new(sync.Mutex)}, onlyShortage(os.NewSyscallError("socket", err))
 }
 
 // Close may be called twice, and on nil.
@@ -38,10 +42,14 @@ func (t *Table) Close() {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.fd >= 0 {
+	switch {
+	case t.fd < 0:
+	case t.release != nil:
+		t.release()
+	default:
 		_ = unix.Close(t.fd)
-		t.fd = -1
 	}
+	t.fd = -1
 }
 
 // ask returns the body of the one reply, which the kernel has queued by the
@@ -55,6 +63,8 @@ func (t *Table) ask(kind uint16, body []byte) ([]byte, error) {
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.asking.Lock()
+	defer t.asking.Unlock()
 	if _, err := unix.Write(t.fd, request); err != nil {
 		return nil, errors.ErrUnsupported
 	}

@@ -10,6 +10,9 @@ type Table struct{}
 // Open returns such a table.
 func Open() (*Table, error) { return new(Table), nil }
 
+// Share is as Open.
+func Share() (*Table, error) { return Open() }
+
 // Close does nothing.
 func (*Table) Close() {}
 
