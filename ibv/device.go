@@ -33,6 +33,8 @@ type DeviceAttr struct {
 	MaxSendDepth, MaxRecvDepth int
 	// MaxSRQDepth bounds an SRQ. Zero means that the device has none.
 	MaxSRQDepth int
+	// MaxReceiveMemory, unless zero, bounds the bytes of all regions with AccessLocalWrite.
+	MaxReceiveMemory int
 	// MaxSGE bounds a gather list. It is at least 2.
 	MaxSGE int
 	// MaxReadSGE bounds the list of a READ. On most iWARP adapters it is 1.

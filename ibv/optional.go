@@ -220,3 +220,17 @@ type ResizableCQ interface {
 	// errors.ErrUnsupported.
 	Resize(entries int) error
 }
+
+// A ParkingCQ is a [CQ] that needs no goroutine while it is quiet.
+type ParkingCQ interface {
+	// WaitOrPark is Wait, or else returns parked at once. In that case it calls resume,
+	// which must not block, when Wait would have returned. Then call it again.
+	WaitOrPark(resume func()) (parked bool, err error)
+}
+
+// A SparseMR is an [MR] that takes pages as they are touched.
+type SparseMR interface {
+	// Discard may give back the pages within a part that is not in use, which then
+	// read as zeros.
+	Discard(offset, length int)
+}

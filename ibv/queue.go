@@ -48,6 +48,10 @@ type Completion struct {
 // SRQConfig describes a shared receive queue.
 type SRQConfig struct {
 	Depth int
+	// Discardable lets the device give back the pages of a posted receive, and of the
+	// Lead bytes before it, which then read as zeros. No two receives may overlap so.
+	Discardable bool
+	Lead        int
 	// OnEvent hears EventSRQLimit and EventSRQError. It may be nil.
 	OnEvent func(Event)
 }

@@ -30,7 +30,7 @@ func (l *link) claimReceive() (c claim, ok bool) {
 		switch {
 		case l.withdrawn(c):
 			l.findReceive()
-		case c.end() > arenaSize:
+		case c.end() > uint64(len(l.peer.arena)):
 			l.end(violation("a receive has offset %d and length %d", c.offset(), c.length()))
 		default:
 			return c, true
@@ -41,8 +41,12 @@ func (l *link) claimReceive() (c claim, ok bool) {
 
 // nextReceive takes one from the ring, which has it.
 func (l *link) nextReceive() claim {
-	i := l.tx.next % recvSlots
 	l.tx.next++
+	return l.receiveAt(l.tx.next - 1)
+}
+
+func (l *link) receiveAt(index uint64) claim {
+	i := index % recvSlots
 	return claim{descriptor(atomic.LoadUint64(&l.peer.descriptors[i])), l.tx.floor, l.peer.handles[i]}
 }
 

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
@@ -28,12 +27,11 @@ func halfMet(t *testing.T, tick time.Duration) (*link, *socket) {
 // A negative tick is over before it is waited for, as after SIGSTOP.
 func TestAnswerThatCameDuringAPauseIsTaken(t *testing.T) {
 	l, dialing := halfMet(t, -time.Hour)
-	own, memfd, err := createRegion(regionSeals)
+	own, memfd, err := createRegion(maxArenaSize, regionSeals)
 	require.NoError(t, err)
 	own.unmap()
-	doorbell := must(openSocket(unix.SOCK_STREAM))
-	defer closeAll(memfd, doorbell)
-	require.NoError(t, dialing.send(greeting(welcome).encode(), memfd, doorbell, doorbell))
+	defer closeAll(memfd)
+	require.NoError(t, dialing.send(greeting(welcome).encode(), memfd))
 	require.NoError(t, l.meetDialer(&listener{provider: l.provider}))
 }
 

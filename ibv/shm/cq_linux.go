@@ -35,8 +35,11 @@ type cq struct {
 	first int
 
 	qps atomic.Int64
-	// waiting is held by Wait, so that Close can see it out.
+	// waiting is held by WaitOrPark, so that Close can see it out.
 	waiting sync.Mutex
+	// resume ends Wait's sleep on resumed.
+	resume  func()
+	resumed chan struct{}
 }
 
 type sendCompletion struct {
@@ -62,7 +65,8 @@ func (l *link) CreateCQ(cfg ibv.CQConfig) (ibv.CQ, error) {
 	l.hasCQ = true
 	l.retainResources()
 	census.Opened(census.CQ)
-	return &cq{link: l, entries: cfg.Entries, onEvent: cfg.OnEvent}, nil
+	resumed := make(chan struct{}, 1)
+	return &cq{link: l, entries: cfg.Entries, onEvent: cfg.OnEvent, resumed: resumed, resume: func() { resumed <- struct{}{} }}, nil
 }
 
 // Poll takes no lock and writes nothing when the queue is empty.
@@ -140,20 +144,28 @@ func (c *cq) Arm() error {
 }
 
 func (c *cq) Wait() error {
+	for {
+		if parked, err := c.WaitOrPark(c.resume); !parked {
+			return err
+		}
+		<-c.resumed
+	}
+}
+
+func (c *cq) WaitOrPark(resume func()) (parked bool, err error) {
 	c.waiting.Lock()
 	defer c.waiting.Unlock()
-	if c.closed.Load() {
-		return net.ErrClosed
+	if !c.closed.Load() && c.link.cqBell.waitOrPark(resume) {
+		return true, nil
 	}
-	err := c.link.cqBell.wait()
 	if c.closed.Load() {
-		return net.ErrClosed
+		return false, net.ErrClosed
 	}
 	// After a ring, the next send completion need not wake anybody.
 	if c.armed.Swap(false) && c.link.own.cqBell.armed.Load() != 0 {
 		c.armed.Store(true)
 	}
-	return err
+	return false, nil
 }
 
 func (c *cq) Wake() { c.link.cqBell.wake() }
@@ -170,6 +182,7 @@ func (c *cq) Close() error {
 	c.waiting.Lock()
 	l.cqBell.disarm()
 	c.waiting.Unlock()
+	l.cqBell.dropWire()
 	l.mu.Lock()
 	l.hasCQ = false
 	l.mu.Unlock()

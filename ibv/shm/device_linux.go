@@ -20,6 +20,7 @@ func (l *link) Attr() ibv.DeviceAttr {
 		MaxCQEntries:      maxCQEntries,
 		MaxSendDepth:      maxSendDepth,
 		MaxSRQDepth:       recvSlots,
+		MaxReceiveMemory:  l.provider.arenaSize,
 		MaxSGE:            maxSGE,
 		RetriesRNR:        true,
 		DisconnectFlushes: true,

@@ -19,7 +19,10 @@
 //   - Making a link: rendezvous and hello exchange descriptors over a socket,
 //     with a peer that users allows.
 //   - A link: link is its life, layout its shared words, region and commit its
-//     mappings, doorbell its wakeups and events its calls to handlers.
+//     mappings and events its calls to handlers. errand runs its work.
+//   - Wakeups: doorbell rings, hear reads the rings from the socket, cqbell
+//     waits for them, and wire carries those of a busy link.
+//   - What a link holds: sweep measures it, and trim gives pages back.
 //   - Connections: endpoint, whose messages control carries.
 //   - Data: qp, send, receive, cq and memory. rnr holds sends that found no receive.
 package shm
@@ -31,6 +34,9 @@ type Config struct {
 	// Users are the user ids, besides this process's own, that may be at the
 	// other end of a link.
 	Users []int
+	// ReceiveMemory is how many bytes of each link can receive at this end. Both ends
+	// spend as much address space on it. Zero means the most, which is 256 MiB.
+	ReceiveMemory int
 }
 
 var _ ibv.Provider = (*Provider)(nil)

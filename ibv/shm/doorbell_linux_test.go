@@ -1,52 +1,137 @@
 package shm
 
 import (
+	"runtime"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/ration"
 )
 
-func openBell(t *testing.T) (*bell, *ringer) {
-	state, b, r := new(bellState), new(bell), new(ringer)
-	peerEnd := must(b.open(state, func(err error) { t.Error(err) }))
-	defer closeAll(peerEnd)
-	t.Cleanup(b.close)
-	require.NoError(t, r.open(state, peerEnd, func() bool { return false }))
-	t.Cleanup(r.close)
-	// The owner may have kept the peer's end, and can change its flags.
-	require.NoError(t, unix.SetNonblock(peerEnd, false))
-	return b, r
+// unswept returns a rig whose sweeps are left to the test.
+func unswept(t *testing.T) *rig {
+	server := newProvider()
+	server.sweepPeriod = time.Hour
+	ln := must(server.Listen(anyLoopback, ibv.ListenOptions{}))
+	t.Cleanup(func() { _ = ln.Close() })
+	r := newRigOn(t, ln)
+	r.provider.sweepPeriod = time.Hour
+	return r
 }
 
-func TestBellIsEmptyWhileItsOwnerSleeps(t *testing.T) {
-	b, r := openBell(t)
-	for _, rings := range []int{1, 1, 2000, 1} { // more than the socket holds
-		for range rings {
-			b.arm()
-			r.ring()
-		}
-		require.NoError(t, b.file.Raw.Control(func(socket uintptr) {
-			require.True(t, ready(socket, unix.POLLIN))
-			require.True(t, b.rang(socket))
-			for looks := 0; b.rang(socket); looks++ {
-				require.Less(t, looks, rings/drainReads)
+func (s *side) ownWire() *ownWire {
+	s.cqBell.mu.Lock()
+	defer s.cqBell.mu.Unlock()
+	return s.cqBell.wire
+}
+
+func (s *side) peersWire() int {
+	s.peerCQ.mu.Lock()
+	defer s.peerCQ.mu.Unlock()
+	return s.peerCQ.wire
+}
+
+// wakeServer has a message end a Wait that has nothing else to end it.
+func (r *rig) wakeServer(from *conn) {
+	r.server.post(0, 1)
+	require.NoError(r.t, r.server.cq.Arm())
+	woken := make(chan []ibv.Completion)
+	go func() {
+		for {
+			must(0, r.server.cq.Wait())
+			must(0, r.server.cq.Arm())
+			if got := r.server.pollOnce(); len(got) > 0 {
+				woken <- got
+				return
 			}
-			require.False(t, ready(socket, unix.POLLIN))
-		}))
+		}
+	}()
+	r.dialer.send(from, 0, ibv.SendSignaled, []byte("ring"))
+	r.dialer.pollOnce()
+	receiveFrom(r.t, woken)
+}
+
+// wired returns a link on which the server has a wire.
+func wired(t *testing.T) (*rig, *conn) {
+	r := unswept(t)
+	c, _ := r.connect(endless)
+	for r.server.ownWire() == nil {
+		r.wakeServer(c)
+	}
+	eventually(t, func() bool { return r.dialer.peersWire() >= 0 })
+	return r, c
+}
+
+func TestOnlyABusyLinkHasAWire(t *testing.T) {
+	r, c := wired(t)
+	used := ration.Descriptors.Used()
+	r.server.sweep()
+	require.NotNil(t, r.server.ownWire())
+	r.wakeServer(c)
+	r.server.sweep()
+	r.dialer.sweep()
+	r.dialer.sweep()
+	require.Nil(t, r.server.ownWire())
+	require.Negative(t, r.dialer.peersWire())
+	require.Equal(t, used-2, ration.Descriptors.Used())
+}
+
+func TestRingArrivesWhicheverEndDropsTheWire(t *testing.T) {
+	for name, drop := range map[string]func(*rig){
+		"owner":  func(r *rig) { r.server.cqBell.dropWire() },
+		"ringer": func(r *rig) { r.dialer.peerCQ.dropWire() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, c := wired(t)
+			for range 30 {
+				dropped := make(chan struct{})
+				go func() { drop(r); close(dropped) }()
+				r.wakeServer(c)
+				<-dropped
+				r.server.cqBell.forgetWakes()
+				for range 2 * busyWakes {
+					r.wakeServer(c)
+				}
+			}
+		})
 	}
 }
 
-func TestBellRingsOnWhenItsRingerKeepsTheCore(t *testing.T) {
-	b, r := openBell(t)
-	for _, keeps := range []bool{true, true, false, true} {
-		r.keepsCore = func() bool { return keeps }
-		b.arm()
-		r.ring()
-		require.NoError(t, b.file.Raw.Control(func(socket uintptr) {
+func TestRingsThatFillTheLinksSocketAreNotLost(t *testing.T) {
+	r := unswept(t)
+	c, _ := r.connect(endless)
+	for range 20 {
+		for range 1000 {
+			r.server.cqBell.arm()
+			r.dialer.peerCQ.ring()
+		}
+		r.wakeServer(c)
+		r.server.cqBell.forgetWakes()
+	}
+}
+
+func TestWireIsEmptyWhileItsOwnerSleeps(t *testing.T) {
+	r, _ := wired(t)
+	w := r.server.ownWire()
+	// The owner may have kept the peer's end, and can change its flags.
+	require.NoError(t, unix.SetNonblock(r.dialer.peersWire(), false))
+	for i, rings := range []int{1, 1, 2000, 1} { // more than the socket holds
+		r.dialer.tx.mu.Lock()
+		r.dialer.messagesAtRing -= uint64(i % 2 * 2 * turnMessages) // the ring keeps the core
+		r.dialer.tx.mu.Unlock()
+		for range rings {
+			r.server.cqBell.arm()
+			r.dialer.peerCQ.ring()
+		}
+		require.NoError(t, w.file.Raw.Control(func(socket uintptr) {
 			require.True(t, ready(socket, unix.POLLIN))
-			require.True(t, b.rang(socket))
-			require.False(t, b.rang(socket))
+			for looks := 0; w.rang(socket); looks++ {
+				require.LessOrEqual(t, looks, rings/drainReads+1)
+			}
 			require.False(t, ready(socket, unix.POLLIN|unix.POLLRDHUP))
 		}))
 	}
@@ -64,40 +149,38 @@ func TestLinkIsBusyAfterMoreThanATurnOfMessages(t *testing.T) {
 	}
 }
 
-func TestFloodedBellIsEmptiedOverSeveralWaits(t *testing.T) {
-	b, r := openBell(t)
-	must(unix.Write(r.socket, make([]byte, drainReads*drainSize+1)))
-	require.NoError(t, b.file.Raw.Control(func(socket uintptr) {
-		require.True(t, b.rang(socket))
-		require.False(t, b.rang(socket))
-		require.False(t, ready(socket, unix.POLLIN))
-	}))
-}
-
-func TestDescriptorSentToABellEndsTheLinkAndHoldsNobody(t *testing.T) {
+func TestDescriptorSentOnAWireEndsTheLinkAndHoldsNobody(t *testing.T) {
 	for _, flags := range []int{0, unix.MSG_OOB} {
-		honest, fake := socketPair()
-		defer fake.close()
-		l := newLink(newProvider(), honest, place{})
-		closeAll(must(l.offer()))
-		_, fds, err := fake.receive()
-		require.NoError(t, err)
-		defer closeAll(fds...)
-
-		lingering := lingeringSocket(t)
-		if unix.Sendmsg(fds[1], []byte{0}, unix.UnixRights(lingering), nil, flags) != nil { // a kernel without MSG_OOB
-			require.NoError(t, unix.Sendmsg(fds[1], []byte{0}, unix.UnixRights(lingering), nil, 0))
+		r, _ := wired(t)
+		wire, lingering := r.dialer.peersWire(), lingeringSocket(t)
+		if unix.Sendmsg(wire, []byte{0}, unix.UnixRights(lingering), nil, flags) != nil { // a kernel without MSG_OOB
+			require.NoError(t, unix.Sendmsg(wire, []byte{0}, unix.UnixRights(lingering), nil, 0))
 		}
 		closeAll(lingering)
 
 		done := make(chan struct{})
 		go func() {
-			_ = l.cqBell.file.Raw.Control(func(socket uintptr) { l.cqBell.rang(socket) })
-			l.releaseResources()
-			close(done)
+			defer close(done)
+			for !r.server.ended() {
+				must(0, r.server.cq.Wait())
+			}
 		}()
 		receiveFrom(t, done)
-		require.True(t, l.ended())
-		require.ErrorIs(t, l.ending.Load().cause, unix.EPROTO)
+		require.ErrorIs(t, receiveFrom(t, r.server.removed).Cause, unix.EPROTO)
 	}
+}
+
+func TestQuietLinksShareTheirGoroutines(t *testing.T) {
+	const peers = 20
+	ln := listen(t, anyLoopback, ibv.ListenOptions{})
+	before := runtime.NumGoroutine()
+	for range peers {
+		r := newRigOn(t, ln)
+		r.carries()
+		for parked := false; !parked; {
+			parked = must(r.server.cq.(ibv.ParkingCQ).WaitOrPark(func() {}))
+		}
+	}
+	// Each dialing provider has its watcher, and the listening one has one for all.
+	eventually(t, func() bool { return runtime.NumGoroutine() <= before+peers+1+2 }) // two are eventually's
 }

@@ -195,7 +195,7 @@ func (e *endpoint) request(m *controlMessage, onEvent func(ibv.Event)) error {
 	return nil
 }
 
-// spinForAnswer does the work of the link's goroutine for a moment, which
+// spinForAnswer does the work of serve for a moment, which
 // spares the peer a system call and this end two wakeups.
 func (e *endpoint) spinForAnswer() {
 	l := e.link
@@ -209,7 +209,7 @@ func (e *endpoint) spinForAnswer() {
 	})
 	l.controlBell.arm()
 	if l.needsService() {
-		l.controlBell.wake()
+		l.service.kick()
 	}
 }
 

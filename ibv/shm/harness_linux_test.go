@@ -102,7 +102,7 @@ func newSide(device ibv.Device) *side {
 	l, _ := device.(*link)
 	s := &side{link: l, pd: must(device.AllocPD()), removed: make(chan ibv.Event, 1)}
 	s.cq = must(device.CreateCQ(ibv.CQConfig{Entries: 1 << 20}))
-	s.srq = must(s.pd.CreateSRQ(ibv.SRQConfig{Depth: recvSlots}))
+	s.srq = must(s.pd.CreateSRQ(ibv.SRQConfig{Depth: recvSlots, Discardable: true}))
 	s.mr = must(s.pd.AllocMR(recvSlots*bufferSize, ibv.AccessLocalWrite))
 	device.Subscribe(func(e ibv.Event) { s.removed <- e })
 	return s

@@ -14,7 +14,7 @@ const (
 	helloMagic       = "rnet-shm"
 	helloSize        = 12
 	maxHelloSize     = 256
-	helloDescriptors = 3
+	helloDescriptors = 1
 )
 
 // The versions differ only in how memory is committed. 1 and 2 had another layout.

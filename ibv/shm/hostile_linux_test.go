@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"math"
 	"net"
 	"net/netip"
@@ -80,17 +81,19 @@ func TestScribblingEndsThatLinkOnly(t *testing.T) {
 		},
 		"descriptor": func(r *rig, c *conn) {
 			r.server.post(0, 1)
-			r.server.own.descriptors[0] = 200<<32 | (arenaSize - 199)
+			r.server.own.descriptors[0] = 200<<32 | (maxArenaSize - 199)
 			send(r, c)
 		},
 		"control stamp": func(r *rig, _ *conn) {
 			r.server.peer.control[1].stamp.Store(9)
 			r.server.peerControl.ring()
 		},
-		"control kind":        control(controlMessage{id: 1, kind: 99}),
-		"request to a dialer": control(controlMessage{id: 1, kind: controlRequest}),
-		"private data":        control(controlMessage{id: 1, kind: controlAccept, privateLen: 57}),
-		"second hello":        func(r *rig, _ *conn) { must(0, r.server.socket.send(greeting(welcome).encode())) },
+		"control kind":           control(controlMessage{id: 1, kind: 99}),
+		"request to a dialer":    control(controlMessage{id: 1, kind: controlRequest}),
+		"private data":           control(controlMessage{id: 1, kind: controlAccept, privateLen: 57}),
+		"wire that is no socket": func(r *rig, _ *conn) { must(0, r.server.socket.send([]byte{wireMessage}, r.emptyFile())) },
+		"ring with a descriptor": func(r *rig, _ *conn) { must(0, r.server.socket.send([]byte{ringMessage}, r.emptyFile())) },
+		"second hello":           func(r *rig, _ *conn) { must(0, r.server.socket.send(greeting(welcome).encode())) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
@@ -106,6 +109,12 @@ func TestScribblingEndsThatLinkOnly(t *testing.T) {
 			neighbour.carries()
 		})
 	}
+}
+
+func (r *rig) emptyFile() int {
+	fd := must(unix.MemfdCreate("test", unix.MFD_CLOEXEC))
+	r.t.Cleanup(func() { closeAll(fd) })
+	return fd
 }
 
 func TestRequestWithForeignAddressesIsRejected(t *testing.T) {
@@ -144,18 +153,18 @@ func TestBadOffersAreRefused(t *testing.T) {
 		must(unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals))
 		return fd
 	}
-	good, doorbell := memfd(regionSize, regionSeals), must(openSocket(unix.SOCK_STREAM))
-	defer closeAll(doorbell)
-	offer := greeting(welcome).encode()
+	const size = arenaOffset + arenaStep
+	good, offer := memfd(size, regionSeals), greeting(welcome).encode()
 
-	require.NoError(t, meet(t, append(hello{versions: versions{1, 9}}.encode(), "more"...), good, doorbell, doorbell))
+	require.NoError(t, meet(t, append(hello{versions: versions{1, 9}}.encode(), "more"...), good))
 	require.ErrorContains(t, meet(t, hello{versions: versions{1, 2}}.encode()), "versions 1 to 2, and this end 3 to 4")
 	require.ErrorContains(t, meet(t, []byte("GET / HTTP/1.1")), "not a hello")
-	require.ErrorContains(t, meet(t, offer, good, doorbell), "2 descriptors")
-	require.ErrorContains(t, meet(t, offer, good, doorbell, doorbell, doorbell, doorbell, doorbell), "descriptors, not 3")
-	require.ErrorContains(t, meet(t, offer, memfd(regionSize, 0), doorbell, doorbell), "not a sealed memfd")
-	require.ErrorContains(t, meet(t, offer, memfd(4096, regionSeals), doorbell, doorbell), "4096 bytes")
-	require.ErrorContains(t, meet(t, offer, good, doorbell, good), "not a Unix socket")
+	require.ErrorContains(t, meet(t, offer), "0 descriptors")
+	require.ErrorContains(t, meet(t, offer, good, good, good, good, good), "descriptors, not 1")
+	require.ErrorContains(t, meet(t, offer, memfd(size, 0)), "not a sealed memfd")
+	for _, bad := range []int64{4096, arenaOffset, size + 4096, size + maxArenaSize} {
+		require.ErrorContains(t, meet(t, offer, memfd(bad, regionSeals)), fmt.Sprint(bad, " bytes"))
+	}
 }
 
 // lingeringSocket returns a loopback TCP socket whose last close waits an hour
@@ -192,7 +201,7 @@ func TestPassedSocketThatLingersHoldsNobody(t *testing.T) {
 		"unread, as a stranger's is": {nil, func(*link) {}},
 		"in a hello":                 {nil, meet},
 		"past the room of a hello":   {slices.Repeat([]int{doorbell}, 8), meet},
-		"after the hello":            {nil, (*link).watch},
+		"after the hello":            {nil, func(l *link) { l.takeMessage() }},
 	} {
 		t.Run(label, func(t *testing.T) {
 			honest, fake := socketPair()
@@ -214,12 +223,12 @@ func TestPassedSocketThatLingersHoldsNobody(t *testing.T) {
 }
 
 func FuzzRendezvous(f *testing.F) {
-	own, memfd, err := createRegion(regionSeals)
+	own, memfd, err := createRegion(arenaStep, regionSeals)
 	require.NoError(f, err)
 	own.unmap()
 	doorbell := must(openSocket(unix.SOCK_STREAM))
 	defer closeAll(memfd, doorbell)
-	f.Add(greeting(welcome).encode(), []byte{0, 1, 1})
+	f.Add(greeting(welcome).encode(), []byte{0})
 	f.Add(greeting(refusedLinks).encode(), []byte{})
 	f.Add([]byte(helloMagic), []byte{1, 0, 0, 1, 1})
 	f.Fuzz(func(t *testing.T, message, kinds []byte) {
@@ -230,7 +239,7 @@ func FuzzRendezvous(f *testing.F) {
 		message = message[:min(len(message), 2*maxHelloSize)]
 		sound := len(message) >= helloSize && bytes.HasPrefix(message, []byte(helloMagic)) &&
 			message[8] <= sparseVersion && message[9] >= sparseVersion && message[10] == 0 &&
-			len(fds) == 3 && fds[0] == memfd && fds[1] == doorbell && fds[2] == doorbell
+			len(fds) == 1 && fds[0] == memfd
 		require.Equal(t, sound, meet(t, message, fds...) == nil)
 	})
 }
@@ -248,6 +257,7 @@ func FuzzSharedMemory(f *testing.F) {
 	for offset := uintptr(0); offset <= unsafe.Offsetof(h.lent); offset += 128 {
 		words = append(words, offset)
 	}
+	words = append(words, unsafe.Offsetof(h.slotsTaken), unsafe.Offsetof(h.discardable), unsafe.Offsetof(h.lead))
 	words = append(words, unsafe.Offsetof(h.closedListeners), unsafe.Offsetof(h.handles), unsafe.Offsetof(h.descriptors), unsafe.Offsetof(h.descriptors)+8)
 	for _, ring := range []uintptr{unsafe.Offsetof(h.control), unsafe.Offsetof(h.slots)} {
 		for slot := ring; slot < ring+4*128; slot += 128 {
@@ -296,6 +306,7 @@ func FuzzSharedMemory(f *testing.F) {
 				binary.NativeEndian.PutUint64(sides[op%10-4].own.headerPages[words[int(x)%len(words)]:], value)
 			case 6:
 				s.advance()
+				s.trim()
 			case 7:
 				if c := conns[end].claim(); c != nil {
 					claims = append(claims, c)

@@ -11,8 +11,7 @@ const (
 	loanSlots    = 16
 	slotPayload  = 104
 	arenaOffset  = 2 << 20
-	arenaSize    = 256 << 20
-	regionSize   = arenaOffset + arenaSize
+	maxArenaSize = 256 << 20
 )
 
 // header starts a region. A region holds what travels towards its owner.
@@ -33,7 +32,9 @@ type header struct {
 	closedListeners atomic.Uint32
 	// ended says that the link has, before the owner's last look at a QP's slots.
 	ended atomic.Uint32
-	_     [112]byte
+	// discardable lets the peer clear the present SRQ's receives, and lead bytes before each.
+	discardable, lead atomic.Uint32
+	_                 [104]byte
 	// posted counts the receives offered in descriptors.
 	posted atomic.Uint64
 	_      [120]byte
@@ -51,7 +52,11 @@ type header struct {
 	_           [124]byte
 	// lent holds the receives that the peer has lent to its program, and zero elsewhere.
 	lent [loanSlots]atomic.Uint64
-	_    [768]byte
+	// slotsTaken is at most the count of slots that the owner has read.
+	slotsTaken atomic.Uint64
+	// trimmed is the sum of slotsTaken and posted, as the peer's last trim saw them.
+	trimmed atomic.Uint64
+	_       [752]byte
 
 	// handles and descriptors are the ring of receives. A handle is what a slot
 	// calls the receive, since one may stay claimed while the ring goes round.

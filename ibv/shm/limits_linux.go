@@ -13,18 +13,21 @@ import (
 
 // What else either end can run out of, besides descriptors.
 var (
-	addressSpace = limit.Limit{Name: "address space", Remedy: fmt.Sprintf("raise RLIMIT_AS (ulimit -v) by %d MiB for each shm peer", 2*regionSize>>20)}
+	addressSpace = limit.Limit{Name: "address space", Remedy: "raise RLIMIT_AS (ulimit -v)"}
 	mappings     = limit.Limit{Name: "memory mappings", Remedy: "raise vm.max_map_count"}
-	fileSize     = limit.Limit{Name: "file size", Remedy: fmt.Sprintf("raise RLIMIT_FSIZE (ulimit -f) to %d MiB", regionSize>>20)}
+	fileSize     = limit.Limit{Name: "file size", Remedy: fmt.Sprintf("raise RLIMIT_FSIZE (ulimit -f) to %d MiB", (arenaOffset+maxArenaSize)>>20)}
 	lockedMemory = limit.Limit{Name: "locked memory", Remedy: "raise RLIMIT_MEMLOCK (ulimit -l)", LockedMemory: true}
 	commitLimit  = limit.Limit{Name: "memory that the host will commit", Remedy: "free memory, or raise vm.overcommit_ratio"}
 	epollWatches = limit.Limit{Name: "epoll watches", Remedy: "raise fs.epoll.max_user_watches"}
 
-	links         = limit.Limit{Name: fmt.Sprintf("shm links (%d)", maxLinks), Remedy: "spread the peer processes over more processes"}
-	connections   = limit.Limit{Name: fmt.Sprintf("connections on one shm link (%d)", maxEndpoints), Remedy: "close connections, or spread them over more processes"}
-	sourcePorts   = limit.Limit{Name: "source ports between these addresses", Remedy: "close connections, or use another source address or listener"}
-	receiveMemory = limit.Limit{Name: fmt.Sprintf("receive memory on one shm link (%d MiB)", arenaSize>>20), Remedy: "close memory regions"}
+	links       = limit.Limit{Name: fmt.Sprintf("shm links (%d)", maxLinks), Remedy: "spread the peer processes over more processes"}
+	connections = limit.Limit{Name: fmt.Sprintf("connections on one shm link (%d)", maxEndpoints), Remedy: "close connections, or spread them over more processes"}
+	sourcePorts = limit.Limit{Name: "source ports between these addresses", Remedy: "close connections, or use another source address or listener"}
 )
+
+func receiveMemory(size int) limit.Limit {
+	return limit.Limit{Name: fmt.Sprintf("receive memory on one shm link (%d KiB)", size>>10), Remedy: "close memory regions"}
+}
 
 // listenerShortOf is the dialer's error for a limit that the listener has met.
 func listenerShortOf(what limit.Limit) error {

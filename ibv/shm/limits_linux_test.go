@@ -50,8 +50,8 @@ func TestEitherEndNamesTheLimitThatItMet(t *testing.T) {
 		remedy   string
 	}{
 		{unix.RLIMIT_AS, func(pid int) uint64 { return mapped(pid) + spare }, addressSpace, "ulimit -v"},
-		{unix.RLIMIT_AS, func(pid int) uint64 { return mapped(pid) + regionSize + spare }, addressSpace, "ulimit -v"},
-		{unix.RLIMIT_FSIZE, func(int) uint64 { return regionSize - 1 }, fileSize, "ulimit -f"},
+		{unix.RLIMIT_AS, func(pid int) uint64 { return mapped(pid) + arenaOffset + maxArenaSize + spare }, addressSpace, "ulimit -v"},
+		{unix.RLIMIT_FSIZE, func(int) uint64 { return arenaOffset + maxArenaSize - 1 }, fileSize, "ulimit -f"},
 	} {
 		for _, suffix := range []string{"", " at the shm listener"} {
 			server, pid := startChild(t, anyLoopback, nil), os.Getpid()
@@ -92,7 +92,7 @@ func TestTooManyMappingsAreNotBlamedOnAddressSpace(t *testing.T) {
 	for i := 0; unix.Mprotect(stripes[i*page:][:page], unix.PROT_READ) == nil; {
 		i += 2
 	}
-	_, memfd, err := createRegion(regionSeals)
+	_, memfd, err := createRegion(maxArenaSize, regionSeals)
 	closeAll(memfd)
 	require.NoError(t, unix.Munmap(stripes))
 	requireLimit(t, err, mappings.Name, "vm.max_map_count")

@@ -20,7 +20,8 @@ type link struct {
 
 	socket              *socket
 	own, peer           region
-	cqBell, controlBell bell
+	cqBell              cqBell
+	controlBell         bell
 	peerCQ, peerControl ringer
 
 	// ending is set once, when the link ends.
@@ -38,8 +39,14 @@ type link struct {
 	memory memory
 
 	// refs counts references to the device. resourceRefs counts what needs the
-	// mappings and descriptors: all of refs together, the goroutine, each PD, CQ and MR.
+	// mappings and descriptors: all of refs together, service until the end, each PD, CQ and MR.
 	refs, resourceRefs atomic.Int64
+
+	// A link has goroutines only while these have work.
+	hearing, service errand
+	sweeper          sweeper
+	// rings belongs to hearing.
+	rings ringSkipper
 
 	connectSpin, serveSpin spinner
 
@@ -50,7 +57,7 @@ type link struct {
 	ephemeral   *ephemeralPorts
 	hasCQ       bool
 	subscribers map[*func(ibv.Event)]struct{}
-	// finished says that the end has been announced.
+	// finished says that the end has been announced. Only serve writes it.
 	finished bool
 
 	events eventQueue
@@ -64,7 +71,12 @@ func newLink(p *Provider, s *socket, at place) *link {
 	l.endpoints = map[uint32]*endpoint{}
 	l.subscribers = map[*func(ibv.Event)]struct{}{}
 	l.rx.qps = map[uint32]*qp{}
-	l.memory.regions, l.memory.free = map[uint32]*mr{}, []span{{0, arenaSize}}
+	l.memory.regions, l.memory.free = map[uint32]*mr{}, []span{{0, p.arenaSize}}
+	l.cqBell.link, l.peerCQ.link, l.peerControl.link = l, l, l
+	l.peerCQ.wire, l.peerControl.wire = -1, -1
+	l.hearing.init(func() { l.withResources(l.hear) })
+	l.service.init(l.serve)
+	l.initSweeper()
 	l.retainResources()
 	return l
 }
@@ -74,8 +86,9 @@ func (l *link) start() {
 	census.Opened(census.Device)
 	l.refs.Store(1)
 	l.retainResources()
-	go l.serve()
-	go l.watch()
+	l.service.start()
+	l.hearing.start()
+	l.sweeper.measuring.start()
 }
 
 func (l *link) retainResources() { l.resourceRefs.Add(1) }
@@ -84,26 +97,32 @@ func (l *link) releaseResources() {
 	if l.resourceRefs.Add(-1) != 0 {
 		return
 	}
+	l.sweeper.stop()
 	l.socket.close()
-	withoutLingering(func() {
-		l.cqBell.close()
-		l.controlBell.close()
-		l.peerCQ.close()
-		l.peerControl.close()
-	})
+	l.dropWires()
 	l.own.unmap()
 	l.peer.unmap()
 }
 
-func (l *link) Retain() { l.refs.Add(1) }
+// withResources does background work, unless the link has ended.
+func (l *link) withResources(work func()) {
+	if !l.ended() && addRef(&l.resourceRefs) {
+		defer l.releaseResources()
+		work()
+	}
+}
 
-func (l *link) tryRetain() bool {
+func (l *link) Retain()         { l.refs.Add(1) }
+func (l *link) tryRetain() bool { return addRef(&l.refs) }
+
+// addRef fails once the last reference has gone.
+func addRef(count *atomic.Int64) bool {
 	for {
-		refs := l.refs.Load()
+		refs := count.Load()
 		if refs <= 0 {
 			return false
 		}
-		if l.refs.CompareAndSwap(refs, refs+1) {
+		if count.CompareAndSwap(refs, refs+1) {
 			return true
 		}
 	}
@@ -121,7 +140,7 @@ func (l *link) Release() {
 func (l *link) end(cause error) {
 	if l.ending.CompareAndSwap(nil, &ending{cause}) {
 		l.socket.shutdown()
-		l.controlBell.wake()
+		l.service.kick()
 	}
 }
 
@@ -132,26 +151,27 @@ func (l *link) takesRequests() bool {
 	return !l.ended() && !l.socket.hungUp()
 }
 
-// serve is the link's goroutine. It reads control messages, moves what waited
-// for room at the peer, and runs every event handler.
+// serve reads control messages, moves what waited for room at the peer, and runs
+// every event handler. It returns with the control bell armed.
 func (l *link) serve() {
-	defer l.releaseResources()
+	if l.finished {
+		return
+	}
+	l.stir() // the peer may have asked for a trim
 	for !l.ended() {
+		l.controlBell.disarm()
 		busy := l.advance()
 		l.events.deliver()
 		// Requests come in runs. A dialer's answers are awaited by Connect itself.
 		if busy && l.listener != nil && l.serveSpin.begin() && l.serveSpin.run(l.needsService) {
 			continue
 		}
-		l.controlBell.arm()
-		if !l.needsService() {
-			if err := l.controlBell.wait(); err != nil {
-				l.end(err)
-			}
+		if l.controlBell.arm(); !l.needsService() {
+			return
 		}
-		l.controlBell.disarm()
 	}
 	l.finish()
+	l.releaseResources()
 }
 
 func (l *link) needsService() bool { return l.due() || l.events.pending.Load() || l.ended() }
@@ -201,6 +221,7 @@ func (l *link) finish() {
 
 	// The peer may have died between disarming the bell and ringing it.
 	l.cqBell.wake()
+	l.dropWires()
 	l.events.close()
 }
 
@@ -208,10 +229,10 @@ func (l *link) removal() ibv.Event {
 	return ibv.Event{Type: ibv.EventDeviceRemoved, Cause: l.ending.Load().cause}
 }
 
-// notify has the link's goroutine deliver an event.
+// notify has serve deliver an event.
 func (l *link) notify(handler func(ibv.Event), event ibv.Event) {
 	if handler != nil {
 		l.events.add(func() { handler(event) })
-		l.controlBell.wake()
+		l.service.kick()
 	}
 }

@@ -139,11 +139,11 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 	case access&ibv.AccessLocalWrite != 0:
 		l.releasePages()
 		ok := false
-		if size <= arenaSize {
+		if size <= len(l.own.arena) {
 			r.pages, ok = l.memory.reserve(roundUp(size, os.Getpagesize()))
 		}
 		if !ok {
-			return nil, receiveMemory.Reached(unix.ENOMEM)
+			return nil, receiveMemory(len(l.own.arena)).Reached(unix.ENOMEM)
 		}
 		if err := l.preparePages(r.pages); err != nil {
 			l.releasePages(r.pages)
@@ -193,8 +193,22 @@ func (l *link) preparePages(s span) error {
 
 // discard zeroes pages by giving them back, which a committed link cannot do.
 func discard(pages []byte) bool {
+	if len(pages) == 0 {
+		return true
+	}
 	_ = unix.Munlock(pages)
 	return unix.Madvise(pages, unix.MADV_REMOVE) == nil
+}
+
+// Discard leaves the pages of a program that has locked them.
+func (r *mr) Discard(offset, length int) {
+	if r.shared() && !r.closed.Load() && offset >= 0 && length >= 0 && offset <= len(r.bytes)-length {
+		l := r.pd.link
+		if pages := wholePages(r.bytes, span{offset, offset + length}); len(pages) > 0 {
+			_ = unix.Madvise(pages, unix.MADV_REMOVE)
+			l.stir()
+		}
+	}
 }
 
 func (r *mr) Bytes() []byte    { return r.bytes }
@@ -227,6 +241,7 @@ func (r *mr) Close() error {
 		return systemError("munmap", unix.Munmap(r.bytes))
 	}
 	r.pd.link.releasePages(r.pages)
+	r.pd.link.stir()
 	r.pd.link.releaseResources()
 	return nil
 }

@@ -65,11 +65,11 @@ func TestStrictHostCommitsPagesAndNobodyCanPunchThem(t *testing.T) {
 	}
 }
 
-func TestElsewhereAnIdleLinkHoldsOnlyItsHeaders(t *testing.T) {
+func TestElsewhereAnIdleLinkHoldsOnlyAFewPages(t *testing.T) {
 	r := newRig(t)
 	r.connect(endless)
 	for _, s := range []*side{r.dialer, r.server} {
-		assert.Equal(t, len(s.own.headerPages), allocated(s.own.headerPages))
+		assert.LessOrEqual(t, allocated(s.own.headerPages), 5*os.Getpagesize())
 		assert.Zero(t, allocated(s.own.arena))
 	}
 	mr := must(r.dialer.pd.AllocMR(4<<20, ibv.AccessLocalWrite))
@@ -82,13 +82,12 @@ func TestStrictHostRefusesMemoryThatCanBePunched(t *testing.T) {
 	_, err := strictProvider().Resolve(bounded(t), listenWith(t, newProvider()).Addr(), ibv.DialOptions{})
 	require.ErrorIs(t, err, syscall.EPROTONOSUPPORT)
 
-	own, memfd, err := createRegion(regionSeals) // too late for another seal
+	own, memfd, err := createRegion(maxArenaSize, regionSeals) // too late for another seal
 	require.NoError(t, err)
 	own.unmap()
-	doorbell := must(openSocket(unix.SOCK_STREAM))
-	defer closeAll(memfd, doorbell)
+	defer closeAll(memfd)
 	offer := hello{versions: versions{committedVersion, committedVersion}}.encode()
-	require.ErrorContains(t, meet(t, offer, memfd, doorbell, doorbell), "open to holes")
+	require.ErrorContains(t, meet(t, offer, memfd), "open to holes")
 }
 
 // Each allowance lets the set-up go one step further.
@@ -120,12 +119,12 @@ func TestHostThatCommitsNoMoreRefusesWhatIsNew(t *testing.T) {
 	_, err := r.dialer.pd.AllocMR(1, ibv.AccessLocalWrite)
 	requireLimit(t, err, commitLimit.Name, "vm.overcommit_ratio")
 	require.ErrorIs(t, err, syscall.ENOMEM)
-	require.Equal(t, []span{{len(r.dialer.mr.Bytes()), arenaSize}}, r.dialer.memory.free)
+	require.Equal(t, []span{{len(r.dialer.mr.Bytes()), maxArenaSize}}, r.dialer.memory.free)
 	r.carries()
 }
 
 func TestOldKernelsCommitByTouching(t *testing.T) {
-	own, memfd, err := createRegion(regionSeals)
+	own, memfd, err := createRegion(maxArenaSize, regionSeals)
 	require.NoError(t, err)
 	closeAll(memfd)
 	defer own.unmap()
@@ -194,7 +193,7 @@ func TestRegionFitsTheLimitAfterMlockall(t *testing.T) {
 	create := func(limit uint64) (region, error) {
 		defer setLimit(t, 0, unix.RLIMIT_MEMLOCK, limit)()
 		must(0, unix.Mlockall(unix.MCL_FUTURE))
-		r, memfd, err := createRegion(regionSeals)
+		r, memfd, err := createRegion(maxArenaSize, regionSeals)
 		must(0, unix.Munlockall())
 		closeAll(memfd)
 		return r, err

@@ -1,6 +1,7 @@
 package shm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/ipaddr"
+	"github.com/rsock-go/rnet/internal/leaf/pollfile"
 )
 
 const (
@@ -30,14 +32,18 @@ var errRefused error = &ibv.RejectError{}
 // Listen and Resolve act in the network namespace of the calling thread.
 type Provider struct {
 	users            []int
+	arenaSize        int
 	dialed, accepted portTable
 	sites            sites
 	spare            spare
+	// watcher has the socket of every link.
+	watcher pollfile.Set
 
 	// Tests replace these.
 	strictOvercommit              func() (bool, error)
 	commit                        func(pages []byte) error
 	rendezvousTick, withdrawPause time.Duration
+	sweepPeriod                   time.Duration
 
 	// mu guards what the provider knows as a dialer.
 	mu           sync.Mutex
@@ -69,7 +75,11 @@ func New(cfg Config) (*Provider, error) {
 			return nil, invalid("Config.Users has the negative id %d", uid)
 		}
 	}
+	if cfg.ReceiveMemory < 0 || cfg.ReceiveMemory > maxArenaSize {
+		return nil, invalid("Config.ReceiveMemory is from 0 to %d, not %d", maxArenaSize, cfg.ReceiveMemory)
+	}
 	return &Provider{
+		arenaSize: roundUp(cmp.Or(cfg.ReceiveMemory, maxArenaSize), arenaStep), sweepPeriod: sweepPeriod,
 		users: slices.Clone(cfg.Users), inRendezvous: map[place]*pendingRendezvous{},
 		links: map[*link]*peer{}, peers: map[peerKey]*peer{}, names: map[place]*peer{},
 		strictOvercommit: strictOvercommit, commit: commit, rendezvousTick: rendezvousTick, withdrawPause: withdrawPause,

@@ -239,7 +239,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 func TestArenaIsBoundedReusedAndZeroed(t *testing.T) {
 	r := newRig(t)
 	r.prepare()
-	pd, quarter := r.dialer.pd, (arenaSize-recvSlots*bufferSize)/4
+	pd, quarter := r.dialer.pd, (maxArenaSize-recvSlots*bufferSize)/4
 	var regions []ibv.MR
 	for range 4 {
 		mr := must(pd.AllocMR(quarter, ibv.AccessLocalWrite))

@@ -39,6 +39,7 @@ type receiver struct {
 	outstanding int
 	// moves is empty between polls.
 	moves []move
+	meter meter
 }
 
 type receive struct {
@@ -57,6 +58,9 @@ func (p *pd) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	if cfg.Depth < 1 || cfg.Depth > recvSlots {
 		return nil, invalid("an SRQ's depth is from 1 to %d, not %d", recvSlots, cfg.Depth)
 	}
+	if cfg.Lead < 0 || cfg.Lead > maxArenaSize {
+		return nil, invalid("an SRQ's Lead cannot be %d", cfg.Lead)
+	}
 	rx := &p.link.rx
 	rx.mu.Lock()
 	defer rx.mu.Unlock()
@@ -64,6 +68,12 @@ func (p *pd) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 		return nil, exhausted("the device has its one SRQ")
 	}
 	rx.srq = &srq{pd: p, depth: cfg.Depth}
+	var discardable uint32
+	if cfg.Discardable {
+		discardable = 1
+	}
+	p.link.own.discardable.Store(discardable)
+	p.link.own.lead.Store(uint32(cfg.Lead))
 	for i := range rx.handles {
 		rx.handles[i] = uint16(i)
 	}
@@ -170,6 +180,7 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 	rx.mu.Lock()
 	// Receives that are offered again below are not the peer's until the end.
 	head, posted, n := rx.head.Load(), rx.posted, 0
+	var bytes uint64
 	for unused := rx.outstanding; n < len(into); head++ {
 		s := &l.own.slots[head%messageSlots]
 		stamp := s.stamp.Load()
@@ -182,11 +193,12 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 			continue
 		}
 		r := &rx.receives[handle%recvSlots]
-		if unused--; stamp != head+1 || length > arenaSize || withdrawn || unused < 0 || handle >= recvSlots || r.descriptor == 0 {
+		if unused--; stamp != head+1 || length > maxArenaSize || withdrawn || unused < 0 || handle >= recvSlots || r.descriptor == 0 {
 			rx.broken.Store(true)
 			l.end(violation("message %d has stamp %d, length %d and receive %d, with %d outstanding", head, stamp, length, handle, rx.outstanding))
 			break
 		}
+		bytes += uint64(length)
 		q := rx.recentQP
 		if q == nil || q.num != num {
 			q = rx.qps[num]
@@ -217,7 +229,7 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 	}
 	rx.moves = rx.moves[:0]
 	raceAcquire()
-	rx.head.Store(head)
+	l.count(&rx.meter, head-rx.head.Swap(head), bytes)
 	reoffered := rx.posted != posted
 	if reoffered {
 		l.own.posted.Store(rx.posted)

@@ -3,6 +3,7 @@ package shm
 import (
 	"errors"
 	"os"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -28,23 +29,24 @@ type region struct {
 
 // createRegion returns a new region and its descriptor, which the caller closes
 // even after an error.
-func createRegion(seals int) (region, int, error) {
+func createRegion(arenaSize, seals int) (region, int, error) {
+	size := int64(arenaOffset + arenaSize)
 	// Asking first spares the process a SIGXFSZ.
 	var allowed unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_FSIZE, &allowed) == nil && allowed.Cur < regionSize {
+	if unix.Getrlimit(unix.RLIMIT_FSIZE, &allowed) == nil && allowed.Cur < uint64(size) {
 		return region{}, -1, fileSize.Reached(unix.EFBIG)
 	}
 	fd, err := unix.MemfdCreate("rnet-shm", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return region{}, -1, systemError("memfd_create", err)
 	}
-	if err := unix.Ftruncate(fd, regionSize); err != nil {
+	if err := unix.Ftruncate(fd, size); err != nil {
 		return region{}, fd, systemError("ftruncate", err)
 	}
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals); err != nil {
 		return region{}, fd, systemError("fcntl", err)
 	}
-	r, err := mapRegion(fd)
+	r, err := mapRegion(fd, arenaSize)
 	return r, fd, err
 }
 
@@ -64,19 +66,21 @@ func adoptRegion(fd, seals int) (region, error) {
 		return region{}, violation("its memory is not made of ordinary pages")
 	}
 	var file unix.Stat_t
-	if err := unix.Fstat(fd, &file); err != nil || file.Size != regionSize {
-		return region{}, violation("its memory has %d bytes, not %d", file.Size, regionSize)
+	err := unix.Fstat(fd, &file)
+	arenaSize := file.Size - arenaOffset
+	if err != nil || arenaSize <= 0 || arenaSize > maxArenaSize || arenaSize%arenaStep != 0 {
+		return region{}, violation("its memory has %d bytes", file.Size)
 	}
-	return mapRegion(fd)
+	return mapRegion(fd, int(arenaSize))
 }
 
-func mapRegion(fd int) (r region, err error) {
+func mapRegion(fd, arenaSize int) (r region, err error) {
 	size := roundUp(int(unsafe.Sizeof(header{})), os.Getpagesize())
 	if r.headerPages, err = unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED); err != nil {
 		return region{}, mappingError("mmap", size, err)
 	}
 	r.header = (*header)(unsafe.Pointer(&r.headerPages[0]))
-	if r.arena, err = reserveArena(fd); err == nil {
+	if r.arena, err = reserveArena(fd, arenaSize); err == nil {
 		// A core dump would fill in every hole.
 		_ = unix.Madvise(r.arena, unix.MADV_DONTDUMP)
 		// This splits the mapping. Later steps only move the boundary.
@@ -91,7 +95,7 @@ func mapRegion(fd int) (r region, err error) {
 
 // reserveArena maps one page, unlocks it and stretches it. After
 // mlockall(MCL_FUTURE) a new mapping is locked whole, and a stretched one is not.
-func reserveArena(fd int) ([]byte, error) {
+func reserveArena(fd, arenaSize int) ([]byte, error) {
 	page := os.Getpagesize()
 	seed, err := unix.Mmap(fd, arenaOffset, page, unix.PROT_NONE, unix.MAP_SHARED)
 	if err != nil {
@@ -117,6 +121,23 @@ func (r *region) open(end int) error {
 	}
 	r.opened = end
 	return nil
+}
+
+// resident returns the memory of the header, and of the arena up to end, whoever touched it.
+func (r *region) resident(end int) (bytes int64) {
+	page := os.Getpagesize()
+	var flags [1024]byte
+	for _, memory := range [...][]byte{r.headerPages, r.arena[:end]} {
+		for part := range slices.Chunk(memory, len(flags)*page) {
+			_, _, errno := unix.Syscall(unix.SYS_MINCORE, address(part), uintptr(len(part)), uintptr(unsafe.Pointer(&flags)))
+			for _, flag := range flags[:len(part)/page] {
+				if errno != 0 || flag&1 != 0 {
+					bytes += int64(page)
+				}
+			}
+		}
+	}
+	return bytes
 }
 
 // locked says whether mlockall has taken in the region.

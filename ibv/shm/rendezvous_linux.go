@@ -1,8 +1,6 @@
 package shm
 
 import (
-	"errors"
-	"io"
 	"math/rand/v2"
 	"time"
 
@@ -100,26 +98,22 @@ func (l *link) receiveWelcome(spoken versions) (h hello, fds []int, err error) {
 	return h, fds, err
 }
 
-// offer makes this end's region and bells and sends them to the peer. The caller
+// offer makes this end's region and sends it to the peer. The caller
 // closes the region's descriptor, even after an error.
 func (l *link) offer() (memfd int, err error) {
-	if l.own, memfd, err = createRegion(l.seals()); err != nil {
+	if l.own, memfd, err = createRegion(l.provider.arenaSize, l.seals()); err != nil {
 		return memfd, err
 	}
-	if err := l.provider.commit(l.own.headerPages); err != nil {
+	if l.committed() {
+		if err := l.provider.commit(l.own.headerPages); err != nil {
+			return memfd, err
+		}
+	}
+	l.cqBell.state, l.controlBell.state = &l.own.cqBell, &l.own.controlBell
+	if err := l.watchSocket(); err != nil {
 		return memfd, err
 	}
-	cqEnd, err := l.cqBell.open(&l.own.cqBell, l.end)
-	if err != nil {
-		return memfd, err
-	}
-	controlEnd, err := l.controlBell.open(&l.own.controlBell, l.end)
-	if err != nil {
-		closeAll(cqEnd)
-		return memfd, err
-	}
-	defer closeAll(cqEnd, controlEnd) // only this end can send to them, so they cannot linger
-	return memfd, l.sendWelcome(memfd, cqEnd, controlEnd)
+	return memfd, l.sendWelcome(memfd)
 }
 
 // adopt waits for the peer's offer and takes it up, in the oldest version that
@@ -140,26 +134,9 @@ func (l *link) adopt(spoken versions) error {
 	if l.peer, err = adoptRegion(fds[0], l.seals()); err != nil {
 		return err
 	}
+	l.peerCQ.state, l.peerControl.state = &l.peer.cqBell, &l.peer.controlBell
 	if l.committed() {
-		if err := l.forbidHoles(&l.peer, fds[0]); err != nil {
-			return err
-		}
+		return l.forbidHoles(&l.peer, fds[0])
 	}
-	if err := l.peerCQ.open(&l.peer.cqBell, fds[1], l.busySinceRing); err != nil {
-		return err
-	}
-	return l.peerControl.open(&l.peer.controlBell, fds[2], l.busySinceRing)
-}
-
-// watch waits for the peer to let go or die. A listener that fails after the
-// dialer has finished says why here.
-func (l *link) watch() {
-	_, fds, err := l.receiveWelcome(allVersions)
-	closePassed(fds)
-	if err == nil {
-		err = violation("it sent a second hello")
-	} else if errors.Is(err, io.EOF) {
-		err = nil
-	}
-	l.end(err)
+	return nil
 }

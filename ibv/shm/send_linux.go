@@ -24,7 +24,8 @@ type sender struct {
 
 	mu sync.Mutex
 	// sent counts the slots that have been stamped.
-	sent uint64
+	sent  uint64
+	meter meter
 	// next is the peer's next receive, and posted and floor its own when last read.
 	next, posted, floor uint64
 	// spare holds the receives that were taken from the ring and not used. The last goes first.
@@ -95,7 +96,7 @@ func (q *qp) post(r *ibv.SendRequest, mayUnlock bool) error {
 		return invalid("a send is an OpSend, or an OpProbe with no list")
 	case len(r.List) > q.maxSGE:
 		return invalid("a gather list of %d is longer than MaxSGE, %d", len(r.List), q.maxSGE)
-	case inline && size > maxInline || uint(size) > arenaSize:
+	case inline && size > maxInline || uint(size) > maxArenaSize:
 		return invalid("a message of %d bytes is too long", size)
 	case q.sequence-q.retired.Load() >= q.depth:
 		return exhausted("the send queue is full at %d requests", q.depth)
@@ -332,6 +333,7 @@ func (l *link) stamp(s *slot, c claim, num uint32, size int) { s.stamp.Store(l.l
 func (l *link) label(s *slot, c claim, num uint32, size int) uint64 {
 	s.qp, s.length, s.handle, s.floor = num, uint32(size), uint32(c.handle), uint32(c.floor)
 	l.tx.sent++
+	l.count(&l.tx.meter, 1, uint64(size))
 	raceRelease()
 	return l.tx.sent
 }

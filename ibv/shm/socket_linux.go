@@ -22,6 +22,8 @@ type socket struct {
 	sameUser bool
 	// process is the peer, once it has been admitted.
 	process ibv.Process
+	// unwatch is set while the provider's watcher has the socket.
+	unwatch func()
 }
 
 func openSocket(kind int) (int, error) {
@@ -31,14 +33,14 @@ func openSocket(kind int) (int, error) {
 
 // newSocket takes over fd, even when it fails.
 func newSocket(fd int, passCred bool) (*socket, error) {
-	file, err := pollable(fd)
+	file, err := pollfile.New(fd, "shm")
 	if err != nil {
-		return nil, err
+		return nil, epollWatches.Reached(err)
 	}
 	return &socket{file: file, passCred: passCred}, nil
 }
 
-// send never waits: a rendezvous has only a few small messages.
+// send never waits. The socket has room for a whole rendezvous.
 func (s *socket) send(message []byte, fds ...int) error {
 	var rights []byte
 	if len(fds) > 0 {
@@ -134,6 +136,9 @@ func (s *socket) stopReading() {
 // close also drops the descriptors in unread messages. That falls to the file's
 // last user, so a reader is seen out first.
 func (s *socket) close() {
+	if s.unwatch != nil {
+		s.unwatch()
+	}
 	s.shutdown()
 	s.stopReading()
 	withoutLingering(func() { _ = s.file.Close() })

@@ -41,7 +41,7 @@ func NewSocket(tcp *net.TCPConn) (Socket, error) {
 func (s *kernelSocket) KernelConn() *net.TCPConn { return s.tcp }
 
 func (s *kernelSocket) Watch(report func(Events)) (err error) {
-	s.unwatch, err = watch(s.fd, report)
+	s.unwatch, err = watchSocket(s.fd, report)
 	return err
 }
 

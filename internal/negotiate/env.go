@@ -65,7 +65,9 @@ func (env *environment) complete(o *Options) {
 
 func (env *environment) newHost() *Host {
 	h := newHost(
-		func() (ibv.Provider, error) { return shm.New(shm.Config{Users: env.shmUsers}) },
+		func() (ibv.Provider, error) {
+			return shm.New(shm.Config{Users: env.shmUsers, ReceiveMemory: shmReceiveMemory})
+		},
 		func() (ibv.Provider, error) { return rdmacore.New() },
 		rsock.StackConfig{UnreadLimit: env.unreadLimit},
 	)
@@ -89,3 +91,6 @@ func Default() *Host {
 // SetDefault replaces the process's host, for the tests of programs that reach
 // this package only through rnet.
 func SetDefault(h *Host) { processHost.Store(h) }
+
+// shmReceiveMemory keeps the two regions of a link to under 50 MiB of address space.
+const shmReceiveMemory = 24 << 20

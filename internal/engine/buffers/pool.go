@@ -31,6 +31,8 @@ type Buffer struct {
 	replaced bool
 	// shared says that it has a second owner. The send pool's lock guards it.
 	shared bool
+	// used says that it may have pages to discard. The pool's lock guards it.
+	used bool
 }
 
 // A Holder keeps unread bytes in receive buffers.
@@ -61,6 +63,8 @@ type Pool struct {
 	lead int
 	// table finds a chunk by its index without a lock. It is copied on change.
 	table atomic.Pointer[[]*chunk]
+	// sparse says that the chunks are of type ibv.SparseMR.
+	sparse atomic.Bool
 
 	mu                   sync.Mutex
 	free                 []*Buffer
@@ -163,6 +167,7 @@ func (p *Pool) Put(buffers ...*Buffer) {
 			p.replaced--
 		}
 		b.chunk.free++
+		b.used = true
 	}
 	p.free = append(p.free, buffers...)
 	p.mu.Unlock()
@@ -185,6 +190,8 @@ func (p *Pool) grow() error {
 	if index < 0 {
 		index, table = len(table), append(table, nil)
 	}
+	_, sparse := mr.(ibv.SparseMR)
+	p.sparse.Store(sparse)
 	p.generation++
 	c := &chunk{mr: mr, free: chunkBuffers}
 	for i := range c.buffers {
@@ -205,7 +212,7 @@ func (p *Pool) grow() error {
 func (p *Pool) shrink(floor int) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	table, unused, more := slices.Clone(p.chunks()), p.leastFree, false
+	table, unused, more := slices.Clone(p.chunks()), p.leastFree, p.discardUnused()
 	for i, c := range table {
 		if c == nil || c.free < chunkBuffers || p.size-chunkBuffers < floor {
 			continue
@@ -222,6 +229,22 @@ func (p *Pool) shrink(floor int) bool {
 	}
 	p.table.Store(&table)
 	p.leastFree = len(p.free)
+	return more
+}
+
+// discardUnused gives back the pages of buffers that have been free since the last
+// sweep, and reports whether others may follow.
+func (p *Pool) discardUnused() (more bool) {
+	for i, b := range p.free {
+		switch mr, sparse := b.chunk.mr.(ibv.SparseMR); {
+		case !sparse || !b.used:
+		case i < p.leastFree:
+			mr.Discard(int(b.id%chunkBuffers)*p.bufferSize, p.bufferSize)
+			b.used = false
+		default:
+			more = true
+		}
+	}
 	return more
 }
 

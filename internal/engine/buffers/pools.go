@@ -21,15 +21,16 @@ type Pools struct {
 	// Receives posts Recv's buffers.
 	Receives Receives
 
-	size    *sizing.Sizes
-	pinned  *Pinned
-	pd      ibv.PD
-	sweeper sweeper
+	size         *sizing.Sizes
+	pinned       *Pinned
+	pd           ibv.PD
+	sweeper      sweeper
+	flushBatches func()
 }
 
-// NewPools returns empty pools.
-func NewPools(size *sizing.Sizes, pinned *Pinned) *Pools {
-	p := &Pools{size: size, pinned: pinned}
+// NewPools returns empty pools. flushBatches passes each [Batch] to [Pools.Flush].
+func NewPools(size *sizing.Sizes, pinned *Pinned, flushBatches func()) *Pools {
+	p := &Pools{size: size, pinned: pinned, flushBatches: flushBatches}
 	p.Send.pools, p.Send.bufferSize, p.Send.maxLent = p, size.Stride(), size.SendBuffers/loanShare
 	p.Recv.pools, p.Recv.bufferSize, p.Recv.maxLent = p, size.Stride(), size.Spare/loanShare
 	p.Send.lead, p.Recv.lead = size.Lead, size.Lead
@@ -60,9 +61,20 @@ func (p *Pools) Close() {
 	p.Slabs.close()
 }
 
+// Flush takes back the buffers that a batch has gathered.
+func (p *Pools) Flush(batch *Batch) {
+	if len(batch.spent) > 0 {
+		p.Recv.Put(batch.spent...)
+		batch.spent = batch.spent[:0]
+	}
+}
+
 // shrink frees what the traffic no longer needs, and reports whether a later
 // call might free more.
 func (p *Pools) shrink() bool {
+	if p.Recv.sparse.Load() {
+		p.flushBatches()
+	}
 	more := p.Receives.shrink()
 	more = p.Recv.shrink(p.size.SRQDepth) || more
 	more = p.Send.shrink(sizing.ChunkBuffers) || more

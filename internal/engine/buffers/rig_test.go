@@ -96,7 +96,7 @@ type rig struct {
 func simulate(t *testing.T, size sizing.Sizes, test func(*testing.T, *rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{t: t, size: size, pinned: buffers.NewPinned(1 << 20), afterClose: func() {}}
-		r.Pools = buffers.NewPools(&r.size, r.pinned)
+		r.Pools = buffers.NewPools(&r.size, r.pinned, func() {})
 		require.NoError(t, r.Open(&r.pd, func(ibv.Event) {}))
 		test(t, r)
 		r.Close()

@@ -38,7 +38,7 @@ func (q *sharedQueue) start(onEvent func(ibv.Event)) error {
 		return err
 	}
 	q.ringBytes = q.size.SRQBytes()
-	srq, err := q.pd.CreateSRQ(ibv.SRQConfig{Depth: q.size.MaxSRQDepth, OnEvent: func(e ibv.Event) {
+	srq, err := q.pd.CreateSRQ(ibv.SRQConfig{Depth: q.size.MaxSRQDepth, Discardable: true, Lead: q.size.Lead, OnEvent: func(e ibv.Event) {
 		if e.Type == ibv.EventSRQLimit {
 			q.ranLow.Store(true)
 		}
@@ -114,8 +114,9 @@ func (q *sharedQueue) Replenish(batch *Batch, receives int) error {
 	}
 	due := int(missing) >= min(sizing.RefillBatch, q.size.SRQDepth/4) || q.ranLow.Load()
 	if len(batch.spent) >= sizing.RefillBatch || due && len(batch.spent) > 0 {
-		q.Recv.Put(batch.spent...)
-		batch.spent = batch.spent[:0]
+		q.Flush(batch)
+	} else if len(batch.spent) > 0 && q.Recv.sparse.Load() {
+		q.sweeper.start()
 	}
 	for due {
 		holder, err := q.refill()

@@ -32,6 +32,9 @@ type Poller struct {
 	cq      ibv.CQ
 	owner   Owner
 	stopped chan struct{}
+	// parking is cq, if run can end while that is quiet. resume starts it again.
+	parking ibv.ParkingCQ
+	resume  func()
 
 	// away says that the spinner has given other goroutines a turn.
 	armed, spinning, away atomic.Bool
@@ -70,7 +73,10 @@ type Poller struct {
 func NewPoller(cq ibv.CQ, owner Owner) *Poller {
 	p := &Poller{cq: cq, owner: owner, stopped: make(chan struct{}), handlers: map[uint32]Handler{}}
 	p.armTimer.init(p.endArmDelay)
-	go p.run()
+	p.parking, _ = cq.(ibv.ParkingCQ)
+	rerun := func() { p.run(true) } // so that a resume allocates nothing
+	p.resume = func() { go rerun() }
+	go p.run(false)
 	return p
 }
 
@@ -88,20 +94,40 @@ func (p *Poller) Close() {
 // Interrupts counts the times that the completion channel woke the poller.
 func (p *Poller) Interrupts() uint64 { return p.interrupts.Load() }
 
-// run sleeps on the completion channel.
-func (p *Poller) run() {
-	defer close(p.stopped)
-	for p.drain() {
-		p.EnsureWatched()
-		if err := p.cq.Wait(); err != nil {
+// run sleeps on the completion channel. A resumed run goes on with the wait that parked.
+func (p *Poller) run(resumed bool) {
+	for resumed || p.drain() {
+		if !resumed {
+			p.EnsureWatched()
+		}
+		parked, err := p.wait()
+		if parked {
+			return
+		}
+		if resumed = false; err != nil {
 			p.token.Lock()
 			p.fail(err)
 			p.token.Unlock()
-			return
+			break
 		}
 		p.interrupts.Add(1)
 		p.armed.Store(false)
 	}
+	close(p.stopped)
+}
+
+func (p *Poller) wait() (parked bool, err error) {
+	if p.parking != nil {
+		return p.parking.WaitOrPark(p.resume)
+	}
+	return false, p.cq.Wait()
+}
+
+// Between calls f while no completion is being handled.
+func (p *Poller) Between(f func()) {
+	p.token.Lock()
+	defer p.token.Unlock()
+	f()
 }
 
 // drain polls until the CQ is empty or a spinner has taken over, and reports

@@ -65,7 +65,7 @@ func newDevice(devices *Devices, dev ibv.Device) *device {
 		d.pinned = buffers.NewPinned(buffers.MaxMemory)
 	}
 	d.size = sizing.For(d.attr, devices.options, d.pinned.Limit())
-	d.pools = buffers.NewPools(&d.size, d.pinned)
+	d.pools = buffers.NewPools(&d.size, d.pinned, d.flushBatches)
 	d.open = sync.OnceValue(d.allocate)
 	return d
 }
@@ -108,6 +108,15 @@ func (d *device) close() {
 	d.devices.forget(d)
 	d.dev.Release()
 	close(d.gone)
+}
+
+func (d *device) flushBatches() {
+	d.mu.Lock()
+	cqs := d.cqs
+	d.mu.Unlock()
+	for _, cq := range cqs {
+		cq.Between(func() { d.pools.Flush(&cq.batch) })
+	}
 }
 
 func (d *device) countQueuePairs() int { return int(d.queuePairCount.Load()) }

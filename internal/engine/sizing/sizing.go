@@ -147,6 +147,10 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 	s.SendBuffers = max(buffers/10, ChunkBuffers)
 	receive := max(buffers/5, 2*ChunkBuffers)
 	s.Spare = min(s.Spare, receive/4)
+	if attr.MaxReceiveMemory > 0 {
+		receive = min(receive, attr.MaxReceiveMemory/roundUp(ChunkBuffers*s.Stride(), os.Getpagesize())*ChunkBuffers)
+		s.Spare = min(s.Spare, receive/2)
+	}
 
 	if shared {
 		s.MaxSRQDepth = min(s.MaxSRQDepth, receive-s.Spare, attr.MaxSRQDepth, s.CQEntries/4)

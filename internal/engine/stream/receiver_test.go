@@ -43,7 +43,7 @@ func testReceiver(t *testing.T, readBuffer int, unreadLimit int64, test func(*re
 		require.NoError(t, err)
 		pd, err := endpoint.Device().AllocPD()
 		require.NoError(t, err)
-		pools := buffers.NewPools(&sizing.Sizes{Segment: receiveSize, Spare: 4}, buffers.NewPinned(sizing.ChunkBuffers*receiveSize))
+		pools := buffers.NewPools(&sizing.Sizes{Segment: receiveSize, Spare: 4}, buffers.NewPinned(sizing.ChunkBuffers*receiveSize), func() {})
 		require.NoError(t, pools.Open(pd, nil))
 		t.Cleanup(func() { pools.Close(); _, _ = pd.Close(), endpoint.Close() })
 

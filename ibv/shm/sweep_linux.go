@@ -1,0 +1,137 @@
+package shm
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rsock-go/rnet/internal/leaf/ration"
+)
+
+const (
+	sweepPeriod = time.Second
+	// A link is trimmed when a sweep's traffic has touched less than a lightShare of
+	// its memory. With any traffic at all, it keeps lightMemory.
+	lightShare, lightMemory = 8, 256 << 10
+	// touchOverhead is about what a message touches beyond its own bytes.
+	touchOverhead = 8 << 10
+	// firstStep is the traffic after which a link's memory is first measured again.
+	firstStep = 256 << 10
+)
+
+// A sweeper gives back what a link's traffic no longer needs. An idle link has no timer.
+type sweeper struct {
+	// pending says that the timer runs.
+	pending atomic.Bool
+	timer   *time.Timer
+	// measuring charges the link's memory between sweeps, as it grows.
+	measuring errand
+
+	mu sync.Mutex
+	// messages and touched are the link's totals at the last sweep.
+	messages, touched uint64
+	// charged is the link's part of ration.Memory.
+	charged atomic.Int64
+}
+
+// A meter counts the memory that one direction's messages touch. It belongs to that
+// direction's lock.
+type meter struct {
+	touched uint64
+	// At next, the link is stirred and measured. The steps double, so a busy link
+	// soon stops paying for that.
+	next, step uint64
+}
+
+func (l *link) initSweeper() {
+	s := &l.sweeper
+	s.measuring.init(func() { l.withResources(l.keepToBudget) })
+	s.timer = time.AfterFunc(time.Hour, func() { l.withResources(l.sweep) })
+	s.timer.Stop()
+}
+
+// count notes messages, and is inlined.
+func (l *link) count(m *meter, messages, bytes uint64) {
+	if m.touched += messages*touchOverhead + bytes; m.touched > m.next {
+		l.passStep(m)
+	}
+}
+
+func (l *link) passStep(m *meter) {
+	if l.stir(); m.step > 0 {
+		l.sweeper.measuring.kick()
+	}
+	m.step = max(2*m.step, firstStep)
+	m.next = m.touched + m.step
+}
+
+// stir has the link swept.
+func (l *link) stir() {
+	if s := &l.sweeper; !s.pending.Load() && !s.pending.Swap(true) {
+		s.timer.Reset(l.provider.sweepPeriod)
+	}
+}
+
+// readMeters returns the link's totals. The next message in either direction stirs it.
+func (l *link) readMeters() (messages, touched uint64) {
+	l.tx.mu.Lock()
+	defer l.tx.mu.Unlock()
+	l.rx.mu.Lock()
+	defer l.rx.mu.Unlock()
+	for _, m := range []*meter{&l.tx.meter, &l.rx.meter} {
+		m.next, m.step, touched = 0, 0, touched+m.touched
+	}
+	return l.tx.sent + l.rx.head.Load(), touched
+}
+
+func (l *link) sweep() {
+	s := &l.sweeper
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.pending.Store(false)
+	messages, touched := l.readMeters()
+	messages, s.messages = messages-s.messages, messages
+	touched, s.touched = touched-s.touched, touched
+
+	l.cqBell.forgetWakes()
+	if messages < busyWakes {
+		l.dropWires()
+	}
+	resident := l.measure()
+	if light := resident > lightMemory && touched < uint64(resident)/lightShare; light || messages == 0 {
+		l.trim()
+		l.askForTrim()
+		l.measure()
+	}
+	if messages > 0 {
+		l.stir()
+	}
+}
+
+// keepToBudget trims even a busy link while the process has more than its share.
+func (l *link) keepToBudget() {
+	if l.measure(); ration.Memory.Over() {
+		l.trim()
+		l.measure()
+	}
+}
+
+// measure charges the pages that the two regions have now.
+func (l *link) measure() (resident int64) {
+	l.memory.mu.Lock()
+	own := l.own.opened
+	l.memory.mu.Unlock()
+	l.tx.mu.Lock()
+	peer := l.peer.opened
+	l.tx.mu.Unlock()
+	resident = l.own.resident(own) + l.peer.resident(peer)
+	ration.Memory.Charge(resident - l.sweeper.charged.Swap(resident))
+	return resident
+}
+
+// stop follows the last use of the link's resources.
+func (s *sweeper) stop() {
+	s.pending.Store(true)
+	s.timer.Stop()
+	ration.Memory.Give(s.charged.Swap(0))
+}
