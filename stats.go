@@ -2,11 +2,13 @@ package rnet
 
 import (
 	"log/slog"
+	"math"
 	"net"
 	"slices"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/leaf/logging"
+	"github.com/rsock-go/rnet/internal/leaf/ration"
 	"github.com/rsock-go/rnet/internal/negotiate"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -19,8 +21,14 @@ type (
 	DeviceStats = rsock.DeviceStats
 )
 
-// Stats is the process's use of shm and RDMA at one moment.
+// Stats is the process's use of the transports at one moment.
 type Stats struct {
+	// Transports has an entry for each [Transport], under its name.
+	Transports map[string]TransportStats `json:"transports"`
+	// Unmeasured counts the plain TCP connections that closed before any of their
+	// bytes were counted in Transports. See [CountBytes].
+	Unmeasured uint64 `json:"unmeasured"`
+
 	Devices []DeviceStats `json:"devices"`
 	// Fallbacks counts, by [Reason], the connections of network "tcp" that began
 	// with only kernel TCP, and Paths, by [Transport], those that have had a path.
@@ -36,14 +44,35 @@ type Stats struct {
 	// PinnedLimit. Both are zero until RDMA is first tried.
 	PinnedBytes int64 `json:"pinnedBytes"`
 	PinnedLimit int64 `json:"pinnedLimit"`
+	// Budgets has rnet's share of the process's "descriptors", "mappings", "memory"
+	// and "address_space". The last two are in bytes.
+	Budgets map[string]BudgetStats `json:"budgets"`
 }
 
-// ReadStats returns the process's statistics. It briefly locks each connection.
+// TransportStats is one transport's part of the process's connections and bytes.
+type TransportStats struct {
+	// Conns counts the open connections for which [TransportOf] gives the transport.
+	Conns int `json:"conns"`
+	// BytesSent and BytesReceived count what it has carried, for connections past and
+	// present. They never fall. See [CountBytes] for what those of TCP can miss.
+	BytesSent     uint64 `json:"bytesSent"`
+	BytesReceived uint64 `json:"bytesReceived"`
+}
+
+// BudgetStats is what rnet holds of a resource, and the share of the process's
+// limit that it keeps to. Where the process has no limit, Limit is math.MaxInt64.
+type BudgetStats struct {
+	Used  int64 `json:"used"`
+	Limit int64 `json:"limit"`
+}
+
+// ReadStats returns the process's statistics. It briefly locks each connection, and
+// makes two system calls for each that is plain TCP. It waits for no Read or Write.
 func ReadStats() Stats {
 	host := negotiate.Default()
 	stats := Stats{
 		Devices: []DeviceStats{}, Fallbacks: host.Fallbacks(), Paths: map[string]uint64{},
-		Moves: host.Anchored().Moves(), Live: len(liveConns(host)),
+		Moves: host.Anchored().Moves(), Live: len(liveConns(host)), Budgets: readBudgets(),
 	}
 	for _, transport := range []Transport{SHM, RDMA} {
 		stats.Paths[transport.String()] = host.Anchored().GotPath(transport.String())
@@ -54,8 +83,57 @@ func ReadStats() Stats {
 			stats.PinnedBytes, stats.PinnedLimit = (*rsock.Stack)(stack).PinnedMemory()
 		}
 	}
+	stats.Transports, stats.Unmeasured = readTransports(host, stats.Devices)
 	return stats
 }
+
+func readTransports(host *negotiate.Host, devices []DeviceStats) (_ map[string]TransportStats, unmeasured uint64) {
+	plain, anchored := negotiate.ReadPlainUse(), host.Anchored().ReadUse()
+	all := map[string]TransportStats{
+		TCP.String():  {plain.Open + anchored.WithoutPath, plain.Sent + anchored.TCPSent, plain.Received + anchored.TCPReceived},
+		SHM.String():  {Conns: anchored.OnPath[SHM.String()]},
+		RDMA.String(): {Conns: anchored.OnPath[RDMA.String()]},
+	}
+	for transport, stack := range host.OpenStacks {
+		use := all[transport.String()]
+		for _, stream := range stack.Streams() {
+			if stream.IsHeld() {
+				use.Conns++
+			}
+		}
+		for _, device := range devices {
+			if device.Network == transport.String() {
+				use.BytesSent += device.BytesSent
+				use.BytesReceived += device.BytesReceived
+			}
+		}
+		all[transport.String()] = use
+	}
+	return all, plain.Unmeasured
+}
+
+func readBudgets() map[string]BudgetStats {
+	read := func(r *ration.Ration) BudgetStats {
+		const beyondAnyLimit = 1 << 59
+		if share := r.Share(); share < beyondAnyLimit {
+			return BudgetStats{r.Used(), share}
+		}
+		return BudgetStats{r.Used(), math.MaxInt64}
+	}
+	return map[string]BudgetStats{
+		"descriptors": read(ration.Descriptors), "mappings": read(ration.Mappings),
+		"memory": read(ration.Memory), "address_space": read(ration.AddressSpace),
+	}
+}
+
+// CountBytes adds to [Stats.Transports] the bytes that conn has carried since they
+// were last counted. It looks through wrappers as [TransportOf] does.
+//
+// A connection that stays on kernel TCP for good is plain: rnet sees none of its calls,
+// and asks Linux for its bytes in [ReadStats]. So those between the last ReadStats
+// and its Close are missed, unless the program calls CountBytes just before Close.
+// For any other connection, and on other systems, the call does nothing.
+func CountBytes(conn net.Conn) { negotiate.CountBytes(conn) }
 
 // LiveConns describes up to limit connections that have a path on shm or RDMA, or
 // may get one, oldest first. On an adapter each costs a system call.

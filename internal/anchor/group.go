@@ -11,6 +11,8 @@ import (
 // A Group is the connections that share a process's devices. The zero value works.
 type Group struct {
 	moves [causeCount]atomic.Uint64
+	// tcpSent and tcpReceived lag behind the connections: see [Conn.addToSums].
+	tcpSent, tcpReceived atomic.Uint64
 
 	mu    sync.Mutex
 	conns map[*Conn]struct{}

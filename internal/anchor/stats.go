@@ -16,7 +16,10 @@ type counts struct {
 	// that a path brought after the anchor had.
 	anchorSent, anchorReceived, duplicates uint64
 	// anchorTaken counts the bytes that have gone from the socket to the stash.
-	anchorTaken       uint64
+	anchorTaken uint64
+	// summedSent and summedReceived are the parts of anchorSent and anchorReceived that the group has.
+	summedSent, summedReceived uint64
+
 	moves             uint64
 	lastMove          string
 	hadPath, lostPath bool

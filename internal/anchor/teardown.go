@@ -30,6 +30,7 @@ func (c *Conn) closeCarriers() {
 		}
 	}
 	c.mu.Lock()
+	c.addToSums()
 	c.group.remove(c)
 	if !delivered && c.mayGetDuplicates() && c.undelivered() {
 		go c.outlastDuplicates()

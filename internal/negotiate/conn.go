@@ -88,16 +88,21 @@ func transportNamed(name string) Transport {
 
 // FallbackOf returns why conn has no path. It returns nil if it has one, or is a stranger.
 func FallbackOf(conn net.Conn) *Fallback {
-	var tcp *net.TCPConn
+	if anchored, ok := innermost(conn).(*anchor.Handle); ok {
+		return fallbackOfAnchored(anchor.ConnOf(anchored))
+	}
+	return fallbackByConn.find(plainConnOf(conn))
+}
+
+// plainConnOf returns the kernel's connection if that is all there is to conn, and else nil.
+func plainConnOf(conn net.Conn) *net.TCPConn {
 	switch conn := innermost(conn).(type) {
 	case *net.TCPConn:
-		tcp = conn
+		return conn
 	case *lateGreetingConn:
-		tcp = conn.greeting.tcp
-	case *anchor.Handle:
-		return fallbackOfAnchored(anchor.ConnOf(conn))
+		return conn.greeting.tcp
 	}
-	return fallbackByConn.find(tcp)
+	return nil
 }
 
 func fallbackOfAnchored(conn *anchor.Conn) *Fallback {

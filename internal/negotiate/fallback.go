@@ -177,6 +177,7 @@ func (h *Host) Fallbacks() map[string]uint64 {
 
 func (h *Host) recordFallback(conn *net.TCPConn, why *Fallback, log logging.Func) {
 	fallbackByConn.add(conn, why)
+	plainMeter.made.Add(1)
 	h.countFallback(conn, why, log)
 }
 

@@ -49,6 +49,14 @@ func (s *Stream) IsBare() bool {
 	return s.isBare()
 }
 
+// IsHeld reports whether the stream is a whole connection that the program has been
+// given and has not closed.
+func (s *Stream) IsHeld() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.closing.handedOver && !s.closing.closed
+}
+
 func (s *Stream) isBare() bool { return s.tie == nil || s.closing.handedOver }
 
 // abandon ends the loans, and closes the stream without waiting.
