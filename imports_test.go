@@ -35,6 +35,7 @@ var layers = [][]string{
 	{"internal/test"},
 	{"examples", "cmd/rnet", "bench", "integration"},
 	{"rnetgrpc", "rnethttp", "rnetprom"},
+	{"internal/series"},
 	{"."},
 	{"internal/beneath"},
 	{"internal/negotiate", "internal/lending"},

@@ -1,5 +1,5 @@
-// Package rnethttp shows a process's connections and devices over HTTP: the
-// paths on shm and RDMA, which ss cannot see.
+// Package rnethttp shows a process's connections and devices over HTTP: each
+// transport's share, and the paths on shm and RDMA, which ss cannot see.
 //
 //	mux.Handle("/debug/rnet", rnethttp.Handler())
 //
@@ -27,15 +27,17 @@ const defaultLimit, maxLimit = 1000, 100_000
 var pageSource string
 
 var page = template.Must(template.New("page").Funcs(template.FuncMap{
-	"size":  size,
-	"bytes": func(n int) string { return size(uint64(n)) },
-	"big":   func(n int64) string { return size(uint64(n)) },
-	"age":   func(t time.Time) time.Duration { return time.Since(t).Round(time.Second) },
+	"size":   size,
+	"amount": amount,
+	"bytes":  func(n int) string { return size(uint64(n)) },
+	"big":    func(n int64) string { return size(uint64(n)) },
+	"age":    func(t time.Time) time.Duration { return time.Since(t).Round(time.Second) },
 }).Parse(pageSource))
 
 type report struct {
 	rnet.Stats
-	Conns []rnet.ConnStats `json:"conns"`
+	Shares map[string]share `json:"shares"`
+	Conns  []rnet.ConnStats `json:"conns"`
 	// Omitted counts the live connections past the limit.
 	Omitted int `json:"omitted"`
 	Limit   int `json:"-"`
@@ -58,7 +60,7 @@ func serve(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	rep := report{Stats: rnet.ReadStats(), Conns: rnet.LiveConns(limit), Limit: limit}
-	rep.Omitted = max(rep.Live-limit, 0)
+	rep.Shares, rep.Omitted = sharesOf(rep.Transports), max(rep.Live-limit, 0)
 
 	var body bytes.Buffer
 	contentType := "text/html; charset=utf-8"

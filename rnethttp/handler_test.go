@@ -4,9 +4,12 @@ package rnethttp
 
 import (
 	"encoding/json"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -47,6 +50,8 @@ func TestListsLiveConnections(t *testing.T) {
 	assert.Contains(t, html.Body.String(), "<td>"+client.LocalAddr().String())
 	assert.Contains(t, html.Body.String(), "<td>3.0 KiB")
 
+	assert.Contains(t, html.Body.String(), fmt.Sprintf("<td>%d / %d<td>", os.Getpid(), os.Geteuid()))
+
 	var all, first report
 	require.NoError(t, json.Unmarshal(request(http.MethodGet, "/", "application/json").Body.Bytes(), &all))
 	sent := map[string]uint64{}
@@ -75,4 +80,26 @@ func TestPeersTextStaysText(t *testing.T) {
 	assert.Contains(t, body.String(), "%&lt;script&gt;")
 	assert.Contains(t, body.String(), "failed: &lt;script&gt;")
 	assert.NotContains(t, body.String(), "<script>")
+}
+
+func TestShowsEachTransportsShare(t *testing.T) {
+	render := func(transports map[string]rnet.TransportStats) (html, shares string) {
+		rep := report{Stats: rnet.Stats{Transports: transports}, Shares: sharesOf(transports)}
+		var body strings.Builder
+		require.NoError(t, page.Execute(&body, rep))
+		document, err := json.Marshal(rep.Shares)
+		require.NoError(t, err)
+		return regexp.MustCompile(`<meter.*?</meter> `).ReplaceAllString(body.String(), ""), string(document)
+	}
+	html, shares := render(map[string]rnet.TransportStats{
+		"rdma": {}, "shm": {Conns: 3, BytesSent: 4000, BytesReceived: 5999}, "tcp": {Conns: 1, BytesReceived: 1},
+	})
+	assert.Contains(t, html, "<td>rdma<td>0<td>0.0%<td>0 B<td>0 B<td>0.0%\n")
+	assert.Contains(t, html, "<td>shm<td>3<td>75.0%<td>3.9 KiB<td>5.9 KiB<td>&gt;99.9%\n")
+	assert.Contains(t, html, "<td>tcp<td>1<td>25.0%<td>0 B<td>1 B<td>&lt;0.1%\n")
+	assert.JSONEq(t, `{"rdma":{"conns":0,"bytes":0},"shm":{"conns":75,"bytes":99.99},"tcp":{"conns":25,"bytes":0.01}}`, shares)
+
+	html, shares = render(map[string]rnet.TransportStats{"tcp": {}})
+	assert.Contains(t, html, "<td>tcp<td>0<td>-<td>0 B<td>0 B<td>-\n")
+	assert.JSONEq(t, `{"tcp":{"conns":null,"bytes":null}}`, shares)
 }

@@ -15,28 +15,29 @@ import (
 
 	"github.com/rsock-go/rnet"
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/series"
 	"github.com/rsock-go/rnet/internal/test/testhost"
 	"github.com/rsock-go/rnet/rsock"
 )
 
-type series struct {
+type sample struct {
 	name   string
 	labels map[string]string
 	value  float64
 }
 
 // scrape returns the series, by their text, of a host with one adapter.
-func scrape(t *testing.T, stats rnet.Stats) map[string]series {
+func scrape(t *testing.T, stats rnet.Stats) map[string]sample {
 	adapters := t.TempDir()
 	require.NoError(t, os.Mkdir(filepath.Join(adapters, "mlx5_0"), 0o755))
 	registry := prometheus.NewPedanticRegistry()
-	require.NoError(t, registry.Register(collector{func() rnet.Stats { return stats }, adapters}))
+	require.NoError(t, registry.Register(collector(func() []series.Family { return series.Of(stats, adapters) })))
 	families, err := registry.Gather()
 	require.NoError(t, err)
-	all := map[string]series{}
+	all := map[string]sample{}
 	for _, family := range families {
 		for _, m := range family.GetMetric() {
-			s := series{family.GetName(), map[string]string{}, m.GetCounter().GetValue() + m.GetGauge().GetValue()}
+			s := sample{family.GetName(), map[string]string{}, m.GetCounter().GetValue() + m.GetGauge().GetValue()}
 			text := s.name
 			for _, label := range m.GetLabel() {
 				s.labels[label.GetName()] = label.GetValue()
@@ -96,11 +97,11 @@ func TestDocumentedAlertsNameSeriesThatExist(t *testing.T) {
 	selectors := regexp.MustCompile(`\b(rnet_[a-z_]+)(?:\{(.*?)\})?`).FindAllStringSubmatch(operatingPage(t), -1)
 	alerted := map[string]bool{}
 	for _, selector := range selectors {
-		named := slices.DeleteFunc(slices.Clone(all), func(s series) bool { return s.name != selector[1] })
+		named := slices.DeleteFunc(slices.Clone(all), func(s sample) bool { return s.name != selector[1] })
 		require.NotEmpty(t, named, selector[0])
 		for _, matcher := range regexp.MustCompile(`(\w+)(?:=~|!=|=)"(.*?)"`).FindAllStringSubmatch(selector[2], -1) {
 			for value := range strings.SplitSeq(matcher[2], "|") {
-				assert.True(t, slices.ContainsFunc(named, func(s series) bool { return s.labels[matcher[1]] == value }), "%s: no %s", selector[0], value)
+				assert.True(t, slices.ContainsFunc(named, func(s sample) bool { return s.labels[matcher[1]] == value }), "%s: no %s", selector[0], value)
 				alerted[selector[1]+" "+value] = true
 			}
 		}

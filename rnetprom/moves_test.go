@@ -148,6 +148,8 @@ func TestAMoveIsCountedLoggedShownAndExported(t *testing.T) {
 			}
 			before := p.writeUntilOn("rdma")
 			expectCounts()
+			onPath := rnet.ReadStats().Transports
+			assert.Equal(t, 2, onPath["rdma"].Conns)
 
 			fault.begin(p.adapter)
 			away := p.writeUntilOn("tcp")
@@ -155,6 +157,11 @@ func TestAMoveIsCountedLoggedShownAndExported(t *testing.T) {
 			expectCounts()
 			assert.EqualValues(t, 1, away.Moves)
 			assert.Greater(t, away.TCPBytesSent, before.TCPBytesSent)
+			assert.Equal(t, away.TCPBytesSent-before.TCPBytesSent, rnet.ReadStats().Transports["tcp"].BytesSent-onPath["tcp"].BytesSent)
+			assert.Eventually(t, func() bool {
+				now := rnet.ReadStats().Transports
+				return now["tcp"].Conns > onPath["tcp"].Conns && now["tcp"].Conns+now["rdma"].Conns == onPath["tcp"].Conns+2
+			}, patience, time.Millisecond, "a connection without a path is on TCP, and counts once")
 			why, found := strings.CutPrefix(away.LastMove, cause+": ")
 			assert.True(t, found, away.LastMove)
 			log.await(t, `level=WARN msg="connection moved to kernel TCP" %s cause=%s error=%q`, ends, cause, why)

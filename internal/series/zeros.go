@@ -1,4 +1,4 @@
-package rnetprom
+package series
 
 import (
 	"math"
@@ -12,7 +12,7 @@ import (
 
 // withUnused adds the devices that the process could use and has not yet. It
 // loads no library and opens no device.
-func (c collector) withUnused(devices []rnet.DeviceStats) []rnet.DeviceStats {
+func withUnused(devices []rnet.DeviceStats, adapterDir string) []rnet.DeviceStats {
 	add := func(transport rnet.Transport, name string) {
 		same := func(d rnet.DeviceStats) bool { return d.Network == transport.String() && d.Name == name }
 		if !slices.ContainsFunc(devices, same) {
@@ -20,7 +20,7 @@ func (c collector) withUnused(devices []rnet.DeviceStats) []rnet.DeviceStats {
 		}
 	}
 	add(rnet.SHM, "shm")
-	adapters, _ := os.ReadDir(c.adapterDir) // most hosts have none
+	adapters, _ := os.ReadDir(adapterDir) // most hosts have none
 	for _, adapter := range adapters {
 		add(rnet.RDMA, adapter.Name())
 	}
