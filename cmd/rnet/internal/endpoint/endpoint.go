@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -106,6 +107,7 @@ func (o Options) Admits(peer netip.AddrPort) bool {
 
 // Reset closes conn so that the peer cannot take the end for a complete stream.
 func Reset(conn rnet.Conn) {
+	rnet.CountBytes(conn)
 	_ = conn.SetLinger(0)
 	_ = conn.Close()
 }
@@ -128,11 +130,12 @@ type consumer func([]byte) error
 func (use consumer) Write(p []byte) (int, error) { return len(p), use(p) }
 
 // Accept passes each connection to take, until ctx ends or ln fails for good.
-// It closes ln. It waits out a shortage, of which it logs the start.
+// It returns with the port free. It waits out a shortage, of which it logs the start.
 func Accept(ctx context.Context, ln net.Listener, log *slog.Logger, take func(rnet.Conn)) error {
 	const shortagePause = 100 * time.Millisecond
-	defer ln.Close()
-	defer context.AfterFunc(ctx, func() { _ = ln.Close() })()
+	closeListener := sync.OnceFunc(func() { _ = ln.Close() }) // a second Close would not wait for the first
+	defer closeListener()
+	defer context.AfterFunc(ctx, closeListener)()
 	for short := false; ; {
 		conn, err := ln.Accept()
 		var passing interface{ Temporary() bool }

@@ -129,6 +129,7 @@ func (s *Stream) LimitWrites(d time.Duration) { _ = s.conn.SetWriteDeadline(time
 
 // Finish closes the connection, and delivers what was written.
 func (s *Stream) Finish() error {
+	rnet.CountBytes(s.conn)
 	_ = s.conn.SetLinger(-1)
 	return s.conn.Close()
 }

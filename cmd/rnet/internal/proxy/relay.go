@@ -17,7 +17,7 @@ const deliveryTimeout = 10 * time.Second
 
 // relay copies both ways and closes both connections. EOF goes on as a
 // half-close, and a failure as a reset.
-func relay(ctx context.Context, a, b *endpoint.Stream) (aToB, bToA int64, err error) {
+func relay(ctx context.Context, a, b *endpoint.Stream, finish func(*endpoint.Stream) error) (aToB, bToA int64, err error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	resetBoth := sync.OnceFunc(func() { a.Reset(); b.Reset() })
@@ -33,7 +33,7 @@ func relay(ctx context.Context, a, b *endpoint.Stream) (aToB, bToA int64, err er
 		resetBoth()
 		return aToB, bToA, err
 	}
-	return aToB, bToA, cmp.Or(undelivered[0], undelivered[1], a.Finish(), b.Finish())
+	return aToB, bToA, cmp.Or(undelivered[0], undelivered[1], finish(a), finish(b))
 }
 
 // pump copies one way. A failed read ends the relay at once. A failed write is
