@@ -39,6 +39,8 @@ type ListenOptions struct {
 	// Path applies to every accepted connection. Requests that arrive on
 	// another device or port than it names are rejected.
 	Path Path
+	// Optional may be nil.
+	Optional *Optional
 }
 
 // DialOptions tune [Provider.Resolve]. The zero value works.
@@ -46,6 +48,8 @@ type DialOptions struct {
 	// Source is the local address. Zero parts are chosen by the provider.
 	Source netip.AddrPort
 	Path   Path
+	// Optional may be nil.
+	Optional *Optional
 }
 
 // Path selects and tunes the way through the fabric. A provider without a

@@ -170,6 +170,7 @@ func (c *Conn) checkPath() (status stream.Status) {
 	case status.PortDown && !c.anchor.failed:
 		c.suspect(CauseFailed, errPortDown)
 		h.stalled = true
+	case status.Shed != nil: // its end is near, and no failure
 	case status.Draining:
 		c.watchDrain()
 	case h.silent && !status.Asking:
@@ -195,11 +196,13 @@ func (c *Conn) avoidsPath() bool {
 
 func (c *Conn) endPath(status stream.Status) {
 	h := &c.health
-	h.peerLeft = failure.Ordinary(status.Cause)
+	h.peerLeft = failure.Ordinary(status.Cause) && status.Shed == nil
 	cause, why := CauseFailed, status.Cause
 	switch {
 	case h.peerClosed || h.peerLeft && h.joins > 0:
 		cause = noCause
+	case status.Shed != nil:
+		cause, why = CauseYielded, status.Shed
 	case status.PeerYielded:
 		cause, why = CauseYielded, ErrYielded
 	}

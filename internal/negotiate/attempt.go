@@ -97,8 +97,12 @@ func (a *attempt) connect(ctx context.Context) error {
 	} else {
 		a.chooseMark(ctx, nil, a.excluded)
 	}
-	conn, err := a.DialConfig.connect(ctx, &kernel, a.network.tcp(), literal(a.addr))
-	a.tcp, _ = conn.(*net.TCPConn)
+	conn, err := withDescriptor(ctx, a.host, func() (net.Conn, error) {
+		return a.DialConfig.connect(ctx, &kernel, a.network.tcp(), literal(a.addr))
+	})
+	if a.tcp, _ = conn.(*net.TCPConn); a.tcp != nil {
+		a.host.noteSocket(a.tcp)
+	}
 	return bare(err)
 }
 

@@ -80,6 +80,9 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 		a.dialDoor(ctx, &g)
 	}
 	if a.stream != nil {
+		if asked&termBare != 0 {
+			a.host.keep(a.stream)
+		}
 		a.join(ctx, &g, asked)
 	} else if asked&termIPsec != 0 {
 		a.withdraw(causeOfUnproven(RDMA, "", errIPsec))

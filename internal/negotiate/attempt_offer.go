@@ -51,7 +51,7 @@ func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded 
 
 // willPass reports whether a listener is there, with which a path can be had later.
 func (c cause) willPass(greeted bool) bool {
-	if errors.Is(c.err, wire.RefusedResources) || c.reason == ReasonFaulty {
+	if errors.Is(c.err, wire.RefusedResources) || c.reason == ReasonFaulty || c.lackedLink() {
 		return true
 	}
 	outage := c.transport == RDMA && (c.reason == ReasonUnanswered || c.reason == ReasonNoRoute || c.reason == ReasonFailed)
@@ -128,7 +128,12 @@ func (a *attempt) offer(ctx context.Context, transport Transport, source netip.A
 	default:
 		wait := a.startWait(ctx)
 		defer wait.cancel()
-		a.stream, err = fast.Dial(wait, dst.addr, cfg)
+		if a.excluded[TCP] == nil {
+			cfg.Optional = a.host.optional(false)
+		}
+		if a.stream, err = fast.Dial(wait, dst.addr, cfg); err == nil {
+			a.stream.SetExpendable(cfg.Optional != nil)
+		}
 		waited = wait.waitedInVain(err)
 	}
 	if err != nil {

@@ -73,3 +73,8 @@ func (h *Host) countPaths() int {
 func (a *attempt) foundNoRoom() bool {
 	return a.stream == nil && errors.Is(a.why.causes[len(a.why.causes)-1].err, syscall.ENOBUFS)
 }
+
+// lackedLink reports a limit that has stopped an offer on shm, after it had found its listener.
+func (c cause) lackedLink() bool {
+	return c.transport == SHM && c.reason == ReasonNoMemory && !lacksDescriptorFor("socket", c.err)
+}

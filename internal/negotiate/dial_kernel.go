@@ -27,8 +27,9 @@ func DialKernel(ctx context.Context, networkName string, laddr, raddr netip.Addr
 	if err != nil {
 		return nil, &net.OpError{Op: "dial", Net: nw.name, Addr: net.TCPAddrFromAddrPort(raddr), Err: err}
 	}
-	tcp, err := cfg.Net.DialTCP(ctx, networkName, laddr, raddr)
+	tcp, err := withDescriptor(ctx, at.host, func() (*net.TCPConn, error) { return cfg.Net.DialTCP(ctx, networkName, laddr, raddr) })
 	if err == nil {
+		at.host.noteSocket(tcp)
 		at.host.recordFallback(tcp, why, logging.Now)
 	}
 	return tcp, err

@@ -52,7 +52,7 @@ func (l *listener) newDoor(transport Transport) *door {
 		}
 	}
 	d.Listener, err = fast.Listen(netip.AddrPortFrom(bind, 0), stack.ListenConfig{
-		Config: l.cfg.Stream, Preamble: listenerPreamble,
+		Config: l.cfg.Stream, Preamble: listenerPreamble, Optional: l.optional(transport),
 		Screen: func(req stack.Request) (func(), error) { return nil, l.takeTicket(transport, req.Tag) },
 		MakeRoom: func(ctx context.Context, req stack.Request) bool {
 			t, _ := decodeTicket(req.Tag)

@@ -33,6 +33,8 @@ type Host struct {
 	// waitingKeepers counts the attempts at a later path that are to come.
 	waitingKeepers atomic.Int64
 	addrs          addressCache
+	shedder        shedder
+	refusals       refusals
 	// lackedRoom is when a dial last waited for a queue pair in vain.
 	lackedRoom atomic.Pointer[time.Time]
 
@@ -97,6 +99,7 @@ func (h *Host) Anchored() *anchor.Group { return &h.anchored }
 
 // Close aborts what runs on the host's stacks and waits for their release.
 func (h *Host) Close() error {
+	h.shedder.close()
 	return errors.Join(h.stacks[SHM].close(), h.stacks[RDMA].close())
 }
 

@@ -17,6 +17,8 @@ const (
 	// busyWindow is how recent its traffic must be for a connection to take an idle
 	// one's place. A connection that wants a path waits longer than that to ask.
 	busyWindow, wantDelay = 250 * time.Millisecond, 300 * time.Millisecond
+	// On shm it takes a whole process's link, and must also have made a call in each busyPace.
+	busyPace = 25 * time.Millisecond
 	// Attempts are spread over a jitter that grows with the connections that wait.
 	minJitter, jitterPerConn, maxJitter = 50 * time.Millisecond, 2 * time.Millisecond, 1500 * time.Millisecond
 )
@@ -38,7 +40,10 @@ type keeper struct {
 	blamed, spreading bool
 	// traffic is when bytes last took the anchor for want of a path.
 	traffic time.Time
-	retries anchor.Backoff
+	// calls counts such traffic since the last attempt, from firstCall on.
+	calls     int64
+	firstCall time.Time
+	retries   anchor.Backoff
 }
 
 func (a *attempt) newKeeper(g *greeting) *keeper {
@@ -99,8 +104,18 @@ func (k *keeper) PathEnded(failed bool) {
 func (k *keeper) PathWanted() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.traffic = time.Now()
+	if k.traffic = time.Now(); k.calls == 0 {
+		k.firstCall = k.traffic
+	}
+	k.calls++
 	k.schedule(wantDelay)
+}
+
+// wasBusy reports whether the connection may take an idle one's place, and starts the count anew.
+func (k *keeper) wasBusy(now time.Time) bool {
+	steady := k.calls >= int64(max(now.Sub(k.firstCall), wantDelay)/busyPace)
+	k.calls = 0
+	return now.Sub(k.traffic) < busyWindow && (steady || k.transport != SHM)
 }
 
 func (k *keeper) Closed() {
@@ -137,7 +152,7 @@ func (k *keeper) attempt() {
 		current = pair{}
 	}
 	k.cancel, k.spreading = cancel, k.spreading && current != (pair{})
-	wanted, busy := !k.closed && (needs || k.spreading), began.Sub(k.traffic) < busyWindow
+	wanted, busy := !k.closed && (needs || k.spreading), k.wasBusy(began)
 	k.mu.Unlock()
 
 	var joined pair

@@ -1,6 +1,7 @@
 package negotiate
 
 import (
+	"context"
 	"net"
 
 	"github.com/rsock-go/rnet/internal/leaf/logging"
@@ -18,12 +19,12 @@ type kernelListener struct {
 
 func (l *kernelListener) Accept() (net.Conn, error) {
 	for {
-		conn, err := l.SocketListener.Accept()
+		conn, err := withDescriptor(context.Background(), l.host, l.SocketListener.Accept)
 		if err != nil {
 			return nil, err
 		}
 		tcp, _ := conn.(*net.TCPConn)
-		if l.cfg.admits(addrPortOf(tcp.RemoteAddr())) {
+		if l.host.noteSocket(tcp); l.cfg.admits(addrPortOf(tcp.RemoteAddr())) {
 			l.cfg.tune(tcp)
 			l.host.recordFallback(tcp, l.why, logging.Now)
 			return tcp, nil

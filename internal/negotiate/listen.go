@@ -143,7 +143,7 @@ func (l *listener) listen(ctx context.Context, address string, kernel net.Listen
 		}
 		return nil
 	}
-	ln, err := l.cfg.bind(ctx, &kernel, l.network.name, address)
+	ln, err := withDescriptor(ctx, l.host, func() (net.Listener, error) { return l.cfg.bind(ctx, &kernel, l.network.name, address) })
 	if err != nil {
 		return nil, err
 	}
@@ -176,10 +176,14 @@ func (l *listener) bindStreams(addr netip.AddrPort, ipv6Only bool, excluded excl
 		c := cause{transport: transport, reason: ReasonUnannounced, err: errUnannounced}
 		if excluded[transport] != nil {
 			c.reason, c.err = ReasonRestricted, excluded[transport]
+		} else if err := l.reserveDescriptors(transport); err != nil {
+			c = causeOf(transport, err)
 		} else if err := l.bindStream(transport); err != nil && (!l.shared.Load() || !errors.Is(err, syscall.EADDRINUSE)) {
 			c = causeOf(transport, err)
 		}
-		l.serves[transport] = c.reason == ReasonUnannounced
+		if l.serves[transport] = c.reason == ReasonUnannounced; !l.serves[transport] {
+			l.returnDescriptors(transport)
+		}
 		l.unannounced.add(c)
 	}
 }
@@ -200,7 +204,7 @@ func (l *listener) bindStream(transport Transport) error {
 
 func (l *listener) listenForOffers(transport Transport) (*stack.Listener, error) {
 	return l.host.bind(transport, l.addr, &l.cfg, stack.ListenConfig{
-		IPv6Only: l.ipv6Only, Preamble: listenerPreamble,
+		IPv6Only: l.ipv6Only, Preamble: listenerPreamble, Optional: l.optionalOffers(transport),
 		Screen: func(req stack.Request) (func(), error) { return l.takeOffer(transport, req) },
 		MakeRoom: func(ctx context.Context, _ stack.Request) bool {
 			return transport == RDMA && l.host.anchored.MakeRoom(ctx)

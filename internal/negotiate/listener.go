@@ -30,6 +30,8 @@ type listener struct {
 	addr     netip.AddrPort
 	ipv6Only bool
 	serves   [transportCount]bool
+	// descriptors is what each has of ration.ListenerDescriptors.
+	descriptors [transportCount]int64
 	// routes is in the namespace of tcp, which a worker's thread may not be.
 	// It is opened before the first stream listener.
 	routes *routes.Table
@@ -53,9 +55,10 @@ type listener struct {
 	// mu also keeps connections in the order of their dials, on their way to the queue.
 	mu sync.Mutex
 	offers
-	streams map[Transport]*stack.Listener
-	members map[[idSize]byte]*member
-	doors   [transportCount]*door
+	shortage shortage
+	streams  map[Transport]*stack.Listener
+	members  map[[idSize]byte]*member
+	doors    [transportCount]*door
 }
 
 func newListener(h *Host, nw network, cfg ListenConfig, keepsTCP bool) *listener {
@@ -92,6 +95,7 @@ func (l *listener) discard() {
 		_ = ln.Close()
 	}
 	l.routes.Close()
+	l.returnDescriptors(fastTransports[:]...)
 }
 
 // stayOnTCP queues a connection that stays on TCP, if that is allowed.
@@ -138,6 +142,7 @@ func (l *listener) Close() error {
 	}
 	l.workers.Wait()
 	l.routes.Close()
+	l.returnDescriptors(fastTransports[:]...)
 	l.mu.Lock()
 	l.releaseAll()
 	for _, post := range l.posts {

@@ -32,7 +32,7 @@ func (l *listener) acceptTCP() {
 func (l *listener) expectsTCP() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return !l.shared.Load() && len(l.lines.of) > 0 && l.queue.Len()+l.lines.held+len(l.parked) < l.backlog
+	return !l.shared.Load() && (len(l.lines.of) > 0 || l.awaitsUnlinked()) && l.queue.Len()+l.lines.held+len(l.parked) < l.backlog
 }
 
 func (l *listener) pull() {
@@ -42,9 +42,13 @@ func (l *listener) pull() {
 	defer cancel()
 	l.beginPull(cancel)
 	var m *member
-	if tcp, err := l.tcp.AcceptTCP(); err == nil {
+	if tcp, err := withDescriptor(ctx, l.host, l.tcp.AcceptTCP); err == nil {
+		l.host.noteSocket(tcp)
 		m = l.take(ctx, tcp)
 	} else if !errors.Is(err, os.ErrDeadlineExceeded) {
+		if lacksDescriptor(err) {
+			l.releaseHeld()
+		}
 		l.queue.Fail(err)
 	}
 	l.endPull(ctx, m)

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
@@ -52,7 +53,7 @@ type member struct {
 // greet greets an idle connection, and holds it if an offer is open for it.
 func (l *listener) greet(tcp *net.TCPConn, c client) *member {
 	if !isIdle(tcp) {
-		l.stayOnTCP(tcp, fallbackOfOffer(c.transport, errWentOn))
+		l.stayOnTCP(tcp, l.fallbackOf(c.transport, errWentOn))
 		return nil
 	}
 	m := l.enrol(tcp, c, l.keepsTCP)
@@ -114,6 +115,9 @@ func (m *member) holdForRequest() {
 }
 
 func fallbackOfOffer(transport Transport, err error) *Fallback {
+	if errors.As(err, new(*ibv.LimitError)) {
+		return &Fallback{[]cause{causeOf(transport, err)}}
+	}
 	return &Fallback{[]cause{causeOfUnproven(transport, "the client's offer came to nothing", err)}}
 }
 
@@ -218,7 +222,7 @@ func (m *member) release(why error) {
 		l.enqueue(m.conn.HandOver())
 		return
 	}
-	fallback := fallbackOfOffer(m.client.transport, why)
+	fallback := l.fallbackOf(m.client.transport, why)
 	if m.conn == nil && (errors.Is(why, errIPsec) || !l.keepsTCP || l.ctx.Err() != nil || m.anchor(why) != nil) {
 		delete(l.members, m.secret.id)
 		l.stayOnTCP(m.take(), fallback)

@@ -151,7 +151,8 @@ func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) *me
 		return nil
 	}
 	key, isLate, shared := flowOf(source, addrPortOf(tcp.LocalAddr())), m.kind == late, l.shared.Load()
-	switch _, known := l.clients[c]; {
+	_, known := l.clients[c]
+	switch known = !isLate && l.takeUnlinked(m.transport, source) || known; {
 	case !isLate && known && shared && m.transport == RDMA && !l.lines.hasOffer(c):
 		return l.takeFromAfar(tcp, c)
 	case isLate && l.late[key] == m.transport, !isLate && known:
@@ -210,10 +211,11 @@ func (l *listener) serveOffer(transport Transport, s *stream.Stream) {
 	defer cancel()
 	defer afterRunning(l.host.offerLifetime, cancel)()
 	stop := interruptWhenDone(ctx, s)
+	o, _ := decodeOffer(s.Tag()) // takeOffer has checked it
+	s.SetExpendable(l.keepsTCP && !o.bare)
 	r, err := readRequest(s, transport, 0)
 
 	l.mu.Lock()
-	o, _ := decodeOffer(s.Tag()) // takeOffer has checked it
 	m := l.claim(r, err)
 	l.endOffer(transport, o, addrPortOf(s.Names().Remote).Port())
 	l.mu.Unlock()

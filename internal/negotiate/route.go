@@ -88,7 +88,7 @@ func (r *route) findPath(ctx context.Context, conn *anchor.Conn, current pair, b
 		return pair{}, 0, ctx.Err()
 	}
 	if r.serial++; r.transport == SHM {
-		s, err := r.dial(ctx, r.first, r.ticket(false), nil)
+		s, err := r.dialLink(ctx, busy)
 		if err != nil {
 			return pair{}, 0, err
 		}
@@ -136,15 +136,18 @@ func (r *route) ticket(busy bool) []byte {
 
 // dial opens a stream to the door. makeRoom may be nil.
 func (r *route) dial(ctx context.Context, over pair, ticket []byte, makeRoom func(context.Context) bool) (*stream.Stream, error) {
+	return r.dialWith(ctx, over, stack.DialConfig{Tag: ticket, MakeRoom: makeRoom})
+}
+
+func (r *route) dialWith(ctx context.Context, over pair, cfg stack.DialConfig) (*stream.Stream, error) {
 	fast, err := r.host.stack(r.transport)
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, r.timeout)
 	defer cancel()
-	return fast.Dial(ctx, netip.AddrPortFrom(over.remote, r.door), stack.DialConfig{
-		Config: r.cfg, Source: netip.AddrPortFrom(over.local, 0), Tag: ticket, Preamble: dialerPreamble, MakeRoom: makeRoom,
-	})
+	cfg.Config, cfg.Source, cfg.Preamble = r.cfg, netip.AddrPortFrom(over.local, 0), dialerPreamble
+	return fast.Dial(ctx, netip.AddrPortFrom(over.remote, r.door), cfg)
 }
 
 // attach joins s to conn, or resets it.

@@ -26,7 +26,8 @@ type Queue[C any] struct {
 	closed   bool
 	deadline time.Time
 	ready    []C
-	failure  error // for the next Accept that finds no connection
+	failure  error // for the present Accept, if it finds no connection
+	outdated bool  // whether an Accept has begun since AwaitDemand returned
 	sleeping bool  // whether a call of Accept waits for a connection
 	// hurry is set during a reservation, and due says that ready[0] has fulfilled one.
 	hurry func()
@@ -87,11 +88,14 @@ func (q *Queue[C]) Release() {
 	q.wakeAccept.send()
 }
 
-// Fail makes one Accept return err, once no connection is queued.
+// Fail makes the present Accept return err, if no connection is queued. A later one, and
+// one that began after the fetch did, have the producer try again: the cause may have passed.
 func (q *Queue[C]) Fail(err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.failure = err
+	if !q.outdated {
+		q.failure = err
+	}
 	q.wakeAccept.send()
 }
 
@@ -117,7 +121,7 @@ func (q *Queue[C]) Accept() (conn C, err error) {
 
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for {
+	for q.failure, q.outdated = nil, true; ; {
 		q.wakeProducer.send()
 		switch ended := q.ended(); {
 		case q.due, ended == nil && len(q.ready) > 0:
@@ -178,12 +182,13 @@ func (q *Queue[C]) sleepUnlocked() {
 
 // AwaitDemand is for one goroutine that fetches connections only when they are
 // wanted. It waits until a call of Accept lacks one, or until wanted reports
-// true, but in either case until Accept has taken the error of [Queue.Fail].
+// true, but in either case until Accept has come after [Queue.Fail].
 // It reports false once the queue is closed.
 func (q *Queue[C]) AwaitDemand(wanted func() bool) bool {
 	for {
 		q.mu.Lock()
 		closed, failed, lacking := q.closed, q.failure != nil, q.lacking()
+		q.outdated = false
 		q.mu.Unlock()
 		if closed || !failed && (lacking || wanted()) {
 			return !closed

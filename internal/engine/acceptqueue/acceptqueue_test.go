@@ -23,9 +23,8 @@ func accepts(t *testing.T, q *Queue[int], want int, wantErr error) {
 	assert.ErrorIs(t, err, wantErr)
 }
 
-func TestDeadlineComesBeforeConnectionsAndThoseBeforeAFailure(t *testing.T) {
+func TestDeadlineComesBeforeConnections(t *testing.T) {
 	q := newQueue()
-	q.Fail(io.ErrNoProgress)
 	q.Push(1)
 	q.Push(2)
 	require.NoError(t, q.SetDeadline(time.Now()))
@@ -34,7 +33,6 @@ func TestDeadlineComesBeforeConnectionsAndThoseBeforeAFailure(t *testing.T) {
 	accepts(t, q, 1, nil)
 	assert.Equal(t, 1, q.Len())
 	accepts(t, q, 2, nil)
-	accepts(t, q, 0, io.ErrNoProgress)
 }
 
 func TestCloseReturnsTheUnacceptedAndFailsEveryCall(t *testing.T) {
@@ -77,7 +75,7 @@ func TestProducerRunsOnlyOnDemand(t *testing.T) {
 		var wanted atomic.Bool
 		go func() {
 			for q.AwaitDemand(func() bool { return wanted.Swap(false) }) {
-				if fetched++; fetched == 2 {
+				if fetched++; fetched == 2 || fetched == 4 {
 					q.Fail(io.ErrNoProgress)
 				} else {
 					q.Push(fetched)
@@ -96,9 +94,24 @@ func TestProducerRunsOnlyOnDemand(t *testing.T) {
 			q.RecheckDemand()
 			settlesAt(2)
 		}
+		wanted.Store(false)
+		accepts(t, q, 3, nil) // the failure came before the call
 		accepts(t, q, 0, io.ErrNoProgress)
-		settlesAt(3)
+		settlesAt(4)
 		_, _ = q.Close()
+	})
+}
+
+func TestAFetchThatBeganBeforeAnAcceptDoesNotFailIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := newQueue()
+		require.True(t, q.AwaitDemand(func() bool { return true }))
+		go accepts(t, q, 1, nil)
+		synctest.Wait()
+		q.Fail(io.ErrNoProgress)
+		require.True(t, q.AwaitDemand(func() bool { return false }))
+		synctest.Wait()
+		q.Push(1)
 	})
 }
 

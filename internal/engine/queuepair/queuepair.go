@@ -87,6 +87,8 @@ type QueuePair struct {
 // These need no lock.
 
 func (q *QueuePair) Owner() Owner             { return q.owner }
+func (q *QueuePair) Endpoint() ibv.Endpoint   { return q.endpoint }
+func (q *QueuePair) Device() ibv.Device       { return q.device.dev }
 func (q *QueuePair) Port() int                { return q.port }
 func (q *QueuePair) Attr() *ibv.DeviceAttr    { return &q.device.attr }
 func (q *QueuePair) Sizes() *sizing.Sizes     { return &q.device.size }

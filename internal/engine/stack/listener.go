@@ -37,6 +37,7 @@ type ListenConfig struct {
 	Preamble stream.Preamble
 	// MakeRoom is as in [DialConfig], for a request that Screen has passed.
 	MakeRoom func(context.Context, Request) bool
+	Optional *ibv.Optional
 }
 
 // A Request is a dialer's attempt.
@@ -74,7 +75,7 @@ func (s *Stack) Listen(addr netip.AddrPort, cfg ListenConfig) (*Listener, error)
 	}
 	cfg.Backlog = cmp.Or(cfg.Backlog, DefaultBacklog)
 	cfg.HandshakeTimeout = cmp.Or(cfg.HandshakeTimeout, defaultHandshakeTimeout)
-	opts := ibv.ListenOptions{Backlog: max(cfg.Backlog, DefaultBacklog), IPv6Only: cfg.IPv6Only, Path: cfg.path()}
+	opts := ibv.ListenOptions{Backlog: max(cfg.Backlog, DefaultBacklog), IPv6Only: cfg.IPv6Only, Path: cfg.path(), Optional: cfg.Optional}
 	requests, err := s.provider.Listen(addr, opts)
 	if err != nil {
 		return nil, err

@@ -42,6 +42,8 @@ type tie struct {
 	peerYielded       bool
 	// sole says that the peer has no other carrier.
 	sole bool
+	// expendable says that it may be ended before it is tied.
+	expendable bool
 	// asked is the place among the messages sent of one whose answer is awaited, or zero.
 	asked uint64
 	// wantsRoom says that a call which does not wait has found none.
@@ -52,8 +54,9 @@ type tie struct {
 	heard uint64
 	// used is about when data last passed: a run of writes ends in a pause at one
 	// end and a question at the other. In a long run, updates show it.
-	used    time.Time
-	updates uint64
+	// Where the device publishes, only the count of bytes received does.
+	used              time.Time
+	updates, received uint64
 }
 
 func (t *tie) notify() {
@@ -80,7 +83,8 @@ func (s *Stream) Released() <-chan struct{} { return s.tie.released }
 func (s *Stream) Tie(changed func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.tie.changed, s.tie.used = changed, time.Now()
+	s.tie.changed = changed
+	s.markUsed()
 	s.out.kept, s.out.diverted = newKept(&s.qp), true
 }
 
@@ -94,6 +98,8 @@ type Status struct {
 	Draining bool
 	// PeerClosed and PeerYielded say why the peer has left, or is about to.
 	PeerClosed, PeerYielded bool
+	// Shed is why either end has given up the whole device, if one has.
+	Shed error
 	// Invited and PortDown are each reported once.
 	Invited, PortDown bool
 	HasNotes          bool
@@ -122,6 +128,9 @@ func (s *Stream) Status() Status {
 		Starved: blocked && !s.out.hasCredit(), Asking: t.asked != 0, DeviceBusy: s.qp.InFlight().Signaled > 0,
 	}
 	status.HasAll = s.out.canPost() && s.out.coalesced == nil && s.out.answered() >= s.out.lastData
+	if s.qp.State() >= queuepair.Draining {
+		status.Shed = WasShed(s.qp.Device())
+	}
 	if t.invited, t.portDown = false, false; s.qp.State() == queuepair.Ended {
 		status.Cause = s.qp.Cause().Err()
 	}
@@ -247,8 +256,13 @@ func (s *Stream) OnPortDown() {
 func (s *Stream) IdleSince() (time.Time, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.out.kept.publisher != nil && s.tie.received != s.qp.Counts.BytesReceived {
+		s.markUsed()
+	}
 	return s.tie.used, s.out.diverted && s.out.settled() && s.out.canPost()
 }
+
+func (s *Stream) markUsed() { s.tie.used, s.tie.received = time.Now(), s.qp.Counts.BytesReceived }
 
 // DeclareSole is Ask, and tells the peer that the connection cannot do without this stream.
 func (s *Stream) DeclareSole() {

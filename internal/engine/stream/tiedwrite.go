@@ -2,7 +2,6 @@ package stream
 
 import (
 	"encoding/binary"
-	"time"
 
 	"github.com/rsock-go/rnet/internal/engine/queuepair"
 	"github.com/rsock-go/rnet/internal/engine/wire"
@@ -92,7 +91,7 @@ func (s *Stream) Pause() (offset uint64, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.trimKept()
-	if s.tie.used = time.Now(); !s.out.settled() || s.writer.Waiting() {
+	if s.markUsed(); !s.out.settled() || s.writer.Waiting() {
 		return 0, false
 	}
 	s.out.diverted = true

@@ -47,7 +47,19 @@ func readMemoryLimit() (limit int64, known bool) {
 	if unix.Sysinfo(&host) == nil {
 		limit = min(limit, int64(host.Totalram)*int64(host.Unit))
 	}
-	return limit, !root.starved
+	return min(limit, root.commitLimit()), !root.starved
+}
+
+// mapped returns the address space that the process uses, or zero if it cannot tell.
+func mapped() int64 {
+	root := files{root: os.DirFS("/")}
+	return leadingNumber(root.text("proc/self/statm")) * int64(os.Getpagesize())
+}
+
+func leadingNumber(text string) int64 {
+	digits, _, _ := strings.Cut(strings.TrimSpace(text), " ")
+	n, _ := strconv.ParseInt(digits, 10, 64)
+	return n
 }
 
 // files reads small files, and tells a want of descriptors from a missing file.
@@ -88,4 +100,14 @@ func (f *files) cgroupMemory() int64 {
 		}
 	}
 	return lowest
+}
+
+// commitLimit binds only under strict overcommit.
+func (f *files) commitLimit() int64 {
+	if f.text("proc/sys/vm/overcommit_memory") == "2" {
+		if _, kibibytes, found := strings.Cut(f.text("proc/meminfo"), "CommitLimit:"); found {
+			return leadingNumber(kibibytes) << 10
+		}
+	}
+	return unlimited
 }

@@ -9,3 +9,5 @@ func addressLimit() int64 { return unlimited }
 func readMappingLimit() (limit int64, known bool) { return unlimited, true }
 
 func readMemoryLimit() (limit int64, known bool) { return unlimited, true }
+
+func mapped() int64 { return 0 }

@@ -3,6 +3,7 @@ package ration
 import (
 	"testing"
 	"testing/fstest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -59,4 +60,48 @@ func TestTheLastReadingStandsWhileNoneCanBeTaken(t *testing.T) {
 	limit, known = 3, false
 	r.due.Store(0)
 	assert.EqualValues(t, 2, r.get())
+}
+
+func TestOnlyAChargePastTheShareAlerts(t *testing.T) {
+	r, alerts := New(func() int64 { return 1 }), 0
+	stop := Watch(func() { alerts++ })
+	r.Charge(1)
+	assert.Zero(t, alerts)
+	r.Charge(1)
+	stop()
+	r.Charge(1)
+	assert.Equal(t, 1, alerts)
+}
+
+func TestAHighDescriptorFirstStopsTheTakingAndThenCallsForSomeBack(t *testing.T) {
+	var before unix.Rlimit
+	require.NoError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &before))
+	require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 256, Max: before.Max}))
+	defer func() { require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &before)) }()
+	defer Descriptors.spared.Store(0)
+
+	assert.Zero(t, NoteDescriptor(191))
+	assert.Zero(t, Descriptors.spared.Load())
+	assert.Zero(t, NoteDescriptor(192))
+	assert.NotZero(t, Descriptors.spared.Load())
+	assert.Zero(t, NoteDescriptor(223))
+	assert.EqualValues(t, 3, NoteDescriptor(226))
+}
+
+func TestNothingIsTakenWhileARationIsSpared(t *testing.T) {
+	r := New(func() int64 { return 10 })
+	r.Spare(time.Hour)
+	assert.False(t, r.Take(1))
+	r.Spare(0)
+	assert.True(t, r.Take(1))
+}
+
+func TestTheCommitLimitBindsOnlyUnderStrictOvercommit(t *testing.T) {
+	for mode, want := range map[string]int64{"0": unlimited, "2": 300 << 10} {
+		root := files{root: fstest.MapFS{
+			"proc/sys/vm/overcommit_memory": {Data: []byte(mode + "\n")},
+			"proc/meminfo":                  {Data: []byte("MemTotal: 900 kB\nCommitLimit:     300 kB\nCommitted_AS: 5 kB\n")},
+		}}
+		assert.Equal(t, want, root.commitLimit())
+	}
 }

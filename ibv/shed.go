@@ -1,0 +1,38 @@
+package ibv
+
+import "time"
+
+// Optional marks a dial or a listener whose program can do without its connections.
+// If both ends are so marked, a [SheddingProvider] makes a new device for them only
+// within rnet's share of the process's limits. Otherwise the dial fails with a
+// [LimitError]. Other providers ignore it. Either function may be nil.
+type Optional struct {
+	// MakeRoom sheds an idle device, and reports whether there was one. A dial that has it
+	// is urgent, and only an urgent dial has it called, at whichever end lacks room.
+	MakeRoom func() bool
+	// OnShortage tells a listener that a limit at either end has stopped a dial before
+	// its request. It comes before the dialer hears, and must not block.
+	OnShortage func(why error)
+}
+
+// A SheddingProvider is a [Provider] that has a device for each peer, and can give one up.
+type SheddingProvider interface {
+	// SheddableDevices lists those that hold a descriptor. It leaves out the ones that
+	// were only just made for a connection that is not [Optional].
+	SheddableDevices() []SheddableDevice
+	// Economize gives up the descriptors that it holds only for speed, or for dials to
+	// an [Optional] listener that have no device yet.
+	Economize()
+}
+
+// A SheddableDevice is a [Device] of a [SheddingProvider]. Its methods need no reference.
+type SheddableDevice interface {
+	// Made is when the device was begun.
+	Made() time.Time
+	// Shed ends the device and closes its descriptors, if all its connected endpoints are
+	// expendable. Published messages still arrive at both ends. released is then closed once
+	// its memory has gone too. If not, it returns nil.
+	Shed(expendable []Endpoint) (released <-chan struct{})
+	// WasShed returns a [LimitError] once either end has shed the device, and else nil.
+	WasShed() error
+}

@@ -1,0 +1,125 @@
+package negotiate
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/ration"
+)
+
+// A shortage is a listener's account of the dials that a limit has left without an shm link.
+// They could make no offer. Their connections are greeted all the same, to get a path later.
+type shortage struct {
+	// why is the last limit, and at when it was met.
+	why error
+	at  time.Time
+	// coming counts their TCP connections that have not yet been taken.
+	coming int
+}
+
+var errListenerShare = &ibv.LimitError{
+	Limit: "file descriptors that rnet's listeners may use", Remedy: "raise RLIMIT_NOFILE (ulimit -n), of which they take a sixteenth",
+}
+
+// reserveDescriptors admits a listener that can do without a transport only within the
+// share. It needs a descriptor for its port and one for its door.
+func (l *listener) reserveDescriptors(transport Transport) error {
+	if _, err := l.host.stack(transport); err != nil || !l.keepsTCP || l.descriptors[transport] > 0 {
+		return nil //nolint:nilerr // the bind reports it
+	}
+	wanted := int64(2)
+	if ip := l.addr.Addr(); transport == SHM && !ip.IsUnspecified() && ip != netip.IPv6Loopback() && ip != netip.AddrFrom4([4]byte{127, 0, 0, 1}) {
+		wanted *= 2 // each has a claim
+	}
+	if !ration.ListenerDescriptors.Take(wanted) {
+		return errListenerShare
+	}
+	l.descriptors[transport] = wanted
+	return nil
+}
+
+func (l *listener) returnDescriptors(transports ...Transport) {
+	for _, transport := range transports {
+		ration.ListenerDescriptors.Give(l.descriptors[transport])
+		l.descriptors[transport] = 0
+	}
+}
+
+// optional is nil unless the listener's connections on a transport can do without a link.
+func (l *listener) optional(transport Transport) *ibv.Optional {
+	if transport != SHM || !l.keepsTCP {
+		return nil
+	}
+	return l.host.optional(true)
+}
+
+// optionalOffers is optional for the listener's own port.
+func (l *listener) optionalOffers(transport Transport) *ibv.Optional {
+	optional := l.optional(transport)
+	if optional != nil {
+		optional.OnShortage = l.noteShortage
+	}
+	return optional
+}
+
+func (l *listener) noteShortage(why error) {
+	l.mu.Lock()
+	if !l.awaitsUnlinked() {
+		l.shortage.coming = 0
+	}
+	l.shortage = shortage{why, time.Now(), l.shortage.coming + 1}
+	l.mu.Unlock()
+	select {
+	case <-l.started:
+		if l.ctx.Err() == nil {
+			l.queue.RecheckDemand()
+		}
+	default: // it looks as it starts
+	}
+}
+
+// awaitsUnlinked reports whether such a dial may be waiting for its greeting.
+func (l *listener) awaitsUnlinked() bool {
+	return l.shortage.coming > 0 && time.Since(l.shortage.at) < l.host.firstAnswerWait
+}
+
+func (l *listener) wasShort(transport Transport) bool {
+	return transport == SHM && l.shortage.why != nil && time.Since(l.shortage.at) < l.host.offerLifetime
+}
+
+// takeUnlinked reports whether a marked connection may be such a dial's.
+func (l *listener) takeUnlinked(transport Transport, source netip.AddrPort) bool {
+	if !l.wasShort(transport) || !l.onHostOf(transport, source, source) {
+		return false
+	}
+	if !l.lines.hasOffer(client{transport, canonical(source).Addr()}) {
+		l.shortage.coming = max(l.shortage.coming-1, 0)
+	}
+	return true
+}
+
+// fallbackOf blames a recent shortage for a connection that no offer has claimed.
+func (l *listener) fallbackOf(transport Transport, why error) *Fallback {
+	if l.wasShort(transport) && (errors.Is(why, errNoOffer) || errors.Is(why, errWentOn) || errors.Is(why, errNoRequest)) {
+		why = l.shortage.why
+	}
+	return fallbackOfOffer(transport, why)
+}
+
+// releaseHeld lets Accept have the connections that have cost a descriptor, before it
+// hears that there is none. Their paths can join later.
+func (l *listener) releaseHeld() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, m := range l.members {
+		if !m.bare {
+			m.release(errJoinsLate)
+		}
+	}
+	for key, p := range l.parked {
+		delete(l.parked, key)
+		l.stayOnTCP(p.tcp, l.unannounced)
+	}
+}
