@@ -5,65 +5,145 @@ import (
 	"crypto/hmac"
 	"net/netip"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
 )
 
-// A door is where a listener's members get their later paths on one transport. It
-// has a port of its own, since they outlive the listener, whose port must be free
-// by then. It takes only tickets, so on RDMA it listens on every address.
+// A door is where members get their later paths on one transport. It has a port of
+// its own, since they outlive their listener, whose port must be free by then. It
+// takes only tickets, so it may listen on every address, and for many listeners.
 type door struct {
 	*stack.Listener
+	doorKey
+	ctx    context.Context
+	cancel context.CancelFunc
+	// listeners is replaced, never changed, and under doorTable.mu.
+	listeners atomic.Pointer[[]*listener]
+}
+
+// A doorKey is all that listeners must have in common to share a door.
+type doorKey struct {
 	transport Transport
-	own       netip.Addr
-	ctx       context.Context
-	cancel    context.CancelFunc
+	bind      netip.Addr
+	stream    stack.Config
+	keepsTCP  bool
+}
+
+// A doorTable has the doors of a host. Its lock comes after a listener's.
+type doorTable struct {
+	mu   sync.Mutex
+	open map[doorKey]*door
+}
+
+// enter adds l to the door for key, which it opens if there is none.
+func (t *doorTable) enter(l *listener, key doorKey) (*door, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if d := t.open[key]; d != nil {
+		d.listeners.Store(new(append(slices.Clone(*d.listeners.Load()), l)))
+		return d, nil
+	}
+	d := &door{doorKey: key}
+	if err := l.listenAtDoor(d, netip.AddrPortFrom(key.bind, 0)); err != nil {
+		return nil, err
+	}
+	if t.open == nil {
+		t.open = map[doorKey]*door{}
+	}
+	t.open[key] = d
+	return d, nil
+}
+
+// leave says whether l was the last at d, which the caller then closes.
+func (t *doorTable) leave(l *listener, d *door) (last bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	rest := slices.DeleteFunc(slices.Clone(*d.listeners.Load()), func(other *listener) bool { return other == l })
+	if d.listeners.Store(&rest); len(rest) == 0 {
+		delete(t.open, d.doorKey)
+	}
+	return len(rest) == 0
 }
 
 // openDoor returns the port of a transport's door and its addresses, or nothing.
 func (l *listener) openDoor(transport Transport) (port uint16, addrs []netip.Addr) {
 	d := l.doors[transport]
 	if d == nil {
-		if d = l.newDoor(transport); d == nil {
+		if d = l.findDoor(transport); d == nil {
 			return 0, nil
 		}
 		l.doors[transport] = d
-		go l.serveDoor(d)
 	}
-	if transport == RDMA && !d.own.IsLoopback() {
+	if transport == RDMA && !d.bind.IsLoopback() {
 		ports := l.host.fabricAddrs(l.cfg.Stream.Path) // a member is told only once
-		addrs = onePerPort(slices.Concat(ports.active, ports.lost), d.own)
+		addrs = onePerPort(slices.Concat(ports.active, ports.lost), l.cfg.addrOn(transport, l.addr).Addr())
 	}
 	return addrPortOf(d.Addr()).Port(), addrs
 }
 
-func (l *listener) newDoor(transport Transport) *door {
-	fast, err := l.host.stack(transport)
-	if err != nil || l.netns != processNamespace() {
+func (l *listener) findDoor(transport Transport) *door {
+	if l.netns != processNamespace() {
 		return nil
 	}
-	d := &door{transport: transport, own: l.cfg.addrOn(transport, l.addr).Addr()}
-	bind := d.own
-	if transport == RDMA && !bind.IsLoopback() {
-		if bind = netip.IPv6Unspecified(); d.own.Is4() {
-			bind = netip.IPv4Unspecified()
-		}
+	key := doorKey{transport: transport, bind: netip.IPv6Unspecified(), stream: l.cfg.Stream, keepsTCP: l.keepsTCP}
+	switch own := l.cfg.addrOn(transport, l.addr).Addr(); {
+	case transport == SHM:
+	case own.IsLoopback():
+		key.bind = own
+	case own.Is4():
+		key.bind = netip.IPv4Unspecified()
 	}
-	d.Listener, err = fast.Listen(netip.AddrPortFrom(bind, 0), stack.ListenConfig{
+	d, _ := l.host.doors.enter(l, key) // the members go without later paths
+	return d
+}
+
+// listenAtDoor opens d, with l as its first listener.
+func (l *listener) listenAtDoor(d *door, addr netip.AddrPort) error {
+	host, transport := l.host, d.transport
+	fast, err := host.stack(transport)
+	if err != nil {
+		return err
+	}
+	d.listeners.Store(&[]*listener{l})
+	d.Listener, err = fast.Listen(addr, stack.ListenConfig{
 		Config: l.cfg.Stream, Preamble: listenerPreamble, Optional: l.optional(transport),
-		Screen: func(req stack.Request) (func(), error) { return nil, l.takeTicket(transport, req.Tag) },
+		Screen: func(req stack.Request) (func(), error) {
+			if owner := d.ownerOf(req.Tag); owner != nil {
+				return nil, owner.takeTicket(transport, req.Tag)
+			}
+			return nil, wire.RefusedJoin
+		},
 		MakeRoom: func(ctx context.Context, req stack.Request) bool {
 			t, _ := decodeTicket(req.Tag)
-			return transport == RDMA && t.terms&termBusy != 0 && l.host.anchored.MakeRoom(ctx)
+			return transport == RDMA && t.terms&termBusy != 0 && host.anchored.MakeRoom(ctx)
 		},
 	})
+	if err == nil {
+		d.ctx, d.cancel = context.WithCancel(context.Background())
+		go d.serve()
+	}
+	return err
+}
+
+// ownerOf returns the listener with the member that a ticket names, or nil.
+func (d *door) ownerOf(tag []byte) *listener {
+	t, err := decodeTicket(tag)
 	if err != nil {
 		return nil
 	}
-	d.ctx, d.cancel = context.WithCancel(context.Background())
-	return d
+	for _, l := range *d.listeners.Load() {
+		l.mu.Lock()
+		m := l.members[t.id]
+		l.mu.Unlock()
+		if m != nil {
+			return l
+		}
+	}
+	return nil
 }
 
 // takeTicket passes a member's ticket once.
@@ -79,13 +159,19 @@ func (l *listener) takeTicket(transport Transport, tag []byte) error {
 	return nil
 }
 
-func (l *listener) serveDoor(d *door) {
+func (d *door) serve() {
 	for {
 		s, err := d.Accept()
 		if err != nil {
 			return
 		}
-		go l.serveTicket(d, s)
+		go func() {
+			if l := d.ownerOf(s.Tag()); l != nil {
+				l.serveTicket(d, s)
+			} else {
+				s.Reset()
+			}
+		}()
 	}
 }
 
@@ -112,7 +198,7 @@ func (l *listener) serveTicket(d *door, s *stream.Stream) {
 	m.admit(s, r, nil)
 }
 
-// closeUnusedDoors closes them once the listener and its last member have.
+// closeUnusedDoors leaves them once the listener and its last member have closed.
 func (l *listener) closeUnusedDoors() {
 	l.mu.Lock()
 	doors := l.doors
@@ -123,7 +209,7 @@ func (l *listener) closeUnusedDoors() {
 	clear(l.doors[:])
 	l.mu.Unlock()
 	for _, d := range doors {
-		if d != nil {
+		if d != nil && l.host.doors.leave(l, d) {
 			d.cancel()
 			_ = d.Close()
 		}

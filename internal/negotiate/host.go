@@ -27,6 +27,7 @@ type Host struct {
 	rdmaHosts rdmaHosts
 	habits    habits
 	pairs     pairs
+	doors     doorTable
 	marks     markSupport
 	fallbacks [reasonCount]atomic.Uint64
 	anchored  anchor.Group
