@@ -34,7 +34,7 @@ func (p *process) awaitSeries(lines ...string) {
 	url := p.site() + "/metrics"
 	require.EventuallyWithT(p.t, func(t *assert.CollectT) {
 		assert.Subset(t, strings.Split(get(t, url), "\n"), lines)
-	}, hangGuard, 5*time.Millisecond)
+	}, hangGuard, 20*time.Millisecond)
 }
 
 func TestProxyServesMetricsAndThePage(t *testing.T) {
@@ -52,8 +52,8 @@ func TestProxyServesMetricsAndThePage(t *testing.T) {
 	near.stderr.await(t, "msg=closed")
 	near.awaitSeries(
 		"rnet_proxy_relays 0", "rnet_unmeasured_connections_total 0",
-		`rnet_transport_bytes_total{transport="tcp",direction="receive"} 8`, `rnet_transport_bytes_total{transport="tcp",direction="send"} 1`,
-		`rnet_transport_bytes_total{transport="shm",direction="send"} 8`, `rnet_transport_bytes_total{transport="shm",direction="receive"} 1`,
+		`rnet_transport_bytes_total{direction="receive",transport="tcp"} 8`, `rnet_transport_bytes_total{direction="send",transport="tcp"} 1`,
+		`rnet_transport_bytes_total{direction="send",transport="shm"} 8`, `rnet_transport_bytes_total{direction="receive",transport="shm"} 1`,
 	)
 
 	client, _ = connectThrough(t, near.address(), backend)
