@@ -30,7 +30,7 @@ func (l *link) claimReceive() (c claim, ok bool) {
 		switch {
 		case l.withdrawn(c):
 			l.findReceive()
-		case c.end() > uint64(len(l.peer.arena)):
+		case !l.reaches(c):
 			l.end(violation("a receive has offset %d and length %d", c.offset(), c.length()))
 		default:
 			return c, true
@@ -63,6 +63,11 @@ func (l *link) preferRecent() {
 	}
 }
 
+// reaches says whether c lies in what is mapped.
+func (l *link) reaches(c claim) bool {
+	return c.end() <= maxArenaSize && l.peer.upTo(int(c.end())) != nil
+}
+
 // withdrawn says whether the peer has closed the SRQ that c came from.
 func (l *link) withdrawn(c claim) bool { return c.floor != l.peer.floor.Load() }
 
@@ -79,7 +84,7 @@ func (l *link) bufferOf(c claim) []byte {
 		l.end(err)
 		return nil
 	}
-	return l.peer.arena[c.offset():c.end():c.end()]
+	return l.peer.upTo(int(c.end()))[c.offset():c.end():c.end()]
 }
 
 // findReceive reads the peer's indices again, and says whether its ring has a receive.

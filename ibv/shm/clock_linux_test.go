@@ -27,7 +27,7 @@ func halfMet(t *testing.T, tick time.Duration) (*link, *socket) {
 // A negative tick is over before it is waited for, as after SIGSTOP.
 func TestAnswerThatCameDuringAPauseIsTaken(t *testing.T) {
 	l, dialing := halfMet(t, -time.Hour)
-	own, memfd, err := createRegion(maxArenaSize, regionSeals)
+	own, memfd, err := createRegion(maxArenaSize, 0, regionSeals)
 	require.NoError(t, err)
 	own.unmap()
 	defer closeAll(memfd)

@@ -20,7 +20,7 @@ func (l *link) Attr() ibv.DeviceAttr {
 		MaxCQEntries:      maxCQEntries,
 		MaxSendDepth:      maxSendDepth,
 		MaxSRQDepth:       recvSlots,
-		MaxReceiveMemory:  l.provider.arenaSize,
+		MaxReceiveMemory:  l.provider.arenaSize + l.provider.spareSize,
 		MaxSGE:            maxSGE,
 		RetriesRNR:        true,
 		DisconnectFlushes: true,

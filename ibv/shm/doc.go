@@ -22,7 +22,8 @@
 //     mappings and events its calls to handlers. errand runs its work.
 //   - Wakeups: doorbell rings, hear reads the rings from the socket, cqbell
 //     waits for them, and wire carries those of a busy link.
-//   - What a link holds: sweep measures it, and trim gives pages back.
+//   - What a link holds: sweep measures it, trim gives pages back, and wide maps
+//     more of an arena.
 //   - Connections: endpoint, whose messages control carries.
 //   - Data: qp, send, receive, cq and memory. rnr holds sends that found no receive.
 package shm
@@ -37,6 +38,9 @@ type Config struct {
 	// ReceiveMemory is how many bytes of each link can receive at this end. Both ends
 	// spend as much address space on it. Zero means the most, which is 256 MiB.
 	ReceiveMemory int
+	// SpareReceiveMemory is how much more a link of over two connections may use. It takes
+	// address space only then. An AllocMR that needs it fails until the peer has mapped it.
+	SpareReceiveMemory int
 }
 
 var _ ibv.Provider = (*Provider)(nil)

@@ -35,7 +35,7 @@ type move struct {
 
 // moveAll stops at a fault, and returns how many moves it has made. One guard for
 // a batch is much cheaper than one for each.
-func moveAll(arena []byte, moves []move) (moved int) {
+func moveAll(into *region, moves []move) (moved int) {
 	was := debug.SetPanicOnFault(true)
 	defer func() {
 		debug.SetPanicOnFault(was)
@@ -44,7 +44,8 @@ func moveAll(arena []byte, moves []move) (moved int) {
 		}
 	}()
 	for ; moved < len(moves); moved++ {
-		copy(arena[moves[moved].to:], moves[moved].from)
+		m := &moves[moved]
+		copy(into.upTo(m.to + len(m.from))[m.to:], m.from)
 	}
 	return moved
 }

@@ -146,10 +146,12 @@ func meet(t testing.TB, message []byte, fds ...int) error {
 }
 
 func TestBadOffersAreRefused(t *testing.T) {
+	narrow := uint32(arenaStep)
 	memfd := func(size int64, seals int) int {
 		fd := must(unix.MemfdCreate("test", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING))
 		t.Cleanup(func() { closeAll(fd) })
 		must(0, unix.Ftruncate(fd, size))
+		must(unix.Pwrite(fd, binary.NativeEndian.AppendUint32(nil, narrow), narrowOffset))
 		must(unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals))
 		return fd
 	}
@@ -164,6 +166,9 @@ func TestBadOffersAreRefused(t *testing.T) {
 	require.ErrorContains(t, meet(t, offer, memfd(size, 0)), "not a sealed memfd")
 	for _, bad := range []int64{4096, arenaOffset, size + 4096, size + maxArenaSize} {
 		require.ErrorContains(t, meet(t, offer, memfd(bad, regionSeals)), fmt.Sprint(bad, " bytes"))
+	}
+	for _, narrow = range []uint32{0, 4096, 2 * arenaStep} {
+		require.ErrorContains(t, meet(t, offer, memfd(size, regionSeals)), "has a first part of")
 	}
 }
 
@@ -223,7 +228,7 @@ func TestPassedSocketThatLingersHoldsNobody(t *testing.T) {
 }
 
 func FuzzRendezvous(f *testing.F) {
-	own, memfd, err := createRegion(arenaStep, regionSeals)
+	own, memfd, err := createRegion(arenaStep, 0, regionSeals)
 	require.NoError(f, err)
 	own.unmap()
 	doorbell := must(openSocket(unix.SOCK_STREAM))
@@ -257,7 +262,7 @@ func FuzzSharedMemory(f *testing.F) {
 	for offset := uintptr(0); offset <= unsafe.Offsetof(h.lent); offset += 128 {
 		words = append(words, offset)
 	}
-	words = append(words, unsafe.Offsetof(h.slotsTaken), unsafe.Offsetof(h.discardable), unsafe.Offsetof(h.lead))
+	words = append(words, unsafe.Offsetof(h.slotsTaken), unsafe.Offsetof(h.narrow), unsafe.Offsetof(h.discardable), unsafe.Offsetof(h.lead))
 	words = append(words, unsafe.Offsetof(h.closedListeners), unsafe.Offsetof(h.handles), unsafe.Offsetof(h.descriptors), unsafe.Offsetof(h.descriptors)+8)
 	for _, ring := range []uintptr{unsafe.Offsetof(h.control), unsafe.Offsetof(h.slots)} {
 		for slot := ring; slot < ring+4*128; slot += 128 {
@@ -306,7 +311,7 @@ func FuzzSharedMemory(f *testing.F) {
 				binary.NativeEndian.PutUint64(sides[op%10-4].own.headerPages[words[int(x)%len(words)]:], value)
 			case 6:
 				s.advance()
-				s.trim()
+				s.sweep()
 			case 7:
 				if c := conns[end].claim(); c != nil {
 					claims = append(claims, c)

@@ -56,7 +56,12 @@ type header struct {
 	slotsTaken atomic.Uint64
 	// trimmed is the sum of slotsTaken and posted, as the peer's last trim saw them.
 	trimmed atomic.Uint64
-	_       [752]byte
+	// narrow is how much of the arena is mapped from the start.
+	narrow uint32
+	// wideAsked counts the owner's changes of mind, and is odd while it wants all of it
+	// mapped. The peer copies that to wideAgreed once it is.
+	wideAsked, wideAgreed atomic.Uint32
+	_                     [740]byte
 
 	// handles and descriptors are the ring of receives. A handle is what a slot
 	// calls the receive, since one may stay claimed while the ring goes round.

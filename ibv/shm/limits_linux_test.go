@@ -92,7 +92,7 @@ func TestTooManyMappingsAreNotBlamedOnAddressSpace(t *testing.T) {
 	for i := 0; unix.Mprotect(stripes[i*page:][:page], unix.PROT_READ) == nil; {
 		i += 2
 	}
-	_, memfd, err := createRegion(maxArenaSize, regionSeals)
+	_, memfd, err := createRegion(maxArenaSize, 0, regionSeals)
 	closeAll(memfd)
 	require.NoError(t, unix.Munmap(stripes))
 	requireLimit(t, err, mappings.Name, "vm.max_map_count")

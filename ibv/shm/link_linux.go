@@ -37,6 +37,7 @@ type link struct {
 	_  [64]byte
 
 	memory memory
+	widths widths
 
 	// refs counts references to the device. resourceRefs counts what needs the
 	// mappings and descriptors: all of refs together, service until the end, each PD, CQ and MR.
@@ -71,7 +72,7 @@ func newLink(p *Provider, s *socket, at place) *link {
 	l.endpoints = map[uint32]*endpoint{}
 	l.subscribers = map[*func(ibv.Event)]struct{}{}
 	l.rx.qps = map[uint32]*qp{}
-	l.memory.regions, l.memory.free = map[uint32]*mr{}, []span{{0, p.arenaSize}}
+	l.memory.regions, l.memory.free = map[uint32]*mr{}, []span{{0, p.arenaSize + p.spareSize}}
 	l.cqBell.link, l.peerCQ.link, l.peerControl.link = l, l, l
 	l.peerCQ.wire, l.peerControl.wire = -1, -1
 	l.hearing.init(func() { l.withResources(l.hear) })
@@ -160,6 +161,9 @@ func (l *link) serve() {
 	l.stir() // the peer may have asked for a trim
 	for !l.ended() {
 		l.controlBell.disarm()
+		if l.widthDue() {
+			l.followWidth()
+		}
 		busy := l.advance()
 		l.events.deliver()
 		// Requests come in runs. A dialer's answers are awaited by Connect itself.
@@ -174,7 +178,9 @@ func (l *link) serve() {
 	l.releaseResources()
 }
 
-func (l *link) needsService() bool { return l.due() || l.events.pending.Load() || l.ended() }
+func (l *link) needsService() bool {
+	return l.due() || l.widthDue() || l.events.pending.Load() || l.ended()
+}
 
 // due says whether the peer has done something that advance must act on.
 func (l *link) due() bool { return l.controlDue() || l.canResumeSends() }

@@ -65,7 +65,7 @@ func (l *link) canLend() bool {
 // safeToTouch does not take the peer's word that it has committed the pages of c,
 // since nothing guards the program against a fault.
 func (l *link) safeToTouch(c claim) bool {
-	return !l.committed() || l.provider.commit(l.peer.arena[int(c.offset())&-os.Getpagesize():c.end()]) == nil
+	return !l.committed() || l.provider.commit(l.peer.upTo(int(c.end()))[int(c.offset())&-os.Getpagesize():c.end()]) == nil
 }
 
 func (n *loan) Bytes() []byte { return n.bytes }
@@ -126,7 +126,7 @@ func (l *link) releasePages(spans ...span) {
 			m.onLoan = append(m.onLoan, s)
 			m.mu.Unlock()
 		} else {
-			discard(l.own.arena[s.start:s.end])
+			discard(l.own.upTo(s.end)[s.start:s.end])
 			m.unreserve(s)
 		}
 	}

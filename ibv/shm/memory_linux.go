@@ -59,6 +59,12 @@ func (m *memory) unreserve(s span) {
 	m.free = slices.Replace(m.free, from, to, s)
 }
 
+func (m *memory) isFree(s span) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.ContainsFunc(m.free, func(f span) bool { return f.start <= s.start && s.end <= f.end })
+}
+
 func (m *memory) register(r *mr) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -139,8 +145,12 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 	case access&ibv.AccessLocalWrite != 0:
 		l.releasePages()
 		ok := false
-		if size <= len(l.own.arena) {
+		if size <= l.own.size {
 			r.pages, ok = l.memory.reserve(roundUp(size, os.Getpagesize()))
+		}
+		if ok && r.pages.end > len(l.own.arena) && !l.widen() {
+			l.memory.unreserve(r.pages)
+			ok = false
 		}
 		if !ok {
 			return nil, receiveMemory(len(l.own.arena)).Reached(unix.ENOMEM)
@@ -149,7 +159,7 @@ func (p *pd) AllocMR(size int, access ibv.Access) (ibv.MR, error) {
 			l.releasePages(r.pages)
 			return nil, err
 		}
-		r.bytes = l.own.arena[r.pages.start:][:size:size]
+		r.bytes = l.own.upTo(r.pages.end)[r.pages.start:][:size:size]
 		l.retainResources()
 	case access&(ibv.AccessRemoteWrite|ibv.AccessRemoteAtomic) != 0:
 		return nil, invalid("remote writes need AccessLocalWrite")
@@ -176,7 +186,7 @@ func (l *link) preparePages(s span) error {
 		return err
 	}
 	// The peer may have written to free pages.
-	pages := l.own.arena[s.start:s.end]
+	pages := l.own.upTo(s.end)[s.start:s.end]
 	if !discard(pages) || l.committed() {
 		if err := l.provider.commit(pages); err != nil {
 			return err

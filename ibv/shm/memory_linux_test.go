@@ -82,7 +82,7 @@ func TestStrictHostRefusesMemoryThatCanBePunched(t *testing.T) {
 	_, err := strictProvider().Resolve(bounded(t), listenWith(t, newProvider()).Addr(), ibv.DialOptions{})
 	require.ErrorIs(t, err, syscall.EPROTONOSUPPORT)
 
-	own, memfd, err := createRegion(maxArenaSize, regionSeals) // too late for another seal
+	own, memfd, err := createRegion(maxArenaSize, 0, regionSeals) // too late for another seal
 	require.NoError(t, err)
 	own.unmap()
 	defer closeAll(memfd)
@@ -124,7 +124,7 @@ func TestHostThatCommitsNoMoreRefusesWhatIsNew(t *testing.T) {
 }
 
 func TestOldKernelsCommitByTouching(t *testing.T) {
-	own, memfd, err := createRegion(maxArenaSize, regionSeals)
+	own, memfd, err := createRegion(maxArenaSize, 0, regionSeals)
 	require.NoError(t, err)
 	closeAll(memfd)
 	defer own.unmap()
@@ -193,7 +193,7 @@ func TestRegionFitsTheLimitAfterMlockall(t *testing.T) {
 	create := func(limit uint64) (region, error) {
 		defer setLimit(t, 0, unix.RLIMIT_MEMLOCK, limit)()
 		must(0, unix.Mlockall(unix.MCL_FUTURE))
-		r, memfd, err := createRegion(maxArenaSize, regionSeals)
+		r, memfd, err := createRegion(maxArenaSize, 0, regionSeals)
 		must(0, unix.Munlockall())
 		closeAll(memfd)
 		return r, err

@@ -31,11 +31,12 @@ var errRefused error = &ibv.RejectError{}
 //
 // Listen and Resolve act in the network namespace of the calling thread.
 type Provider struct {
-	users            []int
-	arenaSize        int
-	dialed, accepted portTable
-	sites            sites
-	spare            spare
+	users []int
+	// arenaSize is mapped from the start, and spareSize as it is needed.
+	arenaSize, spareSize int
+	dialed, accepted     portTable
+	sites                sites
+	spare                spare
 	// watcher has the socket of every link.
 	watcher pollfile.Set
 
@@ -75,11 +76,14 @@ func New(cfg Config) (*Provider, error) {
 			return nil, invalid("Config.Users has the negative id %d", uid)
 		}
 	}
-	if cfg.ReceiveMemory < 0 || cfg.ReceiveMemory > maxArenaSize {
-		return nil, invalid("Config.ReceiveMemory is from 0 to %d, not %d", maxArenaSize, cfg.ReceiveMemory)
+	first, spare := cmp.Or(cfg.ReceiveMemory, maxArenaSize), cfg.SpareReceiveMemory
+	if first < 0 || spare < 0 || first > maxArenaSize-spare {
+		return nil, invalid("Config.ReceiveMemory and SpareReceiveMemory are %d and %d, and must add up to at most %d", first, spare, maxArenaSize)
 	}
+	whole := roundUp(first+spare, arenaStep)
+	first = roundUp(first, arenaStep)
 	return &Provider{
-		arenaSize: roundUp(cmp.Or(cfg.ReceiveMemory, maxArenaSize), arenaStep), sweepPeriod: sweepPeriod,
+		arenaSize: first, spareSize: whole - first, sweepPeriod: sweepPeriod,
 		users: slices.Clone(cfg.Users), inRendezvous: map[place]*pendingRendezvous{},
 		links: map[*link]*peer{}, peers: map[peerKey]*peer{}, names: map[place]*peer{},
 		strictOvercommit: strictOvercommit, commit: commit, rendezvousTick: rendezvousTick, withdrawPause: withdrawPause,

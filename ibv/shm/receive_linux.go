@@ -222,7 +222,7 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 		rx.outstanding--
 		rx.handles[rx.outstanding] = uint16(handle)
 	}
-	if moved := moveAll(l.own.arena, rx.moves); moved < len(rx.moves) {
+	if moved := moveAll(&l.own, rx.moves); moved < len(rx.moves) {
 		n = rx.moves[moved].completion
 		rx.broken.Store(true)
 		l.end(commitLimit.Reached(unix.ENOMEM))

@@ -1,9 +1,11 @@
 package shm
 
 import (
+	"encoding/binary"
 	"errors"
 	"os"
 	"slices"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -12,7 +14,8 @@ import (
 const (
 	sizeSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW
 	// arenaStep is how much of an arena is opened at a time.
-	arenaStep = 256 << 10
+	arenaStep    = 256 << 10
+	narrowOffset = int64(unsafe.Offsetof(header{}.narrow))
 )
 
 // A region is one end's sparse memory file, mapped: a header, and the arena
@@ -20,17 +23,19 @@ const (
 type region struct {
 	*header
 	headerPages []byte
-	// arena has its address space from the start, so that a link never fails for
-	// want of more. Only the first opened bytes can be touched, since mlockall
-	// fills in every page that can.
+	// arena is the part that is mapped from the start. Only the first opened bytes can
+	// be touched, since mlockall fills in every page that can.
 	arena  []byte
 	opened int
+	// size is that of the whole arena, which wide maps while the rest is in use.
+	size int
+	wide *atomic.Pointer[[]byte]
 }
 
 // createRegion returns a new region and its descriptor, which the caller closes
 // even after an error.
-func createRegion(arenaSize, seals int) (region, int, error) {
-	size := int64(arenaOffset + arenaSize)
+func createRegion(arenaSize, spareSize, seals int) (region, int, error) {
+	size := int64(arenaOffset + arenaSize + spareSize)
 	// Asking first spares the process a SIGXFSZ.
 	var allowed unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_FSIZE, &allowed) == nil && allowed.Cur < uint64(size) {
@@ -46,7 +51,11 @@ func createRegion(arenaSize, seals int) (region, int, error) {
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals); err != nil {
 		return region{}, fd, systemError("fcntl", err)
 	}
-	r, err := mapRegion(fd, arenaSize)
+	first := binary.NativeEndian.AppendUint32(nil, uint32(arenaSize))
+	if _, err := unix.Pwrite(fd, first, narrowOffset); err != nil {
+		return region{}, fd, systemError("pwrite", err)
+	}
+	r, err := mapRegion(fd, arenaSize, arenaSize+spareSize)
 	return r, fd, err
 }
 
@@ -71,16 +80,23 @@ func adoptRegion(fd, seals int) (region, error) {
 	if err != nil || arenaSize <= 0 || arenaSize > maxArenaSize || arenaSize%arenaStep != 0 {
 		return region{}, violation("its memory has %d bytes", file.Size)
 	}
-	return mapRegion(fd, int(arenaSize))
+	var word [4]byte
+	_, err = unix.Pread(fd, word[:], narrowOffset)
+	first := int64(binary.NativeEndian.Uint32(word[:]))
+	if err != nil || first == 0 || first > arenaSize || first%arenaStep != 0 {
+		return region{}, violation("its arena of %d bytes has a first part of %d", arenaSize, first)
+	}
+	return mapRegion(fd, int(first), int(arenaSize))
 }
 
-func mapRegion(fd, arenaSize int) (r region, err error) {
+func mapRegion(fd, first, arenaSize int) (r region, err error) {
+	r.size, r.wide = arenaSize, new(atomic.Pointer[[]byte])
 	size := roundUp(int(unsafe.Sizeof(header{})), os.Getpagesize())
 	if r.headerPages, err = unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED); err != nil {
 		return region{}, mappingError("mmap", size, err)
 	}
 	r.header = (*header)(unsafe.Pointer(&r.headerPages[0]))
-	if r.arena, err = reserveArena(fd, arenaSize); err == nil {
+	if r.arena, err = reserveArena(fd, first); err == nil {
 		// A core dump would fill in every hole.
 		_ = unix.Madvise(r.arena, unix.MADV_DONTDUMP)
 		// This splits the mapping. Later steps only move the boundary.
@@ -112,7 +128,7 @@ func reserveArena(fd, arenaSize int) ([]byte, error) {
 
 // open lets the arena be touched up to end. Its callers exclude each other.
 func (r *region) open(end int) error {
-	if end <= r.opened {
+	if end = min(end, len(r.arena)); end <= r.opened {
 		return nil
 	}
 	end = roundUp(end, arenaStep)
@@ -127,7 +143,11 @@ func (r *region) open(end int) error {
 func (r *region) resident(end int) (bytes int64) {
 	page := os.Getpagesize()
 	var flags [1024]byte
-	for _, memory := range [...][]byte{r.headerPages, r.arena[:end]} {
+	arena := r.arena[:end]
+	if wide := r.wide.Load(); wide != nil {
+		arena = *wide
+	}
+	for _, memory := range [...][]byte{r.headerPages, arena} {
 		for part := range slices.Chunk(memory, len(flags)*page) {
 			_, _, errno := unix.Syscall(unix.SYS_MINCORE, address(part), uintptr(len(part)), uintptr(unsafe.Pointer(&flags)))
 			for _, flag := range flags[:len(part)/page] {
@@ -149,6 +169,9 @@ func (r *region) locked() bool {
 func (r *region) unmap() {
 	_ = unix.Munmap(r.headerPages)
 	_ = unix.Munmap(r.arena)
+	if r.wide != nil {
+		r.unmapWide()
+	}
 }
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }

@@ -101,7 +101,7 @@ func (l *link) receiveWelcome(spoken versions) (h hello, fds []int, err error) {
 // offer makes this end's region and sends it to the peer. The caller
 // closes the region's descriptor, even after an error.
 func (l *link) offer() (memfd int, err error) {
-	if l.own, memfd, err = createRegion(l.provider.arenaSize, l.seals()); err != nil {
+	if l.own, memfd, err = createRegion(l.provider.arenaSize, l.provider.spareSize, l.seals()); err != nil {
 		return memfd, err
 	}
 	if l.committed() {

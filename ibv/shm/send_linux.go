@@ -37,6 +37,8 @@ type sender struct {
 	// loans[i] is in the peer's lent[i], and lent counts those that are out.
 	loans [loanSlots]loan
 	lent  int
+	// unlocked counts the copies that are under way without mu.
+	unlocked int
 }
 
 // A postedSend is what a send's completion needs.
@@ -159,9 +161,11 @@ func (q *qp) postUnlocked(r *ibv.SendRequest, size int) (done bool, err error) {
 	}
 	result := noReceive
 	if len(into) >= size {
+		l.tx.unlocked++
 		l.tx.mu.Unlock()
 		result = l.fill(into, r.List)
 		l.tx.mu.Lock()
+		l.tx.unlocked--
 	}
 	l.peer.copying.Add(^uint32(0))
 	if result == delivered && q.publishFilled(c, size) {

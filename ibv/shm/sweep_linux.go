@@ -97,6 +97,7 @@ func (l *link) sweep() {
 	if messages < busyWakes {
 		l.dropWires()
 	}
+	l.narrow()
 	resident := l.measure()
 	if light := resident > lightMemory && touched < uint64(resident)/lightShare; light || messages == 0 {
 		l.trim()
@@ -118,6 +119,8 @@ func (l *link) keepToBudget() {
 
 // measure charges the pages that the two regions have now.
 func (l *link) measure() (resident int64) {
+	l.widths.mu.Lock()
+	defer l.widths.mu.Unlock()
 	l.memory.mu.Lock()
 	own := l.own.opened
 	l.memory.mu.Unlock()

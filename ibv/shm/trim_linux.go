@@ -27,7 +27,7 @@ func (l *link) trim() {
 	l.peer.copying.Add(1) // the peer must not reuse a receive's memory meanwhile
 	for _, s := range l.unusedReceives() {
 		if l.peer.open(s.end) == nil {
-			discard(wholePages(l.peer.arena, s))
+			discard(wholePages(l.peer.upTo(s.end), s))
 		}
 	}
 	l.peer.copying.Add(^uint32(0))
@@ -73,7 +73,7 @@ func (l *link) unusedReceives() (spans []span) {
 	allowed, lead := l.peer.discardable.Load() != 0, uint64(l.peer.lead.Load())
 	slices.SortFunc(claims, func(a, b claim) int { return cmp.Compare(a.offset(), b.offset()) })
 	for _, c := range claims {
-		if !allowed || l.withdrawn(c) || c.end() > uint64(len(l.peer.arena)) {
+		if !allowed || l.withdrawn(c) || !l.reaches(c) {
 			continue
 		}
 		s := span{int(c.offset() - min(lead, c.offset())), int(c.end())}

@@ -66,7 +66,7 @@ func (env *environment) complete(o *Options) {
 func (env *environment) newHost() *Host {
 	h := newHost(
 		func() (ibv.Provider, error) {
-			return shm.New(shm.Config{Users: env.shmUsers, ReceiveMemory: shmReceiveMemory})
+			return shm.New(shm.Config{Users: env.shmUsers, ReceiveMemory: shmReceiveMemory, SpareReceiveMemory: shmSpareMemory})
 		},
 		func() (ibv.Provider, error) { return rdmacore.New() },
 		rsock.StackConfig{UnreadLimit: env.unreadLimit},
@@ -92,5 +92,6 @@ func Default() *Host {
 // this package only through rnet.
 func SetDefault(h *Host) { processHost.Store(h) }
 
-// shmReceiveMemory keeps the two regions of a link to under 50 MiB of address space.
-const shmReceiveMemory = 24 << 20
+// A link's first memory serves two connections at full speed, and with the spare it has
+// the 1,024 buffers that the engine can use.
+const shmReceiveMemory, shmSpareMemory = 20 << 20, 48 << 20

@@ -1,6 +1,7 @@
 package buffers
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"sync"
@@ -226,6 +227,10 @@ func (p *Pool) shrink(floor int) bool {
 		p.size -= chunkBuffers
 		_ = c.mr.Close()
 		p.pools.pinned.Give(p.chunkBytes())
+	}
+	if p.sparse.Load() {
+		// With the first chunks used first, the last ones fall free and their mapping can go.
+		slices.SortFunc(p.free, func(a, b *Buffer) int { return cmp.Compare(uint32(b.id), uint32(a.id)) })
 	}
 	p.table.Store(&table)
 	p.leastFree = len(p.free)

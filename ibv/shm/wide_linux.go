@@ -1,0 +1,123 @@
+package shm
+
+import (
+	"os"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/internal/leaf/ration"
+)
+
+// An arena may be longer than the part that both ends map from the start. Its owner uses
+// the rest only once both have a wide mapping, of all of it. So a link grows while there
+// is address space, and never fails for want of more.
+
+// fewConnections is the most that a link serves from the first part alone.
+const fewConnections = 2
+
+// widths is this end's place in the two exchanges about wide mappings.
+type widths struct {
+	// mu is held to map, unmap or measure them. It comes before the link's other locks.
+	mu sync.Mutex
+	// asked is the private copy of the own header's, and followed the peer's when last read.
+	asked    uint32
+	followed atomic.Uint32
+}
+
+// upTo returns the mapping that reaches end, or nil.
+func (r *region) upTo(end int) []byte {
+	if end <= len(r.arena) {
+		return r.arena
+	}
+	if wide := r.wide.Load(); wide != nil && end <= len(*wide) {
+		return *wide
+	}
+	return nil
+}
+
+// mapWide needs no descriptor: to remap no bytes is to map the file again.
+func (r *region) mapWide() bool {
+	if r.wide.Load() != nil {
+		return true
+	}
+	if !ration.AddressSpace.Take(int64(r.size)) {
+		return false
+	}
+	_ = unix.Munlock(r.arena[:os.Getpagesize()]) // or all of it would be locked
+	start, err := unix.MremapPtr(unsafe.Pointer(&r.arena[0]), 0, nil, uintptr(r.size), unix.MREMAP_MAYMOVE)
+	if err != nil {
+		ration.AddressSpace.Give(int64(r.size))
+		return false
+	}
+	r.wide.Store(new(unsafe.Slice((*byte)(start), r.size)))
+	return true
+}
+
+func (r *region) unmapWide() {
+	if wide := r.wide.Swap(nil); wide != nil {
+		_ = unix.MunmapPtr(unsafe.Pointer(&(*wide)[0]), uintptr(r.size))
+		ration.AddressSpace.Give(int64(r.size))
+	}
+}
+
+// widen says whether all of the own arena may be used, and asks the peer if not. The
+// caller has already reserved its span, which keeps narrow from undoing this.
+func (l *link) widen() bool {
+	l.mu.Lock()
+	few := len(l.endpoints) <= fewConnections
+	l.mu.Unlock()
+	if few || ration.Memory.Over() {
+		return false
+	}
+	l.widths.mu.Lock()
+	defer l.widths.mu.Unlock()
+	if l.own.wide.Load() == nil {
+		if !l.own.mapWide() {
+			return false
+		}
+		l.announceWidth()
+	}
+	return l.own.wideAgreed.Load() == l.widths.asked
+}
+
+// narrow gives up the wide mappings that nothing needs.
+func (l *link) narrow() {
+	l.followWidth()
+	l.widths.mu.Lock()
+	defer l.widths.mu.Unlock()
+	if l.own.wide.Load() != nil && l.memory.isFree(span{len(l.own.arena), l.own.size}) {
+		l.own.unmapWide()
+		l.announceWidth()
+	}
+}
+
+func (l *link) announceWidth() {
+	l.widths.asked++
+	l.own.wideAsked.Store(l.widths.asked)
+	l.peerControl.ring()
+	l.stir()
+}
+
+func (l *link) widthDue() bool { return l.peer.wideAsked.Load() != l.widths.followed.Load() }
+
+// followWidth maps the peer's arena as the peer has asked, if it can.
+func (l *link) followWidth() {
+	l.widths.mu.Lock()
+	defer l.widths.mu.Unlock()
+	asked := l.peer.wideAsked.Load()
+	l.widths.followed.Store(asked)
+	if asked%2 == 1 {
+		if l.peer.mapWide() {
+			l.peer.wideAgreed.Store(asked)
+		}
+		return
+	}
+	l.tx.mu.Lock()
+	defer l.tx.mu.Unlock()
+	if l.tx.lent == 0 && l.tx.unlocked == 0 {
+		l.peer.unmapWide()
+	}
+}

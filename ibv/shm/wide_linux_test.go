@@ -1,0 +1,105 @@
+package shm
+
+import (
+	"bytes"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/ration"
+)
+
+// narrowRig has a dialer whose side takes all of the first part of its arena.
+func narrowRig(t *testing.T, connections int) (r *rig, fromServer *conn) {
+	r = unswept(t)
+	r.provider.arenaSize, r.provider.spareSize = recvSlots*bufferSize, 4<<20
+	for range connections {
+		_, fromServer = r.connect(endless)
+	}
+	return r, fromServer
+}
+
+func (r *rig) allocSpare() (mr ibv.MR) {
+	eventually(r.t, func() bool {
+		mr, _ = r.dialer.pd.AllocMR(4*bufferSize, ibv.AccessLocalWrite)
+		return mr != nil
+	})
+	for id := range uint64(4) {
+		must(r.dialer.srq.PostRecv([]ibv.RecvRequest{{ID: id, SGE: ibv.SGE{Buf: mr.Bytes()[id*bufferSize:][:bufferSize], Key: mr.LocalKey()}}}))
+	}
+	return mr
+}
+
+func TestLinkOfFewConnectionsStaysNarrow(t *testing.T) {
+	r, _ := narrowRig(t, fewConnections)
+	_, err := r.dialer.pd.AllocMR(1, ibv.AccessLocalWrite)
+	require.ErrorAs(t, err, new(*ibv.LimitError))
+	require.Nil(t, r.dialer.own.wide.Load())
+}
+
+func TestSpareMemoryCarriesMessagesAndIsUnmappedAfterUse(t *testing.T) {
+	r, c := narrowRig(t, fewConnections+1)
+	for range 2 {
+		before := ration.AddressSpace.Used()
+		mr := r.allocSpare()
+		require.Equal(t, before+2*int64(r.dialer.own.size), ration.AddressSpace.Used())
+		for _, size := range []int{1, 200, unlockedCopy, bufferSize} {
+			r.dialer.sweep()
+			r.server.sweep()
+			message := bytes.Repeat([]byte{7}, size)
+			r.server.send(c, 0, 0, message)
+			require.Equal(t, message, mr.Bytes()[r.dialer.await(t, 1)[0].ID*bufferSize:][:size])
+		}
+		require.NoError(t, mr.Close())
+		r.dialer.sweep()
+		eventually(t, func() bool { return ration.AddressSpace.Used() == before })
+	}
+}
+
+func TestRegionMayLieAcrossTheEndOfTheFirstPart(t *testing.T) {
+	r := unswept(t)
+	r.provider.arenaSize, r.provider.spareSize = recvSlots*bufferSize+arenaStep, 4<<20
+	var c *conn
+	for range fewConnections + 1 {
+		_, c = r.connect(endless)
+	}
+	var mr ibv.MR
+	eventually(t, func() bool { mr, _ = r.dialer.pd.AllocMR(2*arenaStep, ibv.AccessLocalWrite); return mr != nil })
+	defer mr.Close()
+	for _, start := range []int{0, arenaStep - 100, arenaStep} {
+		for _, message := range [][]byte{[]byte("short"), bytes.Repeat([]byte{7}, 1000)} {
+			buffer := mr.Bytes()[start:][:1000]
+			must(r.dialer.srq.PostRecv([]ibv.RecvRequest{{SGE: ibv.SGE{Buf: buffer, Key: mr.LocalKey()}}}))
+			r.server.send(c, 0, 0, message)
+			require.Equal(t, message, buffer[:r.dialer.await(t, 1)[0].Len])
+		}
+	}
+}
+
+func TestSpareMemoryWaitsForThePeer(t *testing.T) {
+	r, _ := narrowRig(t, fewConnections+1)
+	r.server.widths.mu.Lock()
+	for range 3 {
+		_, err := r.dialer.pd.AllocMR(1, ibv.AccessLocalWrite)
+		require.ErrorAs(t, err, new(*ibv.LimitError))
+	}
+	r.server.widths.mu.Unlock()
+	require.NoError(t, r.allocSpare().Close())
+}
+
+func TestLoanKeepsAWideMapping(t *testing.T) {
+	r, c := narrowRig(t, fewConnections+1)
+	mr := r.allocSpare()
+	defer mr.Close()
+	loan := c.direct().Claim(bufferSize)
+	r.dialer.own.wideAsked.Add(1) // as an honest peer would not
+	r.server.followWidth()
+	loan.Bytes()[0] = 1
+	loan.Release()
+	r.server.followWidth()
+	require.Nil(t, r.server.peer.wide.Load())
+
+	r.server.send(c, 0, 0, make([]byte, 200))
+	require.ErrorContains(t, receiveFrom(t, r.server.removed).Cause, "a receive has offset")
+}
