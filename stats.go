@@ -36,7 +36,7 @@ type Stats struct {
 	Paths     map[string]uint64 `json:"paths"`
 	// Moves counts the times that such a connection's writes changed carrier. They
 	// leave a path that has "failed", is "silent" or was "yielded" to a busier
-	// connection, and come back once it is "restored".
+	// connection or a limit, and come back once it is "restored".
 	Moves map[string]uint64 `json:"moves"`
 	// Live counts the connections that [LiveConns] can describe.
 	Live int `json:"live"`

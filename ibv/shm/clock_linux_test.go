@@ -56,7 +56,7 @@ func TestCrowdOfDialersDropsNoneThatAnswers(t *testing.T) {
 	eventually(t, ln.(*listener).crowded.Load)
 	for _, l := range crowd {
 		must(l.provider.hear(l.socket))
-		require.NoError(t, l.askForLink())
+		require.NoError(t, l.askForLink(nil))
 	}
 	for _, l := range crowd {
 		require.True(t, l.takesRequests())

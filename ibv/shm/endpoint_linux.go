@@ -267,6 +267,7 @@ func refusal(cause error) error {
 }
 
 func (e *endpoint) peerLeft(cause error) {
+	e.link.noteShed()
 	e.lease.disconnected.Store(true)
 	switch e.state {
 	case connecting:

@@ -3,6 +3,7 @@ package shm
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -37,6 +38,7 @@ type hello struct {
 	spread uint8
 	// subject is a site or a link, in the introduction.
 	subject token
+	need    need
 }
 
 // A verdict is the listener's answer to a dialer that has just arrived, or its
@@ -60,6 +62,10 @@ const (
 	refusedPorts
 	refusedBacklog
 	refusedPair
+	refusedDescriptorShare
+	refusedAddressShare
+	refusedMappingShare
+	refusedMemoryShare
 )
 
 var verdictLimits = map[verdict]limit.Limit{
@@ -67,6 +73,8 @@ var verdictLimits = map[verdict]limit.Limit{
 	refusedMappings: mappings, refusedFileSize: fileSize, refusedLockedMemory: lockedMemory,
 	refusedCommit: commitLimit, refusedWatches: epollWatches, refusedConnections: connections,
 	refusedPorts: sourcePorts, refusedHostFiles: limit.HostFiles,
+	refusedDescriptorShare: descriptorShare, refusedAddressShare: addressShare,
+	refusedMappingShare: mappingShare, refusedMemoryShare: memoryShare,
 }
 
 func (v verdict) err() error {
@@ -103,7 +111,7 @@ func verdictOn(err error) (v verdict, tell bool) {
 }
 
 func (h hello) encode() []byte {
-	return append(append([]byte(helloMagic), h.oldest, h.newest, byte(h.verdict), h.spread), h.subject[:]...)
+	return slices.Concat([]byte(helloMagic), []byte{h.oldest, h.newest, byte(h.verdict), h.spread}, h.subject[:], []byte{byte(h.need)})
 }
 
 // refuse tells the dialer why the listener failed, where that is of use to it.
@@ -119,7 +127,9 @@ func parseHello(b []byte, spoken versions) (hello, error) {
 		return hello{}, violation("its first message is not a hello")
 	}
 	h := hello{versions: versions{b[8], b[9]}, verdict: verdict(b[10]), spread: b[11]}
-	copy(h.subject[:], b[helloSize:])
+	if rest := b[helloSize+copy(h.subject[:], b[helloSize:]):]; len(rest) > 0 {
+		h.need = need(rest[0])
+	}
 	if max(h.oldest, spoken.oldest) > min(h.newest, spoken.newest) {
 		return hello{}, &versionError{ours: spoken, peers: h.versions}
 	}

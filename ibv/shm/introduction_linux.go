@@ -3,6 +3,8 @@ package shm
 import (
 	"crypto/rand"
 	"os"
+
+	"github.com/rsock-go/rnet/ibv"
 )
 
 // maxQuestions bounds the links that a dialer asks about in one rendezvous.
@@ -18,7 +20,7 @@ func newToken() (t token) {
 
 // tell sends one of the hellos that come before and after the making of a link.
 func (s *socket) tell(subject token) error {
-	return s.send(hello{versions: allVersions, subject: subject}.encode())
+	return s.send(hello{versions: allVersions, subject: subject, need: s.need}.encode())
 }
 
 // hear waits for what the other end tells.
@@ -35,6 +37,7 @@ func (p *Provider) hear(s *socket) (token, error) {
 	if err == nil {
 		err = p.admitSender(s)
 	}
+	s.peerNeed = h.need
 	return h.subject, err
 }
 
@@ -85,7 +88,10 @@ func (p *Provider) ask(s *socket, link token) (joined bool, err error) {
 
 // askForLink makes a link with the listener at its socket. The listener's last word
 // says that the others of its site can find the link.
-func (l *link) askForLink() error {
+func (l *link) askForLink(o *ibv.Optional) error {
+	if err := l.admitLink(o, l.socket.need); err != nil {
+		return err
+	}
 	if err := l.socket.tell(token{}); err != nil {
 		return err
 	}

@@ -34,7 +34,9 @@ type header struct {
 	ended atomic.Uint32
 	// discardable lets the peer clear the present SRQ's receives, and lead bytes before each.
 	discardable, lead atomic.Uint32
-	_                 [104]byte
+	// shed is the verdict with which the owner has given the link up, before it ends it.
+	shed atomic.Uint32
+	_    [100]byte
 	// posted counts the receives offered in descriptors.
 	posted atomic.Uint64
 	_      [120]byte

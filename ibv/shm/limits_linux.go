@@ -29,9 +29,31 @@ func receiveMemory(size int) limit.Limit {
 	return limit.Limit{Name: fmt.Sprintf("receive memory on one shm link (%d KiB)", size>>10), Remedy: "close memory regions"}
 }
 
+// The shares that bind an optional link.
+var (
+	descriptorShare = shareOf(limit.Descriptors)
+	addressShare    = shareOf(addressSpace)
+	mappingShare    = shareOf(mappings)
+	memoryShare     = shareOf(limit.Limit{Name: "memory", Remedy: "raise the cgroup's memory limit"})
+)
+
+func shareOf(whole limit.Limit) limit.Limit {
+	return limit.Limit{Name: whole.Name + " that rnet may use", Remedy: whole.Remedy + ", of which it takes at most an eighth"}
+}
+
+func checkFileSize(size int64) error {
+	var allowed unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_FSIZE, &allowed) == nil && allowed.Cur < uint64(size) {
+		return fileSize.Reached(unix.EFBIG)
+	}
+	return nil
+}
+
+const atListener = " at the shm listener"
+
 // listenerShortOf is the dialer's error for a limit that the listener has met.
 func listenerShortOf(what limit.Limit) error {
-	what.Name += " at the shm listener"
+	what.Name += atListener
 	return what.Reached(unix.ECONNREFUSED)
 }
 

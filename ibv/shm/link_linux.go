@@ -26,6 +26,7 @@ type link struct {
 
 	// ending is set once, when the link ends.
 	ending atomic.Pointer[ending]
+	tenure tenure
 
 	_  [64]byte
 	tx sender
@@ -87,6 +88,7 @@ func (l *link) start() {
 	census.Opened(census.Device)
 	l.refs.Store(1)
 	l.retainResources()
+	l.provider.holdings.addLink(l)
 	l.service.start()
 	l.hearing.start()
 	l.sweeper.measuring.start()
@@ -99,10 +101,11 @@ func (l *link) releaseResources() {
 		return
 	}
 	l.sweeper.stop()
-	l.socket.close()
+	l.closeSocket()
 	l.dropWires()
 	l.own.unmap()
 	l.peer.unmap()
+	l.endTenure()
 }
 
 // withResources does background work, unless the link has ended.
@@ -139,7 +142,10 @@ func (l *link) Release() {
 
 // end takes no lock, so that whoever finds a fault can call it.
 func (l *link) end(cause error) {
-	if l.ending.CompareAndSwap(nil, &ending{cause}) {
+	if l.ended() {
+		return
+	}
+	if l.noteShed(); l.ending.CompareAndSwap(nil, &ending{cause}) {
 		l.socket.shutdown()
 		l.service.kick()
 	}

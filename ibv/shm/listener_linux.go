@@ -30,6 +30,7 @@ type listener struct {
 	addr     netip.AddrPort
 	place    place
 	site     *site
+	optional *ibv.Optional // or nil
 	// zone is the interface of a link-local addr.
 	zone      uint32
 	binding   *binding
@@ -61,7 +62,8 @@ func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.List
 	ln := &listener{
 		provider:        p,
 		requests:        make(chan *endpoint, min(cmp.Or(opts.Backlog, check.DefaultBacklog), maxBacklog)),
-		rendezvousSlots: make(chan struct{}, maxInRendezvous),
+		rendezvousSlots: make(chan struct{}, rendezvousSlots(opts.Optional)),
+		optional:        opts.Optional,
 		inRendezvous:    map[*socket]struct{}{},
 		links:           map[*link]struct{}{},
 	}
@@ -162,7 +164,7 @@ func (ln *listener) admitDialer(s *socket) {
 		err = ln.beginRendezvous(s)
 	}
 	if err != nil {
-		s.refuse(err)
+		ln.refuse(s, err)
 		s.close()
 	}
 }
@@ -185,9 +187,10 @@ func (ln *listener) beginRendezvous(s *socket) error {
 }
 
 func (ln *listener) runRendezvous(s *socket) {
+	defer ln.provider.spare.regain()
 	l, err := ln.meet(s)
 	if err != nil {
-		s.refuse(err)
+		ln.refuse(s, err)
 	}
 	switch started := ln.endRendezvous(s, l, err); {
 	case started:
@@ -203,6 +206,9 @@ func (ln *listener) runRendezvous(s *socket) {
 
 // meet returns the link that has taken over s, if there is one, even after an error.
 func (ln *listener) meet(s *socket) (*link, error) {
+	if s.need = needOf(ln.optional); s.need != essential {
+		defer ln.provider.holdings.addCaller(s, ln)()
+	}
 	if joined, err := ln.introduce(s); joined || err != nil {
 		return nil, err
 	}
@@ -212,6 +218,9 @@ func (ln *listener) meet(s *socket) (*link, error) {
 	}
 	l := newLink(ln.provider, s, ln.place)
 	l.listener = end
+	if err := l.admitLink(ln.optional, s.peerNeed); err != nil {
+		return l, err
+	}
 	return l, l.meetDialer(ln)
 }
 

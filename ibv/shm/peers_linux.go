@@ -107,7 +107,7 @@ func (p *Provider) meet(s *pendingRendezvous) (m meeting, err error) {
 			return m, err
 		}
 		if known == s.making {
-			return meeting{peer: known}, known.link.askForLink()
+			return meeting{peer: known}, known.link.askForLink(s.optional)
 		}
 		useless = known
 		if !p.awaitLink(s, known) {

@@ -37,6 +37,7 @@ type Provider struct {
 	dialed, accepted     portTable
 	sites                sites
 	spare                spare
+	holdings             holdings
 	// watcher has the socket of every link.
 	watcher pollfile.Set
 
@@ -58,6 +59,8 @@ type Provider struct {
 type pendingRendezvous struct {
 	place  place
 	socket *socket
+	// optional is that of the first dial. The others need the link no more than it does.
+	optional *ibv.Optional
 	// abandoned is closed if every waiter leaves before done is.
 	done, abandoned chan struct{}
 	// making is set if socket becomes that of a new link.
@@ -107,7 +110,7 @@ func (p *Provider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.Dia
 			return nil, err
 		}
 	}
-	l, err := p.linkTo(ctx, r.namespace, r.target)
+	l, err := p.linkTo(ctx, r.namespace, r.target, opts.Optional)
 	if err != nil {
 		return nil, err
 	}
@@ -129,15 +132,21 @@ func boundSource(r route, asked netip.AddrPort) netip.AddrPort {
 }
 
 // linkTo returns a link with a reference for the caller.
-func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort) (*link, error) {
+func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort, o *ibv.Optional) (*link, error) {
 	for attempt := 1; ; attempt++ {
 		p.mu.Lock()
 		if l := p.existingLink(ns, dst); l != nil {
 			p.mu.Unlock()
 			return l, nil
 		}
-		s, joined, err := p.joinRendezvous(ns, dst)
+		s, joined, err := p.joinRendezvous(ns, dst, o)
 		p.mu.Unlock()
+		if errors.Is(err, errCrowded) {
+			if err = awaitTurn(ctx); err == nil {
+				attempt--
+				continue
+			}
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -154,12 +163,15 @@ func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort)
 	}
 }
 
-func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort) (s *pendingRendezvous, joined bool, err error) {
+func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort, o *ibv.Optional) (s *pendingRendezvous, joined bool, err error) {
 	for _, n := range candidates(dst) {
-		if s := p.inRendezvous[place{ns, n}]; s != nil && ns.contains(s.socket) {
+		if s := p.inRendezvous[place{ns, n}]; s != nil && s.socket.need <= needOf(o) && ns.contains(s.socket) {
 			s.waiters++
 			return s, true, nil
 		}
+	}
+	if o != nil && len(p.inRendezvous) >= rendezvousShare() {
+		return nil, false, errCrowded
 	}
 	if len(p.inRendezvous) >= maxLinks {
 		return nil, false, links.Reached(unix.ENOMEM)
@@ -168,7 +180,8 @@ func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort) (s *pendingR
 	if err != nil {
 		return nil, false, err
 	}
-	s = &pendingRendezvous{place: place{ns, n}, socket: sock, done: make(chan struct{}), abandoned: make(chan struct{}), waiters: 1}
+	sock.need = needOf(o)
+	s = &pendingRendezvous{place: place{ns, n}, socket: sock, optional: o, done: make(chan struct{}), abandoned: make(chan struct{}), waiters: 1}
 	p.inRendezvous[s.place] = s
 	go p.runRendezvous(s)
 	return s, false, nil
@@ -179,7 +192,7 @@ func (p *Provider) runRendezvous(s *pendingRendezvous) {
 	if errors.Is(err, io.EOF) {
 		err = errRefused
 	}
-	if s.making == nil {
+	if s.socket.reportShortage(err); s.making == nil {
 		s.socket.close()
 	}
 

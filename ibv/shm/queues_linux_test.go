@@ -31,7 +31,7 @@ func TestLayout(t *testing.T) {
 		unsafe.Offsetof(m.verdict), unsafe.Offsetof(m.portTerms), unsafe.Offsetof(m.zone), unsafe.Offsetof(m.targetPort),
 	})
 	const subject = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-	assert.Equal(t, "rnet-shm\x01\x01\x00\x05"+subject, string(hello{versions{1, 1}, welcome, 5, token([]byte(subject))}.encode()))
+	assert.Equal(t, "rnet-shm\x01\x01\x00\x05"+subject+"\x02", string(hello{versions{1, 1}, welcome, 5, token([]byte(subject)), optional}.encode()))
 }
 
 func TestGatheredMessagesOfEverySizeArriveIntact(t *testing.T) {

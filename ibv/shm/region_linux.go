@@ -37,9 +37,8 @@ type region struct {
 func createRegion(arenaSize, spareSize, seals int) (region, int, error) {
 	size := int64(arenaOffset + arenaSize + spareSize)
 	// Asking first spares the process a SIGXFSZ.
-	var allowed unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_FSIZE, &allowed) == nil && allowed.Cur < uint64(size) {
-		return region{}, -1, fileSize.Reached(unix.EFBIG)
+	if err := checkFileSize(size); err != nil {
+		return region{}, -1, err
 	}
 	fd, err := unix.MemfdCreate("rnet-shm", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {

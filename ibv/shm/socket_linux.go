@@ -22,6 +22,8 @@ type socket struct {
 	sameUser bool
 	// process is the peer, once it has been admitted.
 	process ibv.Process
+	// need is what this end tells in the introduction, and peerNeed what it has heard.
+	need, peerNeed need
 	// unwatch is set while the provider's watcher has the socket.
 	unwatch func()
 }
@@ -158,7 +160,8 @@ func (s *socket) accept() (*socket, error) {
 	var err error
 	if closed := s.file.Raw.Read(func(fd uintptr) bool {
 		conn, _, err = unix.Accept4(int(fd), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
-		return !errors.Is(err, unix.EAGAIN)
+		// The kernel looks for a descriptor before it looks for a dialer.
+		return !errors.Is(err, unix.EAGAIN) && (!outOfDescriptors(err) || ready(fd, unix.POLLIN))
 	}); closed != nil {
 		return nil, closed
 	}

@@ -110,7 +110,7 @@ func (l *listener) listenAtDoor(d *door, addr netip.AddrPort) error {
 	}
 	d.listeners.Store(&[]*listener{l})
 	d.Listener, err = fast.Listen(addr, stack.ListenConfig{
-		Config: l.cfg.Stream, Preamble: listenerPreamble, Optional: l.optional(transport),
+		Config: l.cfg.Stream, Preamble: listenerPreamble, Optional: l.optional(transport, d.noteShortage),
 		Screen: func(req stack.Request) (func(), error) {
 			if owner := d.ownerOf(req.Tag); owner != nil {
 				return nil, owner.takeTicket(transport, req.Tag)

@@ -1,8 +1,8 @@
 package negotiate
 
 import (
-	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
@@ -24,14 +24,14 @@ var errListenerShare = &ibv.LimitError{
 }
 
 // reserveDescriptors admits a listener that can do without a transport only within the
-// share. It needs a descriptor for its port and one for its door.
+// share.
 func (l *listener) reserveDescriptors(transport Transport) error {
 	if _, err := l.host.stack(transport); err != nil || !l.keepsTCP || l.descriptors[transport] > 0 {
 		return nil //nolint:nilerr // the bind reports it
 	}
-	wanted := int64(2)
+	wanted := int64(1)
 	if ip := l.addr.Addr(); transport == SHM && !ip.IsUnspecified() && ip != netip.IPv6Loopback() && ip != netip.AddrFrom4([4]byte{127, 0, 0, 1}) {
-		wanted *= 2 // each has a claim
+		wanted++ // for its claim
 	}
 	if !ration.ListenerDescriptors.Take(wanted) {
 		return errListenerShare
@@ -48,28 +48,29 @@ func (l *listener) returnDescriptors(transports ...Transport) {
 }
 
 // optional is nil unless the listener's connections on a transport can do without a link.
-func (l *listener) optional(transport Transport) *ibv.Optional {
+func (l *listener) optional(transport Transport, onShortage func(why error)) *ibv.Optional {
 	if transport != SHM || !l.keepsTCP {
 		return nil
 	}
-	return l.host.optional(true)
-}
-
-// optionalOffers is optional for the listener's own port.
-func (l *listener) optionalOffers(transport Transport) *ibv.Optional {
-	optional := l.optional(transport)
-	if optional != nil {
-		optional.OnShortage = l.noteShortage
-	}
+	optional := l.host.optional(true)
+	optional.OnShortage = onShortage
 	return optional
 }
 
-func (l *listener) noteShortage(why error) {
+// noteShortage cannot know whose member has been turned away.
+func (d *door) noteShortage(why error) {
+	for _, l := range *d.listeners.Load() {
+		l.noteShortage(why, 0)
+	}
+}
+
+// noteShortage hears of a dial that has no link, and how many TCP connections will follow.
+func (l *listener) noteShortage(why error, coming int) {
 	l.mu.Lock()
 	if !l.awaitsUnlinked() {
 		l.shortage.coming = 0
 	}
-	l.shortage = shortage{why, time.Now(), l.shortage.coming + 1}
+	l.shortage = shortage{why, time.Now(), l.shortage.coming + coming}
 	l.mu.Unlock()
 	select {
 	case <-l.started:
@@ -102,7 +103,7 @@ func (l *listener) takeUnlinked(transport Transport, source netip.AddrPort) bool
 
 // fallbackOf blames a recent shortage for a connection that no offer has claimed.
 func (l *listener) fallbackOf(transport Transport, why error) *Fallback {
-	if l.wasShort(transport) && (errors.Is(why, errNoOffer) || errors.Is(why, errWentOn) || errors.Is(why, errNoRequest)) {
+	if l.wasShort(transport) && slices.Contains([]error{errNoOffer, errWentOn, errNoRequest, errJoinsLate}, why) {
 		why = l.shortage.why
 	}
 	return fallbackOfOffer(transport, why)
