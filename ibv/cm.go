@@ -69,6 +69,19 @@ type Path struct {
 	// iWARP does. A dial over one fails with ErrTCPPorts before it sends
 	// anything, and a listener binds nothing on them.
 	AvoidTCPPorts bool
+	// Venue, if set, is where the two ends of shm meet. It must be comparable.
+	// Other providers ignore it.
+	Venue Venue
+}
+
+// A Venue is the socket of one shm listener, which its owner has put where dialers in
+// other network namespaces can reach it. Whoever reaches it is admitted, whatever its
+// user. The addresses are then only labels. The listener's needs a port, and no other
+// listener that the dialer meets may have it.
+type Venue interface {
+	// Socket returns a non-blocking Unix socket of type SOCK_SEQPACKET, which the
+	// provider closes: one that listens for Listen, and a connected one for Resolve.
+	Socket() (fd int, err error)
 }
 
 // A Listener yields connection requests. It outlives the removal of a device,

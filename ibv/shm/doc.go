@@ -16,6 +16,7 @@
 //     ephemeral the source port. spare is the listeners' last descriptor.
 //   - Sharing a link: in the introduction a listener joins a link that its dialer has.
 //     peers is the dialer's record of links, and site the listeners'.
+//   - Other network namespaces: venue listens and dials at a socket that the caller gives.
 //   - Making a link: rendezvous and hello exchange descriptors over a socket,
 //     with a peer that users allows.
 //   - A link: link is its life, layout its shared words, region and commit its

@@ -67,14 +67,18 @@ func (p *Provider) Listen(addr netip.AddrPort, opts ibv.ListenOptions) (ibv.List
 		inRendezvous:    map[*socket]struct{}{},
 		links:           map[*link]struct{}{},
 	}
-	ip := addr.Addr().Unmap()
+	ip, ns := addr.Addr().Unmap(), currentNamespace()
+	bind := func() error { return ln.bind(ip.WithZone(""), addr.Port(), opts.IPv6Only) }
+	if venue := opts.Path.Venue; venue != nil {
+		ip, ns, bind = netip.IPv6Unspecified(), venueNamespace, func() error { return ln.takeVenue(addr, venue) }
+	}
 	if err := ln.locate(ip); err != nil {
 		return nil, err
 	}
-	if err := ln.share(); err != nil {
+	if err := ln.share(ns); err != nil {
 		return nil, err
 	}
-	if err := ln.bind(ip.WithZone(""), addr.Port(), opts.IPv6Only); err != nil {
+	if err := bind(); err != nil {
 		ln.unshare()
 		return nil, err
 	}
@@ -98,8 +102,8 @@ func (ln *listener) locate(ip netip.Addr) (err error) {
 }
 
 // share takes what the listener has in common with others, until unshare.
-func (ln *listener) share() (err error) {
-	if ln.site, err = ln.provider.sites.enter(); err != nil {
+func (ln *listener) share(ns namespace) (err error) {
+	if ln.site, err = ln.provider.sites.enter(ns); err != nil {
 		return err
 	}
 	ln.place.namespace = ln.site.namespace
@@ -272,6 +276,9 @@ func (ln *listener) serves(r route) bool {
 	target := r.target.Addr()
 	if r.source.Is4() != target.Is4() {
 		return false
+	}
+	if ln.place.namespace == venueNamespace {
+		return true
 	}
 	if ln.zone != 0 && r.zone != 0 && r.zone != ln.zone {
 		return false

@@ -40,7 +40,7 @@ func (s *socket) dialerName(get func(fd int) (unix.Sockaddr, error)) (name token
 			}
 		}
 	})
-	return name
+	return s.linkName(name)
 }
 
 // openMarker returns a socket that serves only to be looked for by contains.

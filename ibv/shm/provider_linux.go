@@ -100,17 +100,21 @@ func (p *Provider) Resolve(ctx context.Context, dst netip.AddrPort, opts ibv.Dia
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	r, err := findRoute(opts.Source.Addr(), dst)
+	find, venue := findRoute, opts.Path.Venue
+	if venue != nil {
+		find = venueRoute
+	}
+	r, err := find(opts.Source.Addr(), dst)
 	if err != nil {
 		return nil, err
 	}
 	bound := boundSource(r, opts.Source)
-	if bound.Port() != 0 {
+	if bound.Port() != 0 && venue == nil {
 		if err := checkUnbound(bound); err != nil {
 			return nil, err
 		}
 	}
-	l, err := p.linkTo(ctx, r.namespace, r.target, opts.Optional)
+	l, err := p.linkTo(ctx, r.namespace, r.target, venue, opts.Optional)
 	if err != nil {
 		return nil, err
 	}
@@ -132,14 +136,14 @@ func boundSource(r route, asked netip.AddrPort) netip.AddrPort {
 }
 
 // linkTo returns a link with a reference for the caller.
-func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort, o *ibv.Optional) (*link, error) {
+func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort, venue ibv.Venue, o *ibv.Optional) (*link, error) {
 	for attempt := 1; ; attempt++ {
 		p.mu.Lock()
 		if l := p.existingLink(ns, dst); l != nil {
 			p.mu.Unlock()
 			return l, nil
 		}
-		s, joined, err := p.joinRendezvous(ns, dst, o)
+		s, joined, err := p.joinRendezvous(ns, dst, venue, o)
 		p.mu.Unlock()
 		if errors.Is(err, errCrowded) {
 			if err = awaitTurn(ctx); err == nil {
@@ -163,7 +167,7 @@ func (p *Provider) linkTo(ctx context.Context, ns namespace, dst netip.AddrPort,
 	}
 }
 
-func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort, o *ibv.Optional) (s *pendingRendezvous, joined bool, err error) {
+func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort, venue ibv.Venue, o *ibv.Optional) (s *pendingRendezvous, joined bool, err error) {
 	for _, n := range candidates(dst) {
 		if s := p.inRendezvous[place{ns, n}]; s != nil && s.socket.need <= needOf(o) && ns.contains(s.socket) {
 			s.waiters++
@@ -176,7 +180,7 @@ func (p *Provider) joinRendezvous(ns namespace, dst netip.AddrPort, o *ibv.Optio
 	if len(p.inRendezvous) >= maxLinks {
 		return nil, false, links.Reached(unix.ENOMEM)
 	}
-	sock, n, err := connect(dst)
+	sock, n, err := reach(dst, venue)
 	if err != nil {
 		return nil, false, err
 	}

@@ -128,7 +128,7 @@ func TestExactListenerFollowsAWildcardOfASharedLink(t *testing.T) {
 func TestSiteWithAnothersIdentityGetsNoneOfItsConnections(t *testing.T) {
 	o, client, server, impostor := newOffice(t), newProvider(), newProvider(), newProvider()
 	honest := []port{o.open(server, anyLoopback), o.open(server, anyLoopback)}
-	copied := must(impostor.sites.enter())
+	copied := must(impostor.sites.enter(currentNamespace()))
 	defer copied.leave()
 	copied.identity = server.sites.all[0].identity
 	for _, p := range honest {

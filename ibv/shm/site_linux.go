@@ -39,9 +39,8 @@ type sites struct {
 	links int
 }
 
-// enter returns the site of the calling thread, which the caller leaves.
-func (t *sites) enter() (*site, error) {
-	ns := currentNamespace()
+// enter returns the site of ns, which is the calling thread's. The caller leaves it.
+func (t *sites) enter(ns namespace) (*site, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, s := range t.all {

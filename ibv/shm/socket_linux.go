@@ -3,6 +3,7 @@ package shm
 import (
 	"errors"
 	"io"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,6 +27,8 @@ type socket struct {
 	need, peerNeed need
 	// unwatch is set while the provider's watcher has the socket.
 	unwatch func()
+	// venue is the listener's address, if the socket is that of an [ibv.Venue].
+	venue netip.AddrPort
 }
 
 func openSocket(kind int) (int, error) {
@@ -171,5 +174,9 @@ func (s *socket) accept() (*socket, error) {
 	if s.passCred {
 		enablePassCred(conn)
 	}
-	return newSocket(conn, s.passCred)
+	accepted, err := newSocket(conn, s.passCred)
+	if err == nil {
+		accepted.venue = s.venue
+	}
+	return accepted, err
 }

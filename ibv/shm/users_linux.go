@@ -49,6 +49,9 @@ func (p *Provider) admitSender(s *socket) error {
 }
 
 func (p *Provider) admitUser(s *socket, peer *unix.Ucred) error {
+	if s.venue.IsValid() {
+		return admitAtVenue(s, peer)
+	}
 	uid := int(peer.Uid)
 	if s.sameUser = uid == unix.Geteuid(); !s.sameUser && !slices.Contains(p.users, uid) {
 		return fmt.Errorf("%w (the shm peer runs as user %d, who is not allowed: %w)", unix.ECONNREFUSED, uid, unix.EACCES)
