@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/internal/engine/stream"
+	"github.com/rsock-go/rnet/internal/negotiate/folder"
 )
 
 const errMultipath = restriction("the socket uses Multipath TCP")
@@ -47,6 +48,10 @@ type attempt struct {
 	redials int
 	// dropped says that the process that greeted a bare dial has then turned it away.
 	dropped bool
+	// knocks are those at the shared folder's signs, which asked has. knocksTaken says that their end is seen to.
+	knocks      *folder.Knocks
+	asked       disownment
+	knocksTaken bool
 	// stream is set while an offer stands.
 	stream *stream.Stream
 }
@@ -143,6 +148,7 @@ func (a *attempt) prepare(ctx context.Context, raw syscall.RawConn, needsTCP err
 	if a.mark != (mark{}) {
 		if err := setMark(raw, a.dst.Addr().Is4(), a.mark); err != nil {
 			a.withdraw(causeOf(a.mark.transport, err))
+			a.dropKnocks()
 			a.mark = mark{}
 		}
 	}
@@ -170,6 +176,7 @@ func (a *attempt) dropOffer() {
 }
 
 func (a *attempt) abandon() {
+	a.dropKnocks()
 	a.dropOffer()
 	if a.tcp != nil {
 		reset(a.tcp)

@@ -49,11 +49,12 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 		return a.stayOnTCP(nil)
 	case a.shared != nil && !a.shared.bare:
 		return a.settleShared(ctx)
-	case a.mark.invites():
-		defer invite(a.tcp).withdraw()
 	}
-	reader := &greetingReader{tcp: a.tcp}
+	reader, invitation := &greetingReader{tcp: a.tcp}, a.invite()
 	g, err := a.awaitGreeting(ctx, reader)
+	if invitation != nil {
+		defer invitation.end(err == nil)
+	}
 	if fatal := cmp.Or(contextError(ctx), a.tcpErr); err != nil && fatal != nil {
 		return nil, fatal
 	}
@@ -62,7 +63,9 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 			k.shared = TCP
 		}
 	})
-	if err != nil && a.shared != nil {
+	if errors.Is(err, errDeclined) {
+		a.noteDeclined()
+	} else if err != nil && a.knocks == nil && a.shared != nil {
 		a.why.replace(causeOfUnproven(a.mark.transport, "the port is shared, and no process greeted the connection", err))
 	}
 	if err != nil {
@@ -126,6 +129,14 @@ func (a *attempt) awaitGreeting(ctx context.Context, reader *greetingReader) (g 
 	if s := a.stream; s == nil && a.shared == nil {
 		// With no offer open, the listener answers only if its program is in Accept.
 		defer afterRunning(a.host.firstAnswerWait, func() { giveUp(nil) })()
+	} else if declined := a.knocks.Declined(); declined != nil {
+		go func() {
+			select {
+			case <-declined:
+				giveUp(errDeclined)
+			case <-waiting.Done():
+			}
+		}()
 	} else if s != nil {
 		defer repeat.Every(withdrawalPoll, func() bool {
 			select {
@@ -144,8 +155,8 @@ func (a *attempt) awaitGreeting(ctx context.Context, reader *greetingReader) (g 
 		g, err = decodeGreeting(reader.buf[:reader.taken])
 	case !isTimeout(err):
 		a.tcpErr = err
-	case errors.Is(context.Cause(waiting), errWithdrawn):
-		err = errWithdrawn
+	case errors.Is(context.Cause(waiting), errWithdrawn), errors.Is(context.Cause(waiting), errDeclined):
+		err = context.Cause(waiting)
 	}
 	if err != nil && a.stream != nil {
 		a.withdrawUnproven(wait, err)
@@ -196,6 +207,9 @@ func (a *attempt) anchor(g *greeting) (net.Conn, error) {
 	a.remember()
 	why := &Fallback{a.why.causes}
 	k := a.newKeeper(g)
+	if a.shared != nil {
+		k.serial = 1 // dialDoor has spent it
+	}
 	conn, err := a.host.anchor(a.tcp, a.network, a.mark.transport, k, why)
 	if err == nil && a.stream != nil {
 		if err = conn.Join(a.stream, provedAlready); err != nil {

@@ -29,6 +29,12 @@ func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded 
 			a.why.add(cause{transport: transport, reason: ReasonBrief, err: errBrief})
 			continue
 		}
+		if transport == SHM && a.usesFolder() {
+			if a.knock(raw) {
+				return
+			}
+			continue
+		}
 		if a.makeOffer(ctx, raw, transport); transport == RDMA && !a.greeted && !a.plain {
 			a.insistOnOffer(ctx, raw)
 		}

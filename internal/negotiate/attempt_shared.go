@@ -46,6 +46,8 @@ type sharedHabit struct {
 	vacantSince, waitsResume time.Time
 	// forbidsTCP is what that listener said of itself.
 	forbidsTCP bool
+	// disowned is the last such answer in the shared folder, or nil.
+	disowned *disownment
 }
 
 func (c cause) foundShared() bool {
@@ -129,7 +131,7 @@ func (a *attempt) settleShared(ctx context.Context) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !a.shared.outage {
+	if !a.shared.outage && a.knocks == nil {
 		a.why.replace(causeOfUnproven(transport, "the port is shared", errUngreeted))
 	}
 	protected := transport == RDMA && a.underIPsec()
@@ -152,9 +154,14 @@ func (a *attempt) settleShared(ctx context.Context) (net.Conn, error) {
 			conn.SetWhy(&Fallback{[]cause{causeOfUnproven(RDMA, "", errIPsec)}})
 		} else if g.door != 0 && !protected {
 			k.startLate(conn, g)
+		} else if k.folder != "" {
+			conn.SetWhy(&Fallback{[]cause{causeOf(SHM, errNoFolderDoor)}})
 		}
 	})
-	if err := a.awaitSharedPath(ctx, socket, tried); err != nil {
+	if err := a.awaitSharedPath(ctx, socket, tried); errors.Is(err, errDeclined) {
+		a.noteDeclined()
+		conn.SetWhy(&Fallback{a.why.causes})
+	} else if err != nil {
 		conn.Reset()
 		return nil, err
 	}
@@ -172,6 +179,8 @@ func (a *attempt) awaitSharedPath(ctx context.Context, socket *greetedSocket, tr
 	limit := a.waitLimit(ctx)
 	select {
 	case <-socket.settled:
+	case <-a.knocks.Declined():
+		return errDeclined
 	case <-ctx.Done():
 		return contextError(ctx)
 	case <-time.After(min(a.host.sharedWait, limit)):

@@ -51,7 +51,7 @@ func (o *Options) place(nw network) (placement, error) {
 	case nw.transport == RDMA || excluded[SHM] != nil:
 		return p, errBubbleRDMA
 	}
-	p.excluded[RDMA] = errBubbleRDMA
+	p.excluded[RDMA], o.ShmDir = errBubbleRDMA, ""
 	o.Stream.SpinTime, o.Stream.ReadBuffer = -1, cmp.Or(o.Stream.ReadBuffer, bubbleWindow)
 	p.host = processEnvironment().newHost()
 	p.lease = &lease{host: p.host}

@@ -11,6 +11,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/negotiate/folder"
 )
 
 // A door is where members get their later paths on one transport. It has a port of
@@ -21,6 +22,8 @@ type door struct {
 	doorKey
 	ctx    context.Context
 	cancel context.CancelFunc
+	// doorway is set if the door is in a shared folder.
+	doorway *folder.Doorway
 	// listeners is replaced, never changed, and under doorTable.mu.
 	listeners atomic.Pointer[[]*listener]
 }
@@ -31,6 +34,8 @@ type doorKey struct {
 	bind      netip.Addr
 	stream    stack.Config
 	keepsTCP  bool
+	// folder, if set, takes the place of bind.
+	folder string
 }
 
 // A doorTable has the doors of a host. Its lock comes after a listener's.
@@ -48,7 +53,12 @@ func (t *doorTable) enter(l *listener, key doorKey) (*door, error) {
 		return d, nil
 	}
 	d := &door{doorKey: key}
-	if err := l.listenAtDoor(d, netip.AddrPortFrom(key.bind, 0)); err != nil {
+	addr, err := d.findPlace()
+	if err == nil {
+		err = l.listenAtDoor(d, addr)
+	}
+	if err != nil {
+		d.doorway.Close()
 		return nil, err
 	}
 	if t.open == nil {
@@ -103,14 +113,17 @@ func (l *listener) findDoor(transport Transport) *door {
 
 // listenAtDoor opens d, with l as its first listener.
 func (l *listener) listenAtDoor(d *door, addr netip.AddrPort) error {
-	host, transport := l.host, d.transport
+	host, transport, cfg := l.host, d.transport, l.cfg.Stream
 	fast, err := host.stack(transport)
 	if err != nil {
 		return err
 	}
+	if d.doorway != nil {
+		cfg.Path.Venue = d.doorway
+	}
 	d.listeners.Store(&[]*listener{l})
 	d.Listener, err = fast.Listen(addr, stack.ListenConfig{
-		Config: l.cfg.Stream, Preamble: listenerPreamble, Optional: l.optional(transport, d.noteShortage),
+		Config: cfg, Preamble: listenerPreamble, Optional: l.optional(transport, d.noteShortage),
 		Screen: func(req stack.Request) (func(), error) {
 			if owner := d.ownerOf(req.Tag); owner != nil {
 				return nil, owner.takeTicket(transport, req.Tag)
@@ -211,6 +224,7 @@ func (l *listener) closeUnusedDoors() {
 	for _, d := range doors {
 		if d != nil && l.host.doors.leave(l, d) {
 			d.cancel()
+			d.doorway.Close()
 			_ = d.Close()
 		}
 	}

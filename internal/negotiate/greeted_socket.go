@@ -9,6 +9,14 @@ import (
 	"github.com/rsock-go/rnet/internal/anchor"
 )
 
+// A standingInvitation lets a listener greet, once it has promised to.
+type standingInvitation interface {
+	// end is called once. Unless a listener has answered, none will greet.
+	end(greeted bool) (answered bool)
+}
+
+func (i *invitation) end(bool) (answered bool) { return i.withdraw() }
+
 // A greetedSocket is the anchor of a dial to a shared port. Its first bytes may be a
 // greeting, which it takes out as soon as it arrives.
 type greetedSocket struct {
@@ -23,7 +31,7 @@ type greetedSocket struct {
 	mu        sync.Mutex
 	isSettled bool
 	// invitation is set while it stands. If none could, lapses is when no greeting can come any more.
-	invitation *invitation
+	invitation standingInvitation
 	lapses     time.Time
 	fileWait   time.Duration
 	// answered says that a listener has promised the greeting.
@@ -34,9 +42,7 @@ type greetedSocket struct {
 
 func (a *attempt) newGreetedSocket() (*greetedSocket, error) {
 	s := &greetedSocket{tcp: a.tcp, settled: make(chan struct{}), lapses: time.Now().Add(a.host.afarWait), fileWait: a.host.fileWait}
-	if a.mark.invites() {
-		s.invitation = invite(a.tcp)
-	} else {
+	if s.invitation = a.invite(); a.knocks == nil && !a.mark.invites() {
 		// If a later packet ends the listener's handshake, the connection seems younger there than it is.
 		clearMark(a.tcp, a.dst.Addr().Is4())
 	}
@@ -97,8 +103,8 @@ func (s *greetedSocket) look() bool {
 }
 
 func (s *greetedSocket) settle() {
-	if s.greeting == nil {
-		s.invitation.withdraw()
+	if s.greeting == nil && s.invitation != nil {
+		s.invitation.end(false)
 		s.invitation = nil
 	}
 	if !s.isSettled {
@@ -112,7 +118,7 @@ func (s *greetedSocket) withdraw() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.invitation != nil {
-		s.answered, s.invitation = s.invitation.withdraw(), nil
+		s.answered, s.invitation = s.invitation.end(s.greeting != nil), nil
 		if !s.answered {
 			s.settle()
 		}

@@ -13,6 +13,7 @@ import (
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
+	"github.com/rsock-go/rnet/internal/negotiate/folder"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -29,6 +30,7 @@ type Host struct {
 	pairs     pairs
 	doors     doorTable
 	marks     markSupport
+	folders   folder.Folders
 	fallbacks [reasonCount]atomic.Uint64
 	anchored  anchor.Group
 	// waitingKeepers counts the attempts at a later path that are to come.

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/rsock-go/rnet/internal/engine/stack"
+	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
 )
 
@@ -111,6 +112,9 @@ func (l *listener) serve(tcp *net.TCPListener, excluded exclusions) (timedListen
 			logFailedBind(tcp.Addr(), c)
 		}
 	}
+	if l.postErr != nil {
+		l.logFolderFailure(logging.Now, l.postErr)
+	}
 	if l.cfg.Backlog > 0 {
 		setKernelBacklog(tcp, l.cfg.Backlog)
 	}
@@ -183,6 +187,8 @@ func (l *listener) bindStreams(addr netip.AddrPort, ipv6Only bool, excluded excl
 		}
 		if l.serves[transport] = c.reason == ReasonUnannounced; !l.serves[transport] {
 			l.returnDescriptors(transport)
+		} else if transport == SHM {
+			c = l.postSigns(c)
 		}
 		l.unannounced.add(c)
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
 	"github.com/rsock-go/rnet/internal/leaf/routes"
+	"github.com/rsock-go/rnet/internal/negotiate/folder"
 	"github.com/rsock-go/rnet/rsock"
 )
 
@@ -35,6 +36,9 @@ type listener struct {
 	// routes is in the namespace of tcp, which a worker's thread may not be.
 	// It is opened before the first stream listener.
 	routes *routes.Table
+	// post has the signs in the shared folder. postErr is why one that is wanted is nil.
+	post    *folder.Post
+	postErr error
 
 	// started is closed once the rest of this group is set, or never will be.
 	started chan struct{}
@@ -58,7 +62,7 @@ type listener struct {
 	shortage shortage
 	streams  map[Transport]*stack.Listener
 	members  map[[idSize]byte]*member
-	doors    [transportCount]*door
+	doors    [folderDoor + 1]*door
 }
 
 func newListener(h *Host, nw network, cfg ListenConfig, keepsTCP bool) *listener {
@@ -81,6 +85,7 @@ func (l *listener) start(tcp *net.TCPListener) timedListener {
 	for transport, ln := range l.streams {
 		l.workers.Go(func() { l.acceptOffers(transport, ln) })
 	}
+	l.post.OnKnock(l.queue.RecheckDemand)
 	l.workers.Go(l.tendSharedPort)
 	l.workers.Go(l.acceptTCP)
 	close(l.started)
@@ -91,6 +96,7 @@ func (l *listener) start(tcp *net.TCPListener) timedListener {
 func (l *listener) discard() {
 	l.cancel()
 	close(l.started)
+	l.post.Close()
 	for _, ln := range l.streams {
 		_ = ln.Close()
 	}
@@ -128,6 +134,7 @@ func (l *listener) Close() error {
 
 	l.endPulling()
 	l.cancel()
+	l.post.Close()
 	if l.reusesPort { // until then the kernel picks it for connections that it will reset
 		err = l.tcp.Close()
 	}

@@ -32,7 +32,7 @@ func (l *listener) acceptTCP() {
 func (l *listener) expectsTCP() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return !l.shared.Load() && (len(l.lines.of) > 0 || l.awaitsUnlinked()) && l.queue.Len()+l.lines.held+len(l.parked) < l.backlog
+	return !l.shared.Load() && (len(l.lines.of) > 0 || l.awaitsUnlinked() || l.post.Expects()) && l.queue.Len()+l.lines.held+len(l.parked) < l.backlog
 }
 
 func (l *listener) pull() {
@@ -138,6 +138,8 @@ func (l *listener) take(ctx context.Context, tcp *net.TCPConn) *member {
 	ttl := l.host.arrivalTTL(tcp, source.Addr().Is4())
 	if m := markOf(ttl); m.invites() {
 		return l.takeInvited(ctx, tcp, m)
+	} else if m.kind == knocked {
+		return l.takeKnocked(ctx, tcp, source)
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -95,7 +95,7 @@ func (l *listener) takeUnlinked(transport Transport, source netip.AddrPort) bool
 	if !l.wasShort(transport) || !l.onHostOf(transport, source, source) {
 		return false
 	}
-	if !l.lines.hasOffer(client{transport, canonical(source).Addr()}) {
+	if !l.lines.hasOffer(client{transport: transport, addr: canonical(source).Addr()}) {
 		l.shortage.coming = max(l.shortage.coming-1, 0)
 	}
 	return true

@@ -26,15 +26,29 @@ const (
 	// invitedBare also that the path is to be bare. They stay within a host.
 	invited
 	invitedBare
+	// knocked says to greet only while the dialer's knock in the shared folder stands.
+	knocked
 )
 
 func (m mark) invites() bool { return m.kind == invited || m.kind == invitedBare }
 
-// maxMarkHops is how many routers may lie between two hosts.
-const maxMarkHops = 18
+// maxMarkHops is how many routers may lie between two hosts, and maxKnockedHops
+// between two namespaces of one host.
+const maxMarkHops, maxKnockedHops = 18, 8
+
+// hops is by how much the TTL may have fallen.
+func (m mark) hops() int {
+	switch {
+	case m.kind == knocked:
+		return maxKnockedHops
+	case m.transport == RDMA && !m.invites():
+		return maxMarkHops
+	}
+	return 0
+}
 
 var markTTLs = map[mark]int{
-	{RDMA, late}: 149, {RDMA, ordinary}: 179, {SHM, ordinary}: 183, {SHM, late}: 187,
+	{RDMA, late}: 149, {SHM, knocked}: 159, {RDMA, ordinary}: 179, {SHM, ordinary}: 183, {SHM, late}: 187,
 	{SHM, invited}: 189, {SHM, invitedBare}: 190, {RDMA, invited}: 193, {RDMA, invitedBare}: 194,
 }
 
@@ -44,7 +58,7 @@ func markOf(ttl int) mark {
 		return mark{}
 	}
 	for m, start := range markTTLs {
-		if ttl == start || m.transport == RDMA && !m.invites() && ttl < start && ttl >= start-maxMarkHops {
+		if ttl <= start && ttl >= start-m.hops() {
 			return m
 		}
 	}

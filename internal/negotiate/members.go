@@ -2,8 +2,8 @@ package negotiate
 
 import (
 	"errors"
+	"io"
 	"net"
-	"os"
 	"runtime"
 	"time"
 
@@ -40,7 +40,7 @@ type member struct {
 	hold *time.Timer
 	// taken and answer, which is that to an invitation, are closed as tcp is cleared. Either may be nil.
 	taken  chan struct{}
-	answer *os.File
+	answer io.Closer
 	// established is when the kernel made the connection, and bare says that it is of no use without a path.
 	established time.Time
 	bare        bool
@@ -76,6 +76,8 @@ func (l *listener) enrol(tcp *net.TCPConn, c client, withDoor bool) *member {
 	}
 	if c.transport == RDMA && l.host.underIPsec(l.routes, tcp) {
 		g.terms |= termIPsec
+	} else if c.inFolder {
+		l.nameFolderDoor(&g)
 	} else if withDoor {
 		g.door, g.addrs = l.openDoor(c.transport)
 	}

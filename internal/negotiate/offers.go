@@ -27,6 +27,8 @@ const (
 type client struct {
 	transport Transport
 	addr      netip.Addr
+	// inFolder says that it is in another network namespace, and has knocked.
+	inFolder bool
 }
 
 // offers is a listener's account of the offers that are open. An offer names no
@@ -76,7 +78,7 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	c := client{transport, o.source.Addr()}
+	c := client{transport: transport, addr: o.source.Addr()}
 	switch {
 	case l.shared.Load():
 		l.noteClient(c, o.bare)
@@ -124,7 +126,7 @@ func (l *listener) mayBeBare(c client) bool { return time.Since(l.clients[c]) < 
 // endOffer ends the offer whose stream comes from port.
 func (l *listener) endOffer(transport Transport, o offer, port uint16) {
 	delete(l.late, o.flow)
-	for _, m := range l.lines.removeOffer(client{transport, o.source.Addr()}, port) {
+	for _, m := range l.lines.removeOffer(client{transport: transport, addr: o.source.Addr()}, port) {
 		m.release(errNoOffer)
 	}
 }
@@ -142,8 +144,8 @@ func (l *listener) onHostOf(transport Transport, peer, source netip.AddrPort) bo
 // takeTCP greets a connection that is marked, and queues any other.
 func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) *member {
 	m := markOf(ttl)
-	c := client{m.transport, canonical(source).Addr()}
-	if ttl <= 1 && l.lines.hasOffer(client{SHM, c.addr}) && l.host.hidesMarks() {
+	c := client{transport: m.transport, addr: canonical(source).Addr()}
+	if ttl <= 1 && l.lines.hasOffer(client{transport: SHM, addr: c.addr}) && l.host.hidesMarks() {
 		l.stopTaking()
 	}
 	if m.transport == TCP {

@@ -13,6 +13,7 @@ import (
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/negotiate/folder"
 )
 
 const errOtherNamespace = restriction("the connection was dialed in another network namespace than the process's")
@@ -24,6 +25,8 @@ type route struct {
 	cfg       stack.Config
 	timeout   time.Duration
 	netns     uint64
+	// folder is the shared one, if the listener is in another network namespace.
+	folder string
 
 	secret secret
 	serial uint32
@@ -47,11 +50,17 @@ func (a *attempt) routeTo(g *greeting) route {
 	if a.stream != nil {
 		r.first = pairOf(a.stream)
 	}
+	if a.knocks != nil {
+		r.folder, r.first.local = a.ShmDir, folder.DialerAddr(addrPortOf(a.tcp.LocalAddr()).Addr())
+	}
 	r.learn(g)
 	return r
 }
 
 func (r *route) learn(g *greeting) {
+	if r.folder != "" {
+		r.first.remote, r.cfg.Path.Venue = g.folderDoor.Addr(), folder.Entrance{Path: r.folder, Door: g.folderDoor}
+	}
 	if r.secret, r.door = g.secret, g.door; !r.first.remote.IsLoopback() {
 		r.remotes = slices.DeleteFunc(g.addrs, func(addr netip.Addr) bool { return addr.Is4() != r.first.remote.Is4() })
 	}
@@ -77,7 +86,7 @@ func (r *route) candidates() []pair {
 // findPath makes one attempt at a path, or says how long to wait for a pair to
 // try. With neither a pair nor a wait nor an error, current is as good as any.
 func (r *route) findPath(ctx context.Context, conn *anchor.Conn, current pair, busy bool) (joined pair, wait time.Duration, err error) {
-	if r.netns != processNamespace() {
+	if r.netns != processNamespace() && r.folder == "" {
 		return pair{}, 0, errOtherNamespace
 	}
 	joins := r.host.pairs.joinsTo(r.first.remote)

@@ -96,7 +96,7 @@ func (l *listener) takeInvited(ctx context.Context, tcp *net.TCPConn, m mark) *m
 	defer l.mu.Unlock()
 	switch {
 	case answer != nil:
-		greeted := l.greetForDoor(tcp, client{m.transport, canonical(addrPortOf(tcp.RemoteAddr())).Addr()}, m.kind == invitedBare)
+		greeted := l.greetForDoor(tcp, client{transport: m.transport, addr: canonical(addrPortOf(tcp.RemoteAddr())).Addr()}, m.kind == invitedBare)
 		if greeted == nil || greeted.tcp == nil {
 			_ = answer.Close()
 		} else {

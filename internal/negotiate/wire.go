@@ -11,6 +11,7 @@ import (
 	"net/netip"
 
 	"github.com/rsock-go/rnet/internal/engine/wire"
+	"github.com/rsock-go/rnet/internal/negotiate/folder"
 )
 
 const (
@@ -103,6 +104,8 @@ const (
 	termCheck
 	// termBusy, in a ticket, says that an idle connection should make room.
 	termBusy
+	// termFolder, in a greeting, says that the door is in the shared folder.
+	termFolder
 )
 
 // A greeting is what a listener writes at the start of a marked TCP connection.
@@ -112,12 +115,17 @@ type greeting struct {
 	// door is the port for later paths, or zero. addrs are the listener's on the fabric.
 	door  uint16
 	addrs []netip.Addr
+	// folderDoor takes the place of addrs under termFolder.
+	folderDoor folder.Door
 }
 
 func (g *greeting) encode() []byte {
 	b := append(append(make([]byte, 0, greetingSize), greetingMagic...), byte(g.terms))
 	b = append(append(b, g.id[:]...), g.key[:]...)
 	b = append(binary.BigEndian.AppendUint16(b, g.door), byte(len(g.addrs)))
+	if g.terms&termFolder != 0 {
+		b = g.folderDoor.Append(b)
+	}
 	for _, addr := range g.addrs {
 		ip := addr.As16()
 		b = append(b, ip[:]...)
@@ -134,6 +142,10 @@ func decodeGreeting(b []byte) (g greeting, err error) {
 	b = b[1+idSize+keySize:]
 	if g.door = binary.BigEndian.Uint16(b); b[2] > maxAddrs {
 		return g, fmt.Errorf("the greeting has %d addresses, over the limit of %d", b[2], maxAddrs)
+	}
+	if g.terms&termFolder != 0 {
+		g.folderDoor = folder.DecodeDoor([folder.DoorSize]byte(b[3:]))
+		return g, nil
 	}
 	for i := range int(b[2]) {
 		if addr := netip.AddrFrom16([16]byte(b[3+16*i:])).Unmap(); addr.IsGlobalUnicast() {

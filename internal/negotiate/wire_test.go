@@ -10,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/rsock-go/rnet/internal/negotiate/folder"
 )
 
 var (
@@ -17,9 +19,12 @@ var (
 	sampleSecret = secret{[idSize]byte{1, 2, 3, 4, 5, 6, 7, 8}, [keySize]byte(bytes.Repeat([]byte{0xaa}, keySize))}
 	sampleTicket = ticket{termBusy, sampleSecret.id, 0x0102}
 
-	sampleGreeting = greeting{termBare, sampleSecret, 0x1234, []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}}
+	sampleDoor     = folder.DecodeDoor([folder.DoorSize]byte([]byte(sampleDoorBytes)))
+	sampleGreeting = greeting{termBare, sampleSecret, 0x1234, []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}, folder.Door{}}
 	sampleBinding  = binding{RDMA, netip.MustParseAddrPort("192.0.2.2:40000"), netip.MustParseAddrPort("192.0.2.1:80"), 0x0102, termCheck}
 )
+
+const sampleDoorBytes = "a sixteen-B name" + "..device" + "...inode"
 
 func TestLayouts(t *testing.T) {
 	const id, dialer, listener = "0102030405060708", "00000000000000000000ffffc0000202", "00000000000000000000ffffc0000201"
@@ -31,9 +36,12 @@ func TestLayouts(t *testing.T) {
 		"bare offer": {offer{sampleOffer.flow, true}.encode(), "42" + dialer + "9c40" + "022e6e67"},
 		"greeting": {sampleGreeting.encode(), "8d726e6574f1029b" + "01" + id + strings.Repeat("aa", 32) + "1234" + "02" +
 			listener + "20010db8000000000000000000000001" + strings.Repeat("00", 6*16)},
-		"ticket":  {sampleTicket.encode(&sampleSecret), "4a" + "08" + id + "00000102" + "4eb3626dd895fc53a2a9ea27dafd074c"},
-		"request": {sampleSecret.request(sampleBinding), "04" + id + "7e7fcd38c8fef388752dd14abc11bcee7344cf0755295ab782fac12602bf4a0e"},
-		"proof":   {sampleSecret.prove(listenerRole, sampleBinding), "6aa498c240bfcc514acfc1745880775fc60ab8f0dbfb3675f282dffe2ee5880e"},
+		"greeting with a door in the folder": {(&greeting{termFolder, sampleSecret, 1, nil, sampleDoor}).encode(), "8d726e6574f1029b" + "10" + id + strings.Repeat("aa", 32) + "0001" + "00" +
+			hex.EncodeToString([]byte(sampleDoorBytes)) + strings.Repeat("00", 6*16)},
+		"door's address": {sampleDoor.Addr().AsSlice(), "fd4cec8205e7e49acdeb01d2c1436669"},
+		"ticket":         {sampleTicket.encode(&sampleSecret), "4a" + "08" + id + "00000102" + "4eb3626dd895fc53a2a9ea27dafd074c"},
+		"request":        {sampleSecret.request(sampleBinding), "04" + id + "7e7fcd38c8fef388752dd14abc11bcee7344cf0755295ab782fac12602bf4a0e"},
+		"proof":          {sampleSecret.prove(listenerRole, sampleBinding), "6aa498c240bfcc514acfc1745880775fc60ab8f0dbfb3675f282dffe2ee5880e"},
 	} {
 		assert.Equal(t, c.want, hex.EncodeToString(c.got), name)
 	}
@@ -74,6 +82,8 @@ func TestMarks(t *testing.T) {
 		switch {
 		case ttl >= 131 && ttl <= 149:
 			want = mark{RDMA, late}
+		case ttl >= 151 && ttl <= 159:
+			want = mark{SHM, knocked}
 		case ttl >= 161 && ttl <= 179:
 			want = mark{RDMA, ordinary}
 		default:
