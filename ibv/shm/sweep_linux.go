@@ -10,9 +10,11 @@ import (
 
 const (
 	sweepPeriod = time.Second
-	// A link is trimmed when a sweep's traffic has touched less than a lightShare of
-	// its memory. With any traffic at all, it keeps lightMemory.
-	lightShare, lightMemory = 8, 256 << 10
+	// A sweep is light if its traffic has touched less than a lightShare of the link's
+	// memory. With any traffic at all, it takes more memory than lightMemory.
+	lightShare, lightMemory = 8, 128 << 10
+	// lightSweeps in a row bring a trim. A page costs microseconds to get back.
+	lightSweeps = 3
 	// touchOverhead is about what a message touches beyond its own bytes.
 	touchOverhead = 8 << 10
 	// firstStep is the traffic after which a link's memory is first measured again.
@@ -30,6 +32,8 @@ type sweeper struct {
 	mu sync.Mutex
 	// messages and touched are the link's totals at the last sweep.
 	messages, touched uint64
+	// light counts such sweeps in a row.
+	light int
 	// charged is the link's part of ration.Memory.
 	charged atomic.Int64
 }
@@ -99,12 +103,18 @@ func (l *link) sweep() {
 	}
 	l.narrow()
 	resident := l.measure()
-	if light := resident > lightMemory && touched < uint64(resident)/lightShare; light || messages == 0 {
+	if messages == 0 || resident > lightMemory && touched < uint64(resident)/lightShare {
+		s.light++
+	} else {
+		s.light = 0
+	}
+	l.own.slotsTaken.Store(l.rx.head.Load())
+	if s.light >= lightSweeps {
 		l.trim()
 		l.askForTrim()
 		l.measure()
 	}
-	if messages > 0 {
+	if messages > 0 || s.light < lightSweeps {
 		l.stir()
 	}
 }

@@ -36,9 +36,7 @@ func (l *link) trim() {
 
 // askForTrim tells the peer what it has not yet seen to be free.
 func (l *link) askForTrim() {
-	taken := l.rx.head.Load()
-	l.own.slotsTaken.Store(taken)
-	if !l.committed() && l.own.trimmed.Load() != taken+l.own.posted.Load() {
+	if !l.committed() && l.own.trimmed.Load() != l.own.slotsTaken.Load()+l.own.posted.Load() {
 		l.peerControl.ring()
 	}
 }

@@ -54,11 +54,14 @@ func TestLinkIsChargedAsItGrowsAndKeepsWhatItUses(t *testing.T) {
 	require.GreaterOrEqual(t, ration.Memory.Used(), int64(2*64*bufferSize))
 
 	// A heartbeat does not hold what bulk has touched.
-	r.dialer.send(c, 0, 0, []byte("beat"))
-	r.server.await(t, 1)
-	r.server.sweep()
-	r.dialer.sweep()
-	require.LessOrEqual(t, r.dialer.measure(), idleMemory()+bufferSize)
+	for range lightSweeps {
+		require.GreaterOrEqual(t, r.dialer.measure(), int64(64*bufferSize))
+		r.dialer.send(c, 0, 0, []byte("beat"))
+		r.server.await(t, 1)
+		r.server.sweep()
+		r.dialer.sweep()
+	}
+	require.LessOrEqual(t, r.dialer.measure(), idleMemory()+lightSweeps*bufferSize)
 }
 
 func TestReceivesThatAreNotDiscardableKeepTheirBytes(t *testing.T) {
@@ -112,7 +115,7 @@ func TestTrimLosesNoByte(t *testing.T) {
 			r.server.post(kept[0].id, 1)
 			kept = kept[1:]
 		case step == 6:
-			r.server.askForTrim()
+			r.server.own.slotsTaken.Store(r.server.rx.head.Load())
 		case step == 7:
 			r.dialer.trim()
 		}
