@@ -111,10 +111,13 @@ func (p pair) dialUpTo(count int) command {
 }
 
 // carry has every connection send size bytes and get them back, all at once.
-func (p pair) carry(count, size int) {
+func (p pair) carry(count, size int) { p.carryFrom(0, count, size) }
+
+// carryFrom is for a client whose first connection is not the server's first.
+func (p pair) carryFrom(first, count, size int) {
 	t := p.server.t
 	t.Helper()
-	echoAll := command{Verb: echo, Count: count, Size: size}
+	echoAll := command{Verb: echo, First: first, Count: count, Size: size}
 	require.NoError(t, child.Send(p.server.Channel, echoAll))
 	p.client.do(command{Verb: send, Count: count, Size: size})
 	require.Empty(t, p.server.reply(echoAll).Err)

@@ -31,16 +31,16 @@ const (
 	listen verb = "listen"
 	// dial adds connections until there are Count, or one fails.
 	dial verb = "dial"
-	// send and echo carry Size bytes there and back on Count connections at once.
+	// send and echo carry Size bytes there and back on Count connections at once, from First.
 	send    verb = "send"
 	echo    verb = "echo"
 	measure verb = "measure"
 )
 
 type command struct {
-	Verb             verb
-	Network, Address string
-	Count, Size      int
+	Verb               verb
+	Network, Address   string
+	First, Count, Size int
 }
 
 type reply struct {
@@ -99,7 +99,7 @@ func (p *peer) handle(c command, r *reply) error {
 			return err
 		})
 	case send, echo:
-		conns := p.await(c.Count)
+		conns := p.await(c.First + c.Count)[c.First:]
 		return inParallel(c.Count, c.Count, func(i int) error {
 			if c.Verb == send {
 				return roundTrip(conns[i], uint64(i), c.Size)
