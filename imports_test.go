@@ -39,7 +39,7 @@ var layers = [][]string{
 	{"."},
 	{"internal/beneath"},
 	{"internal/negotiate", "internal/lending"},
-	{"internal/anchor"},
+	{"internal/anchor", "internal/beacon"},
 	{"rsock"},
 	{"internal/engine/stack"},
 	{"internal/engine/stream"},

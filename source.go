@@ -6,5 +6,5 @@ import "embed"
 // embed it all. The command reaches it by name, and the linker leaves it out of
 // every other program.
 //
-//go:embed go.mod go.sum ibv rsock internal/anchor internal/beneath internal/engine internal/leaf internal/negotiate
+//go:embed go.mod go.sum ibv rsock internal/anchor internal/beacon internal/beneath internal/engine internal/leaf internal/negotiate
 var source embed.FS //nolint:unused // see above

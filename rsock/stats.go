@@ -59,6 +59,8 @@ type ConnStats struct {
 	// RecvWindow is the size of the receive window, and Unread what waits in it.
 	RecvWindow int `json:"recvWindow"`
 	Unread     int `json:"unread"`
+	// Undelivered counts the written bytes that this process still holds for the peer.
+	Undelivered int `json:"undelivered"`
 	// Carrier is what this end's writes last took: Network, or "tcp".
 	Carrier string `json:"carrier"`
 	// The rest are for network tcp. The bytes are those that kernel TCP carried.
@@ -77,7 +79,7 @@ func (c *Conn) Stats() ConnStats {
 		Counters: Counters(s.Counters), Network: c.Network(), Device: s.Device, Port: s.Port,
 		Local: c.LocalAddr().String(), Remote: c.RemoteAddr().String(), Started: s.Started,
 		QP: s.QP, State: s.State, MTU: s.MTU, PeerQP: s.PeerQP, PeerPID: peer.PID, PeerUID: peer.UID,
-		SendCredits: s.SendCredits, SendWindow: s.SendWindow, RecvWindow: s.RecvWindow, Unread: s.Unread, Carrier: c.Network(),
+		SendCredits: s.SendCredits, SendWindow: s.SendWindow, RecvWindow: s.RecvWindow, Unread: s.Unread, Undelivered: s.Undelivered, Carrier: c.Network(),
 	}
 }
 

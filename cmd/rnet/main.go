@@ -2,6 +2,7 @@
 //
 //	rnet go         build a Go program with rnet beneath package net
 //	rnet doctor     find what keeps this host from RDMA, and how to fix it
+//	rnet conns      list this host's rnet connections
 //	rnet perf       measure latency, throughput and message rate
 //	rnet cat        join standard input and output to a connection
 //	rnet proxy      carry other programs' TCP connections over rnet
@@ -47,7 +48,7 @@ type command struct {
 
 type action func(inv *invocation, args []string) error
 
-var commands = []command{goCommand, doctorCommand, perfCommand, catCommand, proxyCommand, selftestCommand, versionCommand}
+var commands = []command{goCommand, doctorCommand, connsCommand, perfCommand, catCommand, proxyCommand, selftestCommand, versionCommand}
 
 // An invocation is what every command is given.
 type invocation struct {

@@ -30,6 +30,9 @@ func TestMain(m *testing.M) {
 	if os.Getenv(beCommand) != "" {
 		main()
 	}
+	if os.Getenv(beHolder) != "" {
+		hold(os.Args[1:])
+	}
 	leakcheck.Main(m)
 }
 

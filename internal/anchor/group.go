@@ -10,6 +10,9 @@ import (
 
 // A Group is the connections that share a process's devices. The zero value works.
 type Group struct {
+	// OnUse, if set before the first, hears of each connection that comes (1) or goes (-1).
+	OnUse func(conns int)
+
 	moves [causeCount]atomic.Uint64
 	// tcpSent and tcpReceived lag behind the connections: see [Conn.addToSums].
 	tcpSent, tcpReceived atomic.Uint64
@@ -29,12 +32,17 @@ func (g *Group) add(c *Conn) {
 	if g.conns == nil {
 		g.conns, g.gotPath = map[*Conn]struct{}{}, map[string]uint64{}
 	}
-	g.conns[c] = struct{}{}
+	if g.conns[c] = struct{}{}; g.OnUse != nil {
+		g.OnUse(1)
+	}
 }
 
 func (g *Group) remove(c *Conn) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if _, member := g.conns[c]; member && g.OnUse != nil {
+		g.OnUse(-1)
+	}
 	delete(g.conns, c)
 }
 

@@ -51,7 +51,10 @@ func (c *Conn) sent() uint64 {
 func (c *Conn) Stats() rsock.ConnStats {
 	c.mu.Lock()
 	counts, paths, onPath := c.counts, slices.Clone(c.paths), c.out.OnPath()
-	sent := c.sent()
+	sent, waiting := c.sent(), c.out.Unsent()
+	if onPath {
+		waiting = c.out.Logged()
+	}
 	read, received := c.intake()
 	c.mu.Unlock()
 
@@ -64,7 +67,7 @@ func (c *Conn) Stats() rsock.ConnStats {
 	if s.PeerPID, s.PeerUID = counts.peer.PID, counts.peer.UID; !counts.hadPath {
 		s.PeerUID = -1
 	}
-	s.BytesSent, s.BytesReceived = sent, received
+	s.BytesSent, s.BytesReceived, s.Undelivered = sent, received, s.Undelivered+waiting
 	s.TCPBytesSent, s.TCPBytesReceived, s.Moves, s.LastMove = counts.anchorSent, counts.anchorReceived, counts.moves, counts.lastMove
 	s.Local, s.Remote, s.Started = c.names.Local.String(), c.names.Remote.String(), c.started
 	if s.Network, s.Carrier = "tcp", "tcp"; c.OnPath() {

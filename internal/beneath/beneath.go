@@ -4,14 +4,12 @@ import (
 	"context"
 	"log/slog"
 	"net"
-	"slices"
 	"syscall"
 	"time"
 
 	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/engine/stack"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
-	"github.com/rsock-go/rnet/internal/leaf/settings"
 	"github.com/rsock-go/rnet/internal/negotiate"
 )
 
@@ -21,11 +19,7 @@ type Control = func(ctx context.Context, network, address string, raw syscall.Ra
 func init() { negotiate.KeepNoFallbacks() }
 
 // Serves reports whether the dial or listen that package net has been asked for is ours to make.
-func Serves() bool {
-	allowed, _ := settings.Transports.Read()
-	switchedOff := len(allowed) > 0 && !slices.ContainsFunc(allowed, func(name string) bool { return name != "tcp" })
-	return !switchedOff && !calledByLibrary()
-}
+func Serves() bool { return !negotiate.SwitchedOff() && !calledByLibrary() }
 
 // Dial connects to one address. connect makes the kernel's connection with the
 // given control, which may be nil, in place of d's. contextError is how package net

@@ -239,6 +239,7 @@ func (h *Host) anchor(tcp *net.TCPConn, nw network, transport Transport, keeper 
 }
 
 func (h *Host) anchorConfig(socket anchor.Socket, nw network, transport Transport, keeper anchor.Keeper, why *Fallback) anchor.Config {
+	_ = socket.Control(markDescribed)
 	return anchor.Config{
 		Socket: socket, Group: &h.anchored, Network: nw.name, Transport: transport.String(), Local: transport == SHM, Why: why, Keeper: keeper,
 	}

@@ -83,7 +83,7 @@ var (
 // Default returns the process's host.
 func Default() *Host {
 	if processHost.Load() == nil {
-		processHost.CompareAndSwap(nil, processEnvironment().newHost())
+		processHost.CompareAndSwap(nil, processEnvironment().newHost().withBeacon())
 	}
 	return processHost.Load()
 }

@@ -178,6 +178,7 @@ func (h *Host) Fallbacks() map[string]uint64 {
 func (h *Host) recordFallback(conn *net.TCPConn, why *Fallback, log logging.Func) {
 	fallbackByConn.add(conn, why)
 	plainMeter.made.Add(1)
+	markFallback(conn, why)
 	h.countFallback(conn, why, log)
 }
 

@@ -111,6 +111,7 @@ type opener func() (ibv.Provider, error)
 type lazyStack struct {
 	open  opener
 	cfg   rsock.StackConfig
+	onUse func(devices int)           // may be nil
 	stack atomic.Pointer[stack.Stack] // stored under mu, which statistics must not wait for
 
 	mu       sync.Mutex
@@ -139,6 +140,7 @@ func (l *lazyStack) get() (*stack.Stack, error) {
 		l.err, l.failedAt = err, time.Now()
 		return nil, err
 	}
+	s.OnUse(l.onUse)
 	l.stack.Store(s)
 	return s, nil
 }

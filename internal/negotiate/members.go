@@ -266,6 +266,7 @@ func holdAddresses(s *stream.Stream, nw network, tcp *net.TCPConn) *holdingConn 
 	local, _ := tcp.LocalAddr().(*net.TCPAddr)
 	remote, _ := tcp.RemoteAddr().(*net.TCPAddr)
 	s.Rename(stream.Names{Network: nw.name, Local: local, Remote: remote})
+	control(tcp, func(fd int) { markDescribed(uintptr(fd)) })
 	conn := (*rsock.Conn)(s.HandOver())
 	// The stream, unlike its wrapper, is in use for as long as a call is blocked.
 	cleanup := runtime.AddCleanup(conn, func(tcp *net.TCPConn) { _ = tcp.Close() }, tcp)

@@ -24,6 +24,9 @@ const lingerTime = 100 * time.Millisecond
 // Devices opens a device for its first queue pair, and closes it soon after its
 // last. Call its methods without any owner's lock.
 type Devices struct {
+	// OnUse, if set before the first, hears of each device that comes (1) or goes (-1).
+	OnUse func(devices int)
+
 	pinned  *buffers.Pinned
 	options sizing.Options
 	serial  atomic.Uint32
@@ -96,7 +99,9 @@ func (s *Devices) acquire(ctx context.Context, dev ibv.Device) (*device, error) 
 		if d == nil {
 			d = newDevice(s, dev)
 			d.linger = time.AfterFunc(lingerTime, func() { s.endLinger(d) })
-			s.open[dev] = d
+			if s.open[dev] = d; s.OnUse != nil {
+				s.OnUse(1)
+			}
 		}
 		retiring := d.retiring
 		if !retiring {
@@ -159,6 +164,8 @@ func (s *Devices) forget(d *device) {
 	counts.CQs = 0
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.open, d.dev)
+	if delete(s.open, d.dev); s.OnUse != nil {
+		s.OnUse(-1)
+	}
 	s.past.Add(d.attr.Name, counts)
 }

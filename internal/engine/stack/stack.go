@@ -77,6 +77,9 @@ func (s *Stack) Pinned() *buffers.Pinned { return s.pinned }
 func (s *Stack) Unread() *buffers.Unread { return s.unread }
 func (s *Stack) Stats() stats.ByName     { return s.devices.Stats() }
 
+// OnUse has a new stack tell f of each device that it opens (1) or closes (-1).
+func (s *Stack) OnUse(f func(devices int)) { s.devices.OnUse = f }
+
 // Streams returns those that hold a queue pair, oldest first.
 func (s *Stack) Streams() (streams []*stream.Stream) {
 	for _, qp := range s.devices.QueuePairs() {

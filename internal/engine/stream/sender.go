@@ -78,6 +78,17 @@ func (s *sender) init(setup *Setup, qp *queuepair.QueuePair, incoming *window, o
 	s.writeBuffer, s.updatesAllowed = cmp.Or(setup.WriteBuffer, defaultWriteBuffer), firstUpdates
 }
 
+// held counts the program's bytes that wait to be posted, or are kept until the peer has them.
+func (s *sender) held() (n int) {
+	if s.coalesced != nil {
+		n = s.coalescedLen
+	}
+	if s.kept != nil {
+		n += s.kept.size
+	}
+	return n
+}
+
 // agree takes the peer's terms.
 func (s *sender) agree(peer wire.Hello) {
 	s.credits.Guarded = true // by the stream's lock

@@ -113,6 +113,7 @@ type Stats struct {
 	QP                                          uint32
 	Started                                     time.Time
 	SendCredits, SendWindow, RecvWindow, Unread int
+	Undelivered                                 int
 }
 
 // Stats works after Close too.
@@ -120,7 +121,7 @@ func (s *Stream) Stats() Stats {
 	s.mu.Lock()
 	now := Stats{
 		Counters: s.qp.Counts, Device: s.qp.Attr().Name, Port: s.qp.Port(), Started: s.started,
-		SendWindow: s.out.window.Room(), RecvWindow: s.in.window.offer(), Unread: s.in.unread(),
+		SendWindow: s.out.window.Room(), RecvWindow: s.in.window.offer(), Unread: s.in.unread(), Undelivered: s.out.held(),
 	}
 	now.SendCredits, _ = s.out.credits.Load()
 	s.mu.Unlock()

@@ -9,8 +9,10 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -45,6 +47,46 @@ func main() {
 func (s shell) getsPath(program string, args ...string) {
 	s.t.Helper()
 	assert.Contains(s.t, s.with("RNET_LOG=info").run(program, args...), hasPath)
+}
+
+func TestConnsSeesAnUneditedProgram(t *testing.T) {
+	plain, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer plain.Close()
+	s := newModule(t)
+	s.write("holds/main.go", `package main
+
+import (
+	"net"
+	"os"
+)
+
+var held [3]net.Conn
+
+func main() {
+	ln, _ := net.Listen("tcp", "127.0.0.1:0")
+	held[0], _ = net.Dial("tcp", ln.Addr().String())
+	held[1], _ = ln.Accept()
+	held[2], _ = net.Dial("tcp", os.Args[1])
+	held[2].Write([]byte("hello"))
+	os.Stdout.Close()
+	os.Stdin.Read(make([]byte, 1))
+}
+`)
+	s.rnetGo("build", "-o", "bin/", "./holds")
+	holds := s.command(s.path("bin/holds"), plain.Addr().String())
+	input, err := holds.StdinPipe()
+	require.NoError(t, err)
+	ready, err := holds.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, holds.Start())
+	_, _ = io.Copy(io.Discard, ready)
+
+	table := s.run(rnet, "conns", "-timeout", "1m", "-process", strconv.Itoa(holds.Process.Pid))
+	assert.Regexp(t, plain.Addr().String()+` +tcp +- +tcp +5B .* refused \(shm: `, table)
+	assert.Len(t, regexp.MustCompile(`\nholds .* shm +shm `).FindAllString(table, -1), 2, table)
+	require.NoError(t, input.Close())
+	require.NoError(t, holds.Wait())
 }
 
 func TestWhatProgramsExpectOfNet(t *testing.T) {
