@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/rsock-go/rnet/internal/leaf/tcpinfo"
 )
 
 // These are the structures of sock_diag(7).
@@ -122,7 +124,6 @@ func (s *tcpSocket) count(raw []byte) {
 	if copy(unsafe.Slice((*byte)(unsafe.Pointer(&info)), unsafe.Sizeof(info)), raw) <= int(unsafe.Offsetof(info.Bytes_retrans)) {
 		return
 	}
-	sent, arrived := info.Bytes_sent-min(info.Bytes_retrans, info.Bytes_sent), lessFIN(info.Bytes_received, s.state.gotFIN())
-	s.written = new(sent + lessFIN(uint64(info.Notsent_bytes), s.state.sendsFIN()))
-	s.read, s.counted = new(arrived-min(uint64(s.recvQueue), arrived)), time.Now()
+	t := tcpinfo.In(&info)
+	s.written, s.read, s.counted = new(t.Written), new(t.Arrived-min(uint64(s.recvQueue), t.Arrived)), time.Now()
 }
