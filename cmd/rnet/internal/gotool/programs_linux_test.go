@@ -164,6 +164,56 @@ func TestAnExitFailsNoCall(t *testing.T) {
 	}
 }
 
+// fillsItsLimit dials its own listeners until descriptors run out, and prints how many sockets it has.
+const fillsItsLimit = `package main
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+)
+
+func main() {
+	_ = syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 256, Max: 256})
+	ln, err := net.Listen("tcp", "127.0.0.1:0")
+	var conns []net.Conn
+	for err == nil {
+		var conn net.Conn
+		if len(conns)%2 == 0 {
+			conn, err = net.Dial("tcp", ln.Addr().String())
+		} else {
+			conn, err = ln.Accept()
+		}
+		if err == nil {
+			conns = append(conns, conn)
+		}
+	}
+	for i := 0; i+1 < len(conns); i += 2 {
+		got := []byte{0}
+		conns[i].Write([]byte{byte(i)})
+		if _, err := conns[i+1].Read(got); err != nil || got[0] != byte(i) {
+			panic(fmt.Sprint(i, got, err))
+		}
+	}
+	fmt.Println(len(conns), errors.Is(err, syscall.EMFILE))
+}
+`
+
+func TestAProgramGetsNearlyAllOfItsDescriptors(t *testing.T) {
+	s := newModule(t)
+	s.write("fills/main.go", fillsItsLimit)
+	s.rnetGo("build", "-o", "bin/", "./fills")
+	sockets := func(allowed string) (n int) {
+		_, err := fmt.Sscanf(s.with("RNET_TRANSPORTS="+allowed).run(s.path("bin/fills")), "%d true", &n)
+		require.NoError(t, err)
+		return n
+	}
+	plain, ours := sockets("tcp"), sockets("")
+	t.Logf("%d sockets, and %d on TCP alone", ours, plain)
+	assert.GreaterOrEqual(t, ours, plain-8)
+}
+
 func TestVariables(t *testing.T) {
 	s := newModule(t)
 	s.write("dials/main.go", dials)
