@@ -30,7 +30,7 @@ func (l *link) claimReceive() (c claim, ok bool) {
 		switch {
 		case l.withdrawn(c):
 			l.findReceive()
-		case !l.reaches(c):
+		case c.end() > uint64(len(l.peer.arena)) && !l.reaches(c):
 			l.end(violation("a receive has offset %d and length %d", c.offset(), c.length()))
 		default:
 			return c, true

@@ -212,6 +212,7 @@ func (q *qp) TrySend(header, data []byte) ibv.Delivery {
 			s := l.nextSlot()
 			if _, sent = gather(s.payload[:], list[:]); sent && uint64(size) <= c.length() {
 				stampBeforeUnlock(s, l.label(s, c, q.num, size), &l.peer.slots[(l.tx.sent+slotsAhead)%messageSlots])
+				l.count(&l.tx.meter, 1, uint64(size))
 			} else {
 				sent = false
 				l.giveBack(c)
@@ -331,13 +332,15 @@ func (l *link) fill(into []byte, list []ibv.SGE) outcome {
 func (l *link) nextSlot() *slot { return &l.peer.slots[l.tx.sent%messageSlots] }
 
 // stamp publishes the next slot, whose message has used c.
-func (l *link) stamp(s *slot, c claim, num uint32, size int) { s.stamp.Store(l.label(s, c, num, size)) }
+func (l *link) stamp(s *slot, c claim, num uint32, size int) {
+	s.stamp.Store(l.label(s, c, num, size))
+	l.count(&l.tx.meter, 1, uint64(size))
+}
 
 // label fills in all of the next slot but its payload and its stamp, which it returns.
 func (l *link) label(s *slot, c claim, num uint32, size int) uint64 {
 	s.qp, s.length, s.handle, s.floor = num, uint32(size), uint32(c.handle), uint32(c.floor)
 	l.tx.sent++
-	l.count(&l.tx.meter, 1, uint64(size))
 	raceRelease()
 	return l.tx.sent
 }
