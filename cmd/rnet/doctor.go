@@ -19,7 +19,9 @@ It exits with 0 if RDMA works. On a host that is not meant to have an adapter,
 use -require shm.
 
 With an ADDRESS it also dials, and says which transport that gets and why not a
-better one. It then exits with 0 if the dial connects.`,
+better one. If the server is on this host, but in another network namespace, behind
+a NAT or under another user, it says so and how to get shm. It then exits with 0
+if the dial connects.`,
 	define: func(flags *flag.FlagSet) action {
 		opts := pathFlags(flags)
 		transportsFlag(flags, opts)

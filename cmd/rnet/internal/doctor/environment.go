@@ -40,6 +40,9 @@ func (r *Report) checkEnvironment() {
 	if users, ok := read(r, settings.SHMUsers, anyAllowed("shm")); ok {
 		r.passVariable(settings.SHMUsers.Name, "allows the user ids "+strings.Trim(fmt.Sprint(users), "[]"))
 	}
+	if path := ownFolder(); path != "" {
+		r.checkFolder(path)
+	}
 	r.checkLimit(settings.MemoryLimit, anyAllowed("rdma"))
 	r.checkLimit(settings.UnreadLimit, anyAllowed("shm", "rdma"))
 	if adapter, ok := read(r, settings.Device, anyAllowed("rdma")); ok {

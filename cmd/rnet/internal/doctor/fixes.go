@@ -29,7 +29,7 @@ func fixOr(err error, usual ...string) []string {
 		return memlockFix
 	case isLimit:
 		return []string{"# " + limit.Remedy}
-	case errors.Is(err, syscall.ECONNREFUSED) && errors.Is(err, syscall.EACCES):
+	case deniesUser(err):
 		return []string{"export RNET_SHM_USERS=USER  # at each end, the other's user; or run both as one"}
 	case errors.As(err, new(*rnet.VersionError)):
 		return []string{"# upgrade the end with the lower protocol version; until then the two connect only on network tcp, over kernel TCP"}

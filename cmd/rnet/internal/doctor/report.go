@@ -49,6 +49,12 @@ const (
 	TransferFailed  Code = "transfer_failed"
 	DialFailed      Code = "dial_failed"
 	FellBack        Code = "fallback"
+	SharedFolder    Code = "shared_folder"
+	OtherNamespace  Code = "other_namespace"
+	OtherLoopback   Code = "other_loopback"
+	OtherUser       Code = "other_user"
+	BehindNAT       Code = "nat"
+	MaybeThisHost   Code = "maybe_this_host"
 )
 
 // A Finding is the outcome of one check.
