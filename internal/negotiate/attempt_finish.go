@@ -65,6 +65,8 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 	})
 	if errors.Is(err, errDeclined) {
 		a.noteDeclined()
+	} else if isTimeout(err) && a.knocks != nil && a.excluded[TCP] == nil {
+		a.noteUngreeted()
 	} else if err != nil && a.knocks == nil && a.shared != nil {
 		a.why.replace(causeOfUnproven(a.mark.transport, "the port is shared, and no process greeted the connection", err))
 	}

@@ -64,7 +64,7 @@ func (a *attempt) knock(raw syscall.RawConn) bool {
 	}
 	a.why.add(a.explainFolder(errUnanswering))
 	a.knocks, a.asked = knocks, asked
-	a.mark, a.shared = mark{SHM, knocked}, &sharedPort{bare: a.excluded[TCP] != nil || knocks.Bare, waits: waits}
+	a.mark, a.shared = mark{SHM, knocked}, &sharedPort{bare: a.excluded[TCP] != nil || knocks.Bare && waits, waits: waits}
 	a.redials = maxRedials // a reset may be a plain server's answer
 	return true
 }
@@ -142,6 +142,12 @@ func (a *attempt) dropKnocks() {
 		a.knocksTaken = true
 		a.knocks.Withdraw(false)
 	}
+}
+
+// noteUngreeted follows a full wait in vain, which a sign for a bare listener has asked for.
+// Anyone may have put that up, so it is not believed again for a while.
+func (a *attempt) noteUngreeted() {
+	a.host.habits.update(a.dst, func(k *habit) { k.waitsResume = time.Now().Add(disownedRest) })
 }
 
 // noteDeclined follows the end of every knock without a promise.

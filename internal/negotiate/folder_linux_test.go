@@ -183,6 +183,30 @@ func TestTwinsInOneFolderGetTheirOwnConnections(t *testing.T) {
 	}
 }
 
+func TestSilentSignInTheFolderDelaysOneDial(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	dir := t.TempDir()
+	client, server := newPair(t, dir)
+	for port, suffix := range map[int]string{7000: "", 7001: ".bare"} {
+		address := fmt.Sprint(serverAddr, ":", port)
+		plain := server.listenPlain(address)
+		plantSocket(t, filepath.Join(dir, "rnet-"+strings.Repeat("0", 32)+"@"+address+suffix))
+		client.process.sharedWait = brief
+		conn := client.namespace.dial(client.process, address, DialConfig{Options: Options{ShmDir: dir}, NegotiationTimeout: 2 * brief})
+		require.ErrorIs(t, FallbackOf(conn), errUnanswering)
+		requireExactStreams(t, conn, accept(t, plain))
+
+		client.process.sharedWait = time.Hour
+		client.process.habits.update(netip.MustParseAddrPort(address), func(k *habit) {
+			require.False(t, k.waitsResume.IsZero())
+			k.waitsResume = time.Now().Add(time.Hour)
+		})
+		requireExactStreams(t, client.dial(address, DialConfig{}), accept(t, plain))
+	}
+}
+
 // plantSocket returns a listening socket at path, which accepts nothing by itself.
 func plantSocket(t *testing.T, path string) int {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
