@@ -236,7 +236,7 @@ func withDescriptor[T any](ctx context.Context, h *Host, open func() (T, error))
 		if !lacksDescriptor(err) || !h.shedder.started.Load() || bubble.Inside() {
 			return socket, err
 		}
-		if ration.NoteNoDescriptor(); len(h.shed(1, 0)) > 0 && ctx.Err() == nil {
+		if ration.NoteNoDescriptor(); (len(h.shed(1, 0)) > 0 || h.folders.TurnAway()) && ctx.Err() == nil {
 			continue
 		}
 		if waits == briefWaits {

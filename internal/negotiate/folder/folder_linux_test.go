@@ -178,6 +178,12 @@ func TestKnocksAreBoundedInNumberAndTime(t *testing.T) {
 	<-k.Declined()
 	require.False(t, p.Expects())
 
+	k = knock(t, path)
+	defer k.Withdraw(false)
+	k.Connected(flow, false)
+	require.Eventually(t, p.folders.TurnAway, patience, time.Millisecond)
+	<-k.Declined()
+
 	for range maxKnocks {
 		post(t, path)
 	}

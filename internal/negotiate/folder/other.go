@@ -27,6 +27,7 @@ func OpenDoorway(string) (*Doorway, error)                    { return nil, erro
 func (*Doorway) Socket() (int, error)                         { return -1, errors.ErrUnsupported }
 func (*Doorway) Close()                                       {}
 func (*Post) Promise(Flow, <-chan struct{}) (*Promise, error) { return nil, errors.ErrUnsupported }
+func (*Folders) TurnAway() bool                               { return false }
 func (*Post) Close()                                          {}
 func (*Post) OnKnock(func())                                  {}
 func (*Post) Expects() bool                                   { return false }

@@ -164,6 +164,24 @@ func (l *lobby) dismiss(v *visitor) {
 	}
 }
 
+// TurnAway ends every knock at this process, for the sake of their descriptors. It says whether there was any.
+func (f *Folders) TurnAway() (freed bool) {
+	f.posting.Lock()
+	defer f.posting.Unlock()
+	for _, l := range f.lobbies {
+		l.mu.Lock()
+		freed = freed || len(l.byDescriptor) > 0
+		repeat.Interrupting(func() {
+			for _, v := range l.byDescriptor {
+				l.noteWithdrawal(v)
+				l.dismiss(v)
+			}
+		})
+		l.mu.Unlock()
+	}
+	return freed
+}
+
 func (l *lobby) expire(now time.Time) {
 	for _, v := range l.byDescriptor {
 		if now.Sub(v.arrived) > Lifetime {
