@@ -164,6 +164,19 @@ func TestConnsIsNotHungByAStoppedProcess(t *testing.T) {
 	assert.ElementsMatch(t, everyConn, summaries(reportOf(t, stopped.pid()), stopped, everyKind...))
 }
 
+func TestConnsGivesUpOnAProcessThatRunsAndIsSilent(t *testing.T) {
+	p := holder(t, "tcp", "plain-server", "mute").holding()
+	report := reportOf(t, p.pid(), "-timeout", "30ms")
+	assert.Len(t, report.Conns, 3)
+	require.Len(t, report.Incomplete, 1)
+	assert.Equal(t, "it did not answer in 30ms", report.Incomplete[0].Why)
+}
+
+func TestConnsNamesAProcessThatCannotBeAsked(t *testing.T) {
+	table := connsOf(t, holder(t, "old-link").holding().pid()).exits(0)
+	assert.Contains(t, table.stderr.String(), "it has an older rnet")
+}
+
 func TestConnsShowsAUserOnlyThatUsers(t *testing.T) {
 	const owner, stranger = 54321, 54322
 	p := holder(t, everyKind...).as(owner).holding()

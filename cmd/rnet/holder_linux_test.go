@@ -36,6 +36,15 @@ func hold(kinds []string) {
 		case kind == "loopback":
 			raiseLoopback()
 			continue
+		case kind == "old-link": // all that shows of a release that has no beacon
+			region, err := unix.MemfdCreate("rnet-shm", 0)
+			check(err)
+			_, err = unix.Mmap(region, 0, 1, unix.PROT_NONE, unix.MAP_SHARED)
+			check(err)
+			continue
+		case kind == "mute": // its answers cannot be written
+			check(unix.Setrlimit(unix.RLIMIT_FSIZE, new(unix.Rlimit)))
+			continue
 		case kind == "shm":
 			network = kind
 		case kind == "plain-server":

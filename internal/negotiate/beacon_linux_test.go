@@ -25,3 +25,24 @@ func TestEveryReasonFitsInAMark(t *testing.T) {
 		assert.Equal(t, reason.String(), mark.Reason)
 	}
 }
+
+// BenchmarkMark measures all that rnet conns adds to one end of a connection.
+func BenchmarkMark(b *testing.B) {
+	ln, err := net.Listen("tcp", anyLoopbackPort)
+	require.NoError(b, err)
+	defer ln.Close()
+	conn, err := Dial(b.Context(), "tcp", ln.Addr().String(), DialConfig{})
+	require.NoError(b, err)
+	defer conn.Close()
+	tcp, why := conn.(*net.TCPConn), FallbackOf(conn)
+	b.Run("fallback", func(b *testing.B) {
+		for b.Loop() {
+			markFallback(tcp, why)
+		}
+	})
+	b.Run("anchor", func(b *testing.B) {
+		for b.Loop() {
+			control(tcp, func(fd int) { markDescribed(uintptr(fd)) })
+		}
+	})
+}

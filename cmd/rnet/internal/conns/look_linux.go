@@ -44,6 +44,7 @@ func (s *Scanner) look(ctx context.Context, p *process, tables *socketTables) fi
 		described[ends{parseAddr(conn.Local), parseAddr(conn.Remote)}] = i
 	}
 	find, notes := tables.finder(p), sync.OnceValue(p.notes)
+	var undescribed bool
 	for inode, marked := range held.sockets {
 		socket, err := find(inode)
 		if err != nil && !isGone(err) {
@@ -56,6 +57,10 @@ func (s *Scanner) look(ctx context.Context, p *process, tables *socketTables) fi
 			found.conns[i].addKernelsPart(socket)
 			continue
 		}
+		if marked.Reason == "" && !isStillOpen(folder, marked.entry, inode) { // it was closed before the answer
+			continue
+		}
+		undescribed = undescribed || marked.Reason == ""
 		conn := Conn{Process: p.Process, Local: socket.local.String(), Remote: socket.remote.String(), Started: marked.marked}
 		if conn.addKernelsPart(socket); marked.Reason != "" {
 			conn.Transport, conn.Carrier, conn.Moves = "tcp", "tcp", new(uint64)
@@ -65,8 +70,14 @@ func (s *Scanner) look(ctx context.Context, p *process, tables *socketTables) fi
 		}
 		found.conns = append(found.conns, conn)
 	}
+	// Only a process that was asked for is worth the reading of its maps.
+	if len(held.boards) == 0 && (undescribed || len(s.Processes) > 0 && p.hasLink()) {
+		found.note(p.Process, errNoBeacon)
+	}
 	return found
 }
+
+var errNoBeacon = errors.New("it cannot be asked: it has an older rnet, has no descriptors to spare, or was handed the sockets")
 
 func (c *Conn) addKernelsPart(socket *tcpSocket) {
 	c.TCPState = socket.state.String()

@@ -1,7 +1,9 @@
 package conns
 
 import (
+	"bufio"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"strconv"
@@ -76,6 +78,7 @@ func (p *process) readStatus() error {
 type markedSocket struct {
 	beacon.Mark
 	marked time.Time
+	entry  string // in /proc/PID/fd
 }
 
 // holdings are rnet's part of a process's descriptors.
@@ -103,11 +106,32 @@ func holdingsIn(folder *os.File) (holdings, error) {
 			held.boards = append(held.boards, entry)
 		case strings.HasPrefix(target, "socket:[") && unix.Fstatat(dir, entry, &file, 0) == nil:
 			if mark, ok := beacon.MarkOf(&file); ok {
-				held.sockets[file.Ino] = markedSocket{mark, time.Unix(file.Ctim.Unix())}
+				held.sockets[file.Ino] = markedSocket{mark, time.Unix(file.Ctim.Unix()), entry}
 			}
 		}
 	}
 	return held, err
+}
+
+func isStillOpen(folder *os.File, entry string, inode uint64) bool {
+	var link [64]byte
+	n, err := unix.Readlinkat(int(folder.Fd()), entry, link[:])
+	return err == nil && string(link[:n]) == fmt.Sprintf("socket:[%d]", inode)
+}
+
+// hasLink reports whether the process maps the memory of an shm link, of any release.
+func (p *process) hasLink() bool {
+	maps, err := p.open("maps")
+	if err != nil {
+		return false
+	}
+	defer maps.Close()
+	for lines := bufio.NewScanner(maps); lines.Scan(); {
+		if strings.HasSuffix(lines.Text(), " /memfd:rnet-shm (deleted)") {
+			return true
+		}
+	}
+	return false
 }
 
 // notes are none if they cannot be read, which leaves each reason its class.
