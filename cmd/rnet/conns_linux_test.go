@@ -90,6 +90,8 @@ func TestConnsExplainsAClientThatHasOnlyFallbacks(t *testing.T) {
 	report := reportOf(t, p.pid())
 	require.Len(t, report.Conns, 1)
 	assert.Contains(t, report.Conns[0].Why, "shm: no listener at 127.0.0.1:"+p.port("plain-server"))
+	descriptors := program(t, "ls", "-l", "/proc/"+p.pid()+"/fd").exits(0)
+	assert.NotContains(t, descriptors.stdout.String(), "memfd:", "nothing would close it")
 }
 
 func TestConnsCountsNoFINAsAByte(t *testing.T) {

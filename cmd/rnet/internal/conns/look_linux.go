@@ -17,6 +17,8 @@ import (
 type findings struct {
 	conns []Conn
 	gaps  []Gap
+	// lacksBeacon says that the process has connections or links, and nobody to ask.
+	lacksBeacon bool
 }
 
 func (f *findings) note(p Process, why error) {
@@ -27,8 +29,22 @@ func (f *findings) note(p Process, why error) {
 
 type ends struct{ local, remote netip.AddrPort }
 
-// look joins a process's answers with its marked sockets.
+// look gives a process that lacks a beacon a second chance: any does for a moment,
+// as its first connection comes and its last goes.
 func (s *Scanner) look(ctx context.Context, p *process, tables *socketTables) findings {
+	const moment = 100 * time.Millisecond
+	found := s.lookOnce(ctx, p, tables)
+	if found.lacksBeacon {
+		time.Sleep(moment)
+		if found = s.lookOnce(ctx, p, tables); found.lacksBeacon {
+			found.note(p.Process, errNoBeacon)
+		}
+	}
+	return found
+}
+
+// lookOnce joins a process's answers with its marked sockets.
+func (s *Scanner) lookOnce(ctx context.Context, p *process, tables *socketTables) findings {
 	folder, err := p.open("fd")
 	if err != nil {
 		return s.failure(p.Process, err)
@@ -71,9 +87,7 @@ func (s *Scanner) look(ctx context.Context, p *process, tables *socketTables) fi
 		found.conns = append(found.conns, conn)
 	}
 	// Only a process that was asked for is worth the reading of its maps.
-	if len(held.boards) == 0 && (undescribed || len(s.Processes) > 0 && p.hasLink()) {
-		found.note(p.Process, errNoBeacon)
-	}
+	found.lacksBeacon = len(held.boards) == 0 && (undescribed || len(s.Processes) > 0 && p.hasLink())
 	return found
 }
 

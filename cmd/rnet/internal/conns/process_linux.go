@@ -22,8 +22,9 @@ const maxBeacons = 4
 // A process is an open /proc/PID. That stays the process's, even if its id is used again.
 type process struct {
 	Process
-	folder  int
-	stopped bool
+	folder int
+	// exited says that it waits to be reaped. Linux may give its files to root then.
+	stopped, exited bool
 }
 
 func openProcess(pid int) (*process, error) {
@@ -64,7 +65,7 @@ func (p *process) readStatus() error {
 		case "Name":
 			p.Name = unescapeName.Replace(value)
 		case "State":
-			p.stopped = strings.HasPrefix(strings.ToUpper(value), "T")
+			p.stopped, p.exited = strings.HasPrefix(strings.ToUpper(value), "T"), strings.HasPrefix(value, "Z")
 		case "Uid":
 			if ids := strings.Fields(value); len(ids) > 1 {
 				p.UID, _ = strconv.Atoi(ids[1])

@@ -97,7 +97,7 @@ func (s *Scanner) lookInTime(ctx context.Context, pid int, tables *socketTables)
 	if err != nil {
 		return s.failure(Process{PID: pid}, err)
 	}
-	if !s.choosesProcess(p.Process) {
+	if p.exited || !s.choosesProcess(p.Process) {
 		p.close()
 		return findings{}
 	}
