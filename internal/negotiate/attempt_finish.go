@@ -52,8 +52,10 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 	}
 	reader, invitation := &greetingReader{tcp: a.tcp}, a.invite()
 	g, err := a.awaitGreeting(ctx, reader)
-	if invitation != nil {
-		defer invitation.end(err == nil)
+	if invitation != nil && err == nil {
+		defer invitation.end(&g)
+	} else if invitation != nil {
+		defer invitation.end(nil)
 	}
 	if fatal := cmp.Or(contextError(ctx), a.tcpErr); err != nil && fatal != nil {
 		return nil, fatal

@@ -117,7 +117,12 @@ func (*noSignError) Unwrap() error { return errRemote }
 // A knockInvitation is the invitation of a dial through a folder.
 type knockInvitation struct{ *folder.Knocks }
 
-func (i knockInvitation) end(greeted bool) (answered bool) { return i.Withdraw(greeted) }
+func (i knockInvitation) end(g *greeting) (answered bool) {
+	if g == nil {
+		return i.Withdraw(nil)
+	}
+	return i.Withdraw(&g.id)
+}
 
 // invite returns nil if the mark calls for no invitation, or none can be made. The caller ends it.
 func (a *attempt) invite() standingInvitation {
@@ -140,7 +145,7 @@ func (a *attempt) invite() standingInvitation {
 func (a *attempt) dropKnocks() {
 	if a.knocks != nil && !a.knocksTaken {
 		a.knocksTaken = true
-		a.knocks.Withdraw(false)
+		a.knocks.Withdraw(nil)
 	}
 }
 

@@ -242,7 +242,7 @@ func TestPlainTwinsSeeNoByteOfOurs(t *testing.T) {
 
 	// A knock stands for the very addresses of a plain client.
 	conn = twinClient.dialPlain(serverPort, from)
-	defer knockFor(t, dir, conn).Withdraw(false)
+	defer knockFor(t, dir, conn).Withdraw(nil)
 	requireExactStreams(t, conn, accept(t, ln))
 	// And one has the mark by accident.
 	conn = twinClient.dialPlain(serverPort, marking)
@@ -270,7 +270,7 @@ func TestAnothersKnockDoesNotUndoAWithdrawal(t *testing.T) {
 	client.process.sharedWait = 0
 	ln := server.listen(":7000", ListenConfig{Net: reusePort}) // which takes nothing before Accept
 	conn := client.dial(serverPort, DialConfig{})
-	defer knockFor(t, dir, conn).Withdraw(false)
+	defer knockFor(t, dir, conn).Withdraw(nil)
 	file, err := conn.(interface{ File() (*os.File, error) }).File()
 	raw, err := net.FileConn(closing(t, file, err))
 	closing(t, raw, err)

@@ -11,11 +11,11 @@ import (
 
 // A standingInvitation lets a listener greet, once it has promised to.
 type standingInvitation interface {
-	// end is called once. Unless a listener has answered, none will greet.
-	end(greeted bool) (answered bool)
+	// end is called once. Unless a listener has answered, none will greet. g may be nil.
+	end(g *greeting) (answered bool)
 }
 
-func (i *invitation) end(bool) (answered bool) { return i.withdraw() }
+func (i *invitation) end(*greeting) (answered bool) { return i.withdraw() }
 
 // A greetedSocket is the anchor of a dial to a shared port. Its first bytes may be a
 // greeting, which it takes out as soon as it arrives.
@@ -104,7 +104,7 @@ func (s *greetedSocket) look() bool {
 
 func (s *greetedSocket) settle() {
 	if s.greeting == nil && s.invitation != nil {
-		s.invitation.end(false)
+		s.invitation.end(nil)
 		s.invitation = nil
 	}
 	if !s.isSettled {
@@ -118,7 +118,7 @@ func (s *greetedSocket) withdraw() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.invitation != nil {
-		s.answered, s.invitation = s.invitation.end(s.greeting != nil), nil
+		s.answered, s.invitation = s.invitation.end(s.greeting), nil
 		if !s.answered {
 			s.settle()
 		}

@@ -68,13 +68,20 @@ func (m *member) holdForPromise(promise *folder.Promise) {
 	held, cancel := context.WithCancel(l.ctx)
 	m.answer = closerFunc(cancel)
 	l.workers.Go(func() {
+		defer cancel()
+		astray := false
 		select {
 		case <-promise.Done():
+			astray = promise.WentAstray(m.secret.id)
 		case <-held.Done():
 		}
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		m.release(errJoinsLate)
+		if astray && (m.conn == nil || !m.conn.OnPath()) {
+			m.answer = nil // so the join ends the hold
+		} else {
+			m.release(errJoinsLate)
+		}
 	})
 }
 

@@ -19,6 +19,7 @@ package folder
 import (
 	"errors"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 )
@@ -89,8 +90,19 @@ type Promise struct {
 
 	// standing counts the knocks that have had it, under the lobby's lock.
 	standing int
-	done     chan struct{}
+	// greetings are those that they have named as they ended.
+	greetings []GreetingID
+	done      chan struct{}
 }
 
-// Done is closed once the dialer has its path, or has given up.
+// A GreetingID is the public part of a greeting.
+type GreetingID = [8]byte
+
+// WentAstray reports, once Done is closed, that only the dialers of other greetings have
+// had the promise. The connection's own was about to name the same addresses.
+func (p *Promise) WentAstray(own GreetingID) bool {
+	return len(p.greetings) > 0 && !slices.Contains(p.greetings, own)
+}
+
+// Done is closed once each dialer that has had the promise has its path, or has given up.
 func (p *Promise) Done() <-chan struct{} { return p.done }

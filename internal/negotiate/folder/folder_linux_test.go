@@ -155,7 +155,7 @@ func TestPromiseAndWithdrawalExcludeEachOther(t *testing.T) {
 		withdrawn := make(chan bool)
 		go func() {
 			k.Connected(f, false)
-			withdrawn <- k.Withdraw(false)
+			withdrawn <- k.Withdraw(nil)
 		}()
 		_, err := p.Promise(f, nil)
 		require.Equal(t, err == nil, <-withdrawn, "%v", err)
@@ -166,7 +166,7 @@ func TestKnocksAreBoundedInNumberAndTime(t *testing.T) {
 	path := t.TempDir()
 	p := post(t, path)
 	k := knock(t, path)
-	defer k.Withdraw(false)
+	defer k.Withdraw(nil)
 	k.Connected(flow, false)
 	require.Eventually(t, p.Expects, patience, time.Millisecond)
 
@@ -179,7 +179,7 @@ func TestKnocksAreBoundedInNumberAndTime(t *testing.T) {
 	require.False(t, p.Expects())
 
 	k = knock(t, path)
-	defer k.Withdraw(false)
+	defer k.Withdraw(nil)
 	k.Connected(flow, false)
 	require.Eventually(t, p.folders.TurnAway, patience, time.Millisecond)
 	<-k.Declined()

@@ -56,7 +56,7 @@ func (s Signs) Knock(coming Flow) (*Knocks, error) {
 			failure = folderError(s.path, err) // which may be no concern of this dial's listener
 		}
 		if len(k.sockets) > maxKnocks {
-			k.Withdraw(false)
+			k.Withdraw(nil)
 			return nil, fmt.Errorf("more than %d processes have this address in %s", maxKnocks, s.path)
 		}
 	}
@@ -147,9 +147,10 @@ func (k *Knocks) Err() error {
 }
 
 // Withdraw is called once. Unless it reports a promise, no listener will greet.
-func (k *Knocks) Withdraw(greeted bool) (promised bool) {
-	if greeted {
-		k.say(saysGreeted)
+// greeted is nil unless one has.
+func (k *Knocks) Withdraw(greeted *GreetingID) (promised bool) {
+	if greeted != nil {
+		k.each(func(fd int) { _ = send(fd, append([]byte{saysGreeted}, greeted[:]...)...) })
 	}
 	k.each(func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RD) }) // later promises fail
 	k.hearing.Wait()

@@ -11,7 +11,8 @@ const (
 	saysComing = 'C'
 	// saysConnected asks for a greeting, as does saysBare for a dialer that forbids TCP.
 	saysConnected, saysBare = 'O', 'B'
-	// saysGreeted ends the knock of a dialer that some listener has greeted.
+	// saysGreeted ends the knock of a dialer that some listener has greeted. The greeting's id
+	// takes the place of the flow.
 	saysGreeted = 'D'
 
 	addrSize    = 18

@@ -34,4 +34,4 @@ func (*Post) Expects() bool                                   { return false }
 func (*Knocks) Connected(Flow, bool)                          {}
 func (*Knocks) Declined() <-chan struct{}                     { return nil }
 func (*Knocks) Err() error                                    { return errors.ErrUnsupported }
-func (*Knocks) Withdraw(bool) bool                            { return false }
+func (*Knocks) Withdraw(*GreetingID) bool                     { return false }

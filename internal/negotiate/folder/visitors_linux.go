@@ -93,7 +93,10 @@ func (l *lobby) hear(v *visitor) {
 				l.dismiss(v)
 				return
 			}
-		case kind == saysGreeted:
+		case n == 1+len(GreetingID{}) && buf[0] == saysGreeted:
+			if v.said = saysGreeted; v.promise != nil {
+				v.promise.greetings = append(v.promise.greetings, GreetingID(buf[1:]))
+			}
 			l.dismiss(v)
 			return
 		default:
@@ -206,7 +209,9 @@ func (p *Post) Promise(f Flow, giveUp <-chan struct{}) (*Promise, error) {
 	for waits := true; ; {
 		l.catchUp()
 		if _, gone := l.withdrawn[f]; gone || len(l.byFlow[f]) > 0 {
-			return l.promise(f)
+			if promise, err := l.promise(f); promise != nil || err != nil {
+				return promise, err
+			}
 		}
 		if !waits || len(l.byFlow[f.coming()]) == 0 {
 			return nil, ErrNoKnock
@@ -225,22 +230,36 @@ func (p *Post) Promise(f Flow, giveUp <-chan struct{}) (*Promise, error) {
 	}
 }
 
+// promise returns neither if every knock has just been greeted elsewhere.
 func (l *lobby) promise(f Flow) (*Promise, error) {
 	_, gone := l.withdrawn[f]
 	delete(l.withdrawn, f)
 	p, all := &Promise{done: make(chan struct{})}, slices.Clone(l.byFlow[f])
 	for _, v := range all {
-		gone = gone || send(v.fd, promises) != nil
+		if gone = gone || send(v.fd, promises) != nil && !l.wasGreeted(v); gone || v.said == saysGreeted {
+			continue
+		}
 		p.standing, p.Bare, v.promise = p.standing+1, p.Bare || v.said == saysBare, p
 		l.unplace(v)
 	}
-	if !gone {
+	if !gone && p.standing == 0 {
+		return nil, nil //nolint:nilnil // see above
+	} else if !gone {
 		return p, nil
 	}
 	repeat.Interrupting(func() {
 		for _, v := range all {
-			l.dismiss(v)
+			if l.byDescriptor[v.fd] == v {
+				l.dismiss(v)
+			}
 		}
 	})
+	delete(l.withdrawn, f)
 	return nil, ErrWithdrawn
+}
+
+// wasGreeted reads the last words of a visitor that takes no promise.
+func (l *lobby) wasGreeted(v *visitor) bool {
+	repeat.Interrupting(func() { l.hear(v) })
+	return v.said == saysGreeted
 }
