@@ -17,8 +17,7 @@ type Optional struct {
 
 // A SheddingProvider is a [Provider] that has a device for each peer, and can give one up.
 type SheddingProvider interface {
-	// SheddableDevices lists those that hold a descriptor. It leaves out the ones that
-	// were only just made for a connection that is not [Optional].
+	// SheddableDevices lists those that hold a descriptor, and that no connection needs.
 	SheddableDevices() []SheddableDevice
 	// Economize gives up the descriptors that it holds only for speed, or for dials to
 	// an [Optional] listener that have no device yet.
@@ -29,10 +28,18 @@ type SheddingProvider interface {
 type SheddableDevice interface {
 	// Made is when the device was begun.
 	Made() time.Time
-	// Shed ends the device and closes its descriptors, if all its connected endpoints are
-	// expendable. Published messages still arrive at both ends. released is then closed once
-	// its memory has gone too. If not, it returns nil.
-	Shed(expendable []Endpoint) (released <-chan struct{})
+	// Memory is the bytes that it had when it last counted.
+	Memory() int64
+	// Shed ends the device and closes its descriptors, unless a connection needs it. Published
+	// messages still arrive at both ends. released is closed once its memory has gone too, and is
+	// nil if the device stays. One that grows far past the share of memory sheds itself.
+	Shed() (released <-chan struct{})
 	// WasShed returns a [LimitError] once either end has shed the device, and else nil.
 	WasShed() error
+}
+
+// An ExpendableEndpoint is an [Endpoint] of a [SheddableDevice].
+type ExpendableEndpoint interface {
+	// SetExpendable says whether the connection can do without its device. At first it cannot.
+	SetExpendable(expendable bool)
 }

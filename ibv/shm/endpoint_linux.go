@@ -49,6 +49,7 @@ type endpoint struct {
 	id         uint32
 	state      endpointState
 	closed     bool
+	expendable bool
 	// decided says that Connect has its outcome: failure, or else private.
 	decided atomic.Bool
 	failure error

@@ -91,7 +91,7 @@ func (l *link) start() {
 	l.provider.holdings.addLink(l)
 	l.service.start()
 	l.hearing.start()
-	l.sweeper.measuring.start()
+	l.sweeper.economizing.start()
 }
 
 func (l *link) retainResources() { l.resourceRefs.Add(1) }
@@ -100,7 +100,7 @@ func (l *link) releaseResources() {
 	if l.resourceRefs.Add(-1) != 0 {
 		return
 	}
-	l.sweeper.stop()
+	l.stopSweeper()
 	l.closeSocket()
 	l.dropWires()
 	l.own.unmap()

@@ -149,6 +149,9 @@ func (r *region) resident(end int) (bytes int64) {
 	for _, memory := range [...][]byte{r.headerPages, arena} {
 		for part := range slices.Chunk(memory, len(flags)*page) {
 			_, _, errno := unix.Syscall(unix.SYS_MINCORE, address(part), uintptr(len(part)), uintptr(unsafe.Pointer(&flags)))
+			if errno == unix.ENOMEM { // the wide mapping has just gone
+				break
+			}
 			for _, flag := range flags[:len(part)/page] {
 				if errno != 0 || flag&1 != 0 {
 					bytes += int64(page)

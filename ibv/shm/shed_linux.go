@@ -17,9 +17,13 @@ import (
 // essentialTime is how long a link that was made for an essential dial is kept for it.
 const essentialTime = rendezvousTicks * rendezvousTick
 
+// memoryRest is how long no link is made after one was shed for memory. A new one starts small, and would fit.
+const memoryRest = 10 * time.Second
+
 var (
-	_ ibv.SheddingProvider = (*Provider)(nil)
-	_ ibv.SheddableDevice  = (*link)(nil)
+	_ ibv.SheddingProvider   = (*Provider)(nil)
+	_ ibv.SheddableDevice    = (*link)(nil)
+	_ ibv.ExpendableEndpoint = (*endpoint)(nil)
 )
 
 // A tenure is a link's hold on the rations.
@@ -80,9 +84,11 @@ func (h *holdings) addCaller(s *socket, ln *listener) (remove func()) {
 // SheddableDevices implements [ibv.SheddingProvider].
 func (p *Provider) SheddableDevices() (devices []ibv.SheddableDevice) {
 	for _, l := range p.holdings.listLinks() {
-		if !l.tenure.essential || l.ended() || time.Since(l.tenure.made) > essentialTime {
+		l.mu.Lock()
+		if !l.needed() {
 			devices = append(devices, l)
 		}
+		l.mu.Unlock()
 	}
 	return devices
 }
@@ -103,13 +109,36 @@ func (p *Provider) Economize() {
 }
 
 func (l *link) Made() time.Time { return l.tenure.made }
+func (l *link) Memory() int64   { return l.tx.meter.charged.Load() + l.rx.meter.charged.Load() }
+
+func (e *endpoint) SetExpendable(expendable bool) {
+	e.link.mu.Lock()
+	defer e.link.mu.Unlock()
+	e.expendable = expendable
+}
+
+// needed is called with mu held.
+func (l *link) needed() bool {
+	if l.ended() {
+		return false
+	}
+	for _, e := range l.endpoints {
+		if e.state == connected && !e.expendable {
+			return true
+		}
+	}
+	return l.tenure.essential && time.Since(l.tenure.made) < essentialTime
+}
 
 // Shed ends the whole link, since a message that is published to a queue pair which has
 // stopped is lost. It does not wait for the peer.
-func (l *link) Shed(expendable []ibv.Endpoint) (released <-chan struct{}) {
+func (l *link) Shed() (released <-chan struct{}) {
 	if addRef(&l.resourceRefs) {
 		defer l.releaseResources()
-		if !l.endUnlessNeeded(expendable) {
+		why := l.provider.pressure()
+		l.mu.Lock()
+		l.endUnlessNeeded(why)
+		if l.mu.Unlock(); !l.ended() {
 			return nil
 		}
 		l.dropWires()
@@ -118,30 +147,24 @@ func (l *link) Shed(expendable []ibv.Endpoint) (released <-chan struct{}) {
 	return l.tenure.released
 }
 
-func (l *link) endUnlessNeeded(expendable []ibv.Endpoint) bool {
-	why, known := l.provider.pressure(), make(map[ibv.Endpoint]bool, len(expendable))
-	for _, e := range expendable {
-		known[e] = true
+// endUnlessNeeded is called with mu held.
+func (l *link) endUnlessNeeded(why verdict) {
+	if l.ended() || l.needed() {
+		return
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.ended() {
-		return true
-	}
-	for _, e := range l.endpoints {
-		if e.state == connected && !known[e] {
-			return false
-		}
+	if why == refusedMemoryShare {
+		ration.Memory.Spare(memoryRest)
 	}
 	l.tenure.shed.Store(uint32(why))
 	l.own.shed.Store(uint32(why))
 	l.end(nil)
-	return true
 }
 
 // pressure names the share for which a link is being shed.
 func (p *Provider) pressure() verdict {
-	if lack := p.lack(false); lack != welcome {
+	if ration.Memory.Over() {
+		return refusedMemoryShare
+	} else if lack := p.lack(false); lack != welcome && lack != refusedMemoryShare {
 		return lack
 	}
 	return refusedDescriptorShare

@@ -26,30 +26,30 @@ type sweeper struct {
 	// pending says that the timer runs.
 	pending atomic.Bool
 	timer   *time.Timer
-	// measuring charges the link's memory between sweeps, as it grows.
-	measuring errand
+	// economizing follows growth past the share of memory.
+	economizing errand
 
 	mu sync.Mutex
 	// messages and touched are the link's totals at the last sweep.
 	messages, touched uint64
 	// light counts such sweeps in a row.
 	light int
-	// charged is the link's part of ration.Memory.
-	charged atomic.Int64
 }
 
 // A meter counts the memory that one direction's messages touch. It belongs to that
 // direction's lock.
 type meter struct {
 	touched uint64
-	// At next, the link is stirred and measured. The steps double, so a busy link
-	// soon stops paying for that.
+	// At next, the link is stirred and measured. The steps double while it does not
+	// grow, so a busy link soon stops paying for that.
 	next, step uint64
+	// charged is the part of ration.Memory for the region that the messages go to.
+	charged atomic.Int64
 }
 
 func (l *link) initSweeper() {
 	s := &l.sweeper
-	s.measuring.init(func() { l.withResources(l.keepToBudget) })
+	s.economizing.init(func() { l.withResources(l.keepToBudget) })
 	s.timer = time.AfterFunc(time.Hour, func() { l.withResources(l.sweep) })
 	s.timer.Stop()
 }
@@ -61,12 +61,27 @@ func (l *link) count(m *meter, messages, bytes uint64) {
 	}
 }
 
+// passStep does its work in the sender's or the reader's own call. A goroutine would wait
+// its turn behind every busy connection, and each of those can touch megabytes in its own.
 func (l *link) passStep(m *meter) {
-	if l.stir(); m.step > 0 {
-		l.sweeper.measuring.kick()
+	grew := m.step > 0 && l.chargeRegion(m) > 0
+	if l.stir(); grew {
+		m.step = 0
+		l.checkGrowth()
 	}
 	m.step = max(2*m.step, firstStep)
 	m.next = m.touched + m.step
+}
+
+// checkGrowth holds a lock that comes after mu.
+func (l *link) checkGrowth() {
+	if ration.Memory.FarOver() && l.mu.TryLock() {
+		l.endUnlessNeeded(refusedMemoryShare)
+		l.mu.Unlock()
+	}
+	if ration.Memory.Over() {
+		l.sweeper.economizing.kick()
+	}
 }
 
 // stir has the link swept.
@@ -129,22 +144,34 @@ func (l *link) keepToBudget() {
 
 // measure charges the pages that the two regions have now.
 func (l *link) measure() (resident int64) {
-	l.widths.mu.Lock()
-	defer l.widths.mu.Unlock()
-	l.memory.mu.Lock()
-	own := l.own.opened
-	l.memory.mu.Unlock()
 	l.tx.mu.Lock()
-	peer := l.peer.opened
+	l.chargeRegion(&l.tx.meter)
 	l.tx.mu.Unlock()
-	resident = l.own.resident(own) + l.peer.resident(peer)
-	ration.Memory.Charge(resident - l.sweeper.charged.Swap(resident))
-	return resident
+	l.rx.mu.Lock()
+	l.chargeRegion(&l.rx.meter)
+	l.rx.mu.Unlock()
+	return l.Memory()
 }
 
-// stop follows the last use of the link's resources.
-func (s *sweeper) stop() {
-	s.pending.Store(true)
-	s.timer.Stop()
-	ration.Memory.Give(s.charged.Swap(0))
+// chargeRegion needs the lock of m, and returns by how much its region has grown.
+func (l *link) chargeRegion(m *meter) (growth int64) {
+	var resident int64
+	if m == &l.tx.meter {
+		resident = l.peer.resident(l.peer.opened)
+	} else {
+		l.memory.mu.Lock()
+		opened := l.own.opened
+		l.memory.mu.Unlock()
+		resident = l.own.resident(opened)
+	}
+	growth = resident - m.charged.Swap(resident)
+	ration.Memory.Charge(growth)
+	return growth
+}
+
+// stopSweeper follows the last use of the link's resources.
+func (l *link) stopSweeper() {
+	l.sweeper.pending.Store(true)
+	l.sweeper.timer.Stop()
+	ration.Memory.Give(l.tx.meter.charged.Swap(0) + l.rx.meter.charged.Swap(0))
 }

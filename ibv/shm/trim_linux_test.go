@@ -47,7 +47,7 @@ func TestLinkIsChargedAsItGrowsAndKeepsWhatItUses(t *testing.T) {
 	require.LessOrEqual(t, r.server.measure(), idleMemory())
 	r.fill(c)
 	for _, s := range []*side{r.server, r.dialer} {
-		eventually(t, func() bool { return s.sweeper.charged.Load() >= 64*bufferSize })
+		eventually(t, func() bool { return s.Memory() >= 64*bufferSize })
 		s.sweep()
 		require.GreaterOrEqual(t, s.measure(), int64(64*bufferSize))
 	}

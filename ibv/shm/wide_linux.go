@@ -20,7 +20,7 @@ const fewConnections = 2
 
 // widths is this end's place in the two exchanges about wide mappings.
 type widths struct {
-	// mu is held to map, unmap or measure them. It comes before the link's other locks.
+	// mu is held to map or unmap them. It comes before the link's other locks.
 	mu sync.Mutex
 	// asked is the private copy of the own header's, and followed the peer's when last read.
 	asked    uint32

@@ -55,19 +55,6 @@ func (g *Group) takePath(ctx context.Context, evenBusy bool) bool {
 	return false
 }
 
-// SolePaths returns the paths within this host that their connections cannot do without.
-func (g *Group) SolePaths() map[*stream.Stream]bool {
-	sole := map[*stream.Stream]bool{}
-	for _, c := range g.Conns() {
-		c.mu.Lock()
-		if c.local && c.path != nil && !c.hasAnchor() {
-			sole[c.path] = true
-		}
-		c.mu.Unlock()
-	}
-	return sole
-}
-
 // canYield reports false for a path that the connection cannot do without, or that
 // holds nothing scarce but its whole device. used is about when data last passed.
 func (c *Conn) canYield(evenBusy bool) (used time.Time, ok bool) {

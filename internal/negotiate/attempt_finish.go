@@ -88,7 +88,7 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 	}
 	if a.stream != nil {
 		if asked&termBare != 0 {
-			a.host.keep(a.stream)
+			a.stream.SetExpendable(false)
 		}
 		a.join(ctx, &g, asked)
 	} else if asked&termIPsec != 0 {

@@ -12,7 +12,9 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/rdmacore"
 	"github.com/rsock-go/rnet/ibv/shm"
+	"github.com/rsock-go/rnet/internal/engine/buffers"
 	"github.com/rsock-go/rnet/internal/leaf/logging"
+	"github.com/rsock-go/rnet/internal/leaf/ration"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
 	"github.com/rsock-go/rnet/rsock"
 )
@@ -72,6 +74,8 @@ func (env *environment) newHost() *Host {
 		rsock.StackConfig{UnreadLimit: env.unreadLimit},
 	)
 	h.stacks[RDMA].cfg.MemoryLimit = env.memoryLimit
+	// A peer fills its window with pages before this end can count them, and they move to the heap if the link is shed.
+	h.stacks[SHM].cfg.UnreadLimit = cmp.Or(env.unreadLimit, min(ration.Memory.Share(), buffers.DefaultUnreadLimit))
 	return h
 }
 

@@ -11,7 +11,6 @@ import (
 
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/internal/engine/stack"
-	"github.com/rsock-go/rnet/internal/engine/stream"
 	"github.com/rsock-go/rnet/internal/leaf/bubble"
 	"github.com/rsock-go/rnet/internal/leaf/ration"
 )
@@ -23,8 +22,7 @@ const (
 	// releaseWait bounds the wait for the memory of a link that was shed.
 	releaseWait = time.Second
 	// trimTime is how long links have to give pages back before one is shed for memory.
-	// No new one is then made for memoryRest, since that starts small and would fit.
-	trimTime, memoryRest = 2 * time.Second, 10 * time.Second
+	trimTime = 2 * time.Second
 	// lookPeriod is how often links look at a shortage that may end, or begin, unannounced.
 	lookPeriod = 250 * time.Millisecond
 	// A call with no descriptor to be freed tries again after each of briefWaits, which double
@@ -82,32 +80,21 @@ func (s *shedder) close() {
 	}
 }
 
-// keep stops an offer's link from being shed, since the stream is to be a whole connection.
-func (h *Host) keep(s *stream.Stream) {
-	h.shedder.choosing.Lock()
-	defer h.shedder.choosing.Unlock()
-	s.SetExpendable(false)
-}
-
 // peers needs the lock for choosing.
 func (h *Host) peers() []*stack.Peer {
 	if fast := h.stacks[SHM].stack.Load(); fast != nil {
-		return fast.Peers(h.anchored.SolePaths())
+		return fast.Peers()
 	}
 	return nil
 }
 
-// shed ends up to n links, least recently used first, and leaves at least spared.
-func (h *Host) shed(n int64, spared int) (released []<-chan struct{}) {
+// shed ends up to n links, least recently used first.
+func (h *Host) shed(n int64) (released []<-chan struct{}) {
 	h.shedder.choosing.Lock()
 	defer h.shedder.choosing.Unlock()
-	peers := h.peers()
-	for _, p := range peers {
-		if int64(len(released)) == n || len(peers)-len(released) <= spared {
+	for _, p := range h.peers() {
+		if int64(len(released)) == n {
 			break
-		}
-		if p.Needed {
-			continue
 		}
 		if done := p.Shed(); done != nil {
 			released = append(released, done)
@@ -133,7 +120,7 @@ func (h *Host) endIdleLink() (released <-chan struct{}) {
 		return nil
 	}
 	for _, p := range h.peers() {
-		if !p.Needed && time.Since(p.Used) >= linkIdle {
+		if time.Since(p.Used) >= linkIdle {
 			if released = p.Shed(); released != nil {
 				return released
 			}
@@ -143,14 +130,10 @@ func (h *Host) endIdleLink() (released <-chan struct{}) {
 	return nil
 }
 
-func awaitRelease(released ...<-chan struct{}) {
-	timeout := time.After(releaseWait)
-	for _, done := range released {
-		select {
-		case <-done:
-		case <-timeout:
-			return
-		}
+func awaitRelease(released <-chan struct{}) {
+	select {
+	case <-released:
+	case <-time.After(releaseWait):
 	}
 }
 
@@ -186,32 +169,46 @@ func (h *Host) lookLater() {
 func (h *Host) look() (again bool) {
 	s := &h.shedder
 	if owed := max(s.owed.Swap(0), ration.Descriptors.Used()-ration.Descriptors.Share()); owed > 0 {
-		h.shed(owed, 0)
+		h.shed(owed)
 	}
-	h.shedWhile(func() bool { return ration.AddressSpaceOwed() || ration.Mappings.Over() }, 0)
+	for ration.AddressSpaceOwed() || ration.Mappings.Over() {
+		released := h.shed(1)
+		if len(released) == 0 {
+			break
+		}
+		awaitRelease(released[0])
+	}
 	switch {
 	case !ration.Memory.Over():
 		s.overSince = time.Time{}
 	case s.overSince.IsZero():
 		s.overSince = time.Now()
 	case time.Since(s.overSince) >= trimTime:
-		s.overSince = time.Time{}
-		h.shedWhile(func() bool {
-			ration.Memory.Spare(memoryRest)
-			return ration.Memory.Over()
-		}, 1)
+		s.overSince = time.Now()
+		h.shedForMemory(ration.Memory.Used() - ration.Memory.Share())
 	}
 	// Nothing tells of a heap that grows.
 	return !s.overSince.IsZero() || ration.AddressSpace.Used() > 0 && ration.AddressSpaceLimited()
 }
 
-func (h *Host) shedWhile(short func() bool, spared int) {
-	for short() {
-		released := h.shed(1, spared)
-		if len(released) == 0 {
-			return
+// shedForMemory ends links for the bytes that are owed, and leaves the last. Those of
+// less than the mean size free little, so they go after the others.
+func (h *Host) shedForMemory(owed int64) {
+	h.shedder.choosing.Lock()
+	defer h.shedder.choosing.Unlock()
+	peers := h.peers()
+	var total int64
+	for _, p := range peers {
+		total += p.Memory
+	}
+	small := func(p *stack.Peer) bool { return p.Memory < total/int64(len(peers)) }
+	left := len(peers)
+	for _, wanted := range []bool{false, true} {
+		for _, p := range peers {
+			if small(p) == wanted && owed > 0 && left > 1 && p.Shed() != nil {
+				owed, left = owed-p.Memory, left-1
+			}
 		}
-		awaitRelease(released...)
 	}
 }
 
@@ -236,7 +233,7 @@ func withDescriptor[T any](ctx context.Context, h *Host, open func() (T, error))
 		if !lacksDescriptor(err) || !h.shedder.started.Load() || bubble.Inside() {
 			return socket, err
 		}
-		if ration.NoteNoDescriptor(); (len(h.shed(1, 0)) > 0 || h.folders.TurnAway()) && ctx.Err() == nil {
+		if ration.NoteNoDescriptor(); (len(h.shed(1)) > 0 || h.folders.TurnAway()) && ctx.Err() == nil {
 			continue
 		}
 		if waits == briefWaits {

@@ -141,7 +141,7 @@ func TestTheLinkThatWasLastUsedIsShedLastThoughItOnlyReceives(t *testing.T) {
 		stats, _ := StatsOf(sender)
 		carrier = stats.Carrier
 	}
-	awaitRelease(server.shed(1, 0)...)
+	awaitRelease(server.shed(1)[0])
 	require.Eventually(t, func() bool { return TransportOf(idle) == TCP }, patience, time.Millisecond)
 	requireTransport(t, SHM, receiver)
 }
@@ -241,7 +241,7 @@ func TestABareDialOutlivesTheSheddingOfItsLink(t *testing.T) {
 	var sheds atomic.Bool
 	ln := server.listen(ListenConfig{Admit: func(netip.AddrPort) bool {
 		if sheds.Swap(false) {
-			assert.Len(t, server.shed(1, 0), 1)
+			assert.Len(t, server.shed(1), 1)
 		}
 		return true
 	}})
@@ -345,6 +345,32 @@ func TestLinksGiveWayWhileMemoryStaysPastItsShare(t *testing.T) {
 	for _, conn := range conns {
 		require.NoError(t, bounce(conn, 1000))
 	}
+}
+
+func TestALinkThatGrowsFarPastTheShareEndsAtOnce(t *testing.T) {
+	server := startLimited(t, order{Listen: "tcp"})
+	conns := server.visit(3, "tcp")
+	bare := server.visit(1, "tcp", SHM)[0]
+	server.do(order{Memory: 2 * ration.Memory.Share()})
+	require.NoError(t, bounce(bare, 8<<20))
+	require.NoError(t, bounce(conns[2], 8<<20))
+	server.do(order{Memory: -2 * ration.Memory.Share()})
+	require.ErrorContains(t, FallbackOf(conns[2]), "out of memory that rnet may use")
+	require.Less(t, statsOf(conns[2]).BytesSent-statsOf(conns[2]).TCPBytesSent, uint64(8<<20))
+	requireTransport(t, SHM, bare)
+	require.Zero(t, server.do(order{}).Moves["failed"])
+}
+
+func TestALargeLinkIsShedForMemoryBeforeAnIdleOne(t *testing.T) {
+	server := newPeer(t)
+	ln := server.listen(ListenConfig{})
+	_, idle := newPeer(t).connect(ln, patient)
+	large := newPeer(t).dialEcho(ln, patient)
+	large.awaitCarrier(SHM)
+	large.until(func() bool { return server.peers()[1].Memory > 4*server.peers()[0].Memory })
+	server.shedForMemory(1)
+	require.Eventually(t, func() bool { return server.anchored.ReadUse().WithoutPath == 1 }, patience, time.Millisecond)
+	requireTransport(t, SHM, idle)
 }
 
 func TestTheProgramsControlIsNotRunAgainForItsOwnEMFILE(t *testing.T) {

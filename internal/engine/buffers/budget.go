@@ -11,8 +11,9 @@ import (
 
 const (
 	// MaxMemory stands in for an unlimited RLIMIT_MEMLOCK.
-	MaxMemory          = 4 << 30
-	defaultUnreadLimit = 512 << 20
+	MaxMemory = 4 << 30
+	// DefaultUnreadLimit is that of [NewUnread].
+	DefaultUnreadLimit = 512 << 20
 )
 
 // A Budget is a number of bytes that many holders draw on.
@@ -103,6 +104,6 @@ type Unread struct {
 
 // NewUnread returns the budgets for a limit, where zero means 512 MiB.
 func NewUnread(limit int64) *Unread {
-	limit = cmp.Or(limit, defaultUnreadLimit)
+	limit = cmp.Or(limit, DefaultUnreadLimit)
 	return &Unread{Budget{limit: limit}, Budget{limit: limit / 2}, Budget{limit: limit / 2}}
 }

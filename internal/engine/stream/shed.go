@@ -6,36 +6,34 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 )
 
-// SetExpendable says whether a stream with a tag, until it is tied, may be ended along with its device.
+// SetExpendable says whether a stream with a tag may be ended along with its device. Tie
+// makes it so, until either end declares it sole.
 func (s *Stream) SetExpendable(expendable bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.tie.expendable = expendable
+	s.setExpendable(expendable)
 }
 
-// A Hold is what a stream has of its device.
-type Hold struct {
-	Device   ibv.Device
-	Endpoint ibv.Endpoint
-	// Expendable is false for a stream that is, or may become, a whole connection.
-	Expendable bool
-	// Used is about when data last passed, or now while some is under way.
-	Used time.Time
+func (s *Stream) setExpendable(expendable bool) {
+	if e, ok := s.qp.Endpoint().(ibv.ExpendableEndpoint); ok {
+		e.SetExpendable(expendable && !s.tie.sole)
+	}
 }
 
-// Hold works from the moment that the device has admitted the stream.
-func (s *Stream) Hold() Hold {
+// LastUse returns the stream's device, and about when data last passed, or now while
+// some is under way. It works from the moment that the device has admitted the stream.
+func (s *Stream) LastUse() (dev ibv.Device, used time.Time) {
 	s.mu.Lock()
 	tied := s.tied()
-	h := Hold{s.qp.Device(), s.qp.Endpoint(), tied || s.tie != nil && s.tie.expendable, s.started}
 	s.mu.Unlock()
-	if tied {
-		var idle bool
-		if h.Used, idle = s.IdleSince(); !idle {
-			h.Used = time.Now()
-		}
+	if !tied {
+		return s.qp.Device(), s.started
 	}
-	return h
+	used, idle := s.IdleSince()
+	if !idle {
+		used = time.Now()
+	}
+	return s.qp.Device(), used
 }
 
 // WasShed returns why either end has given up dev, if one has.

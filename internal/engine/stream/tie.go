@@ -42,8 +42,6 @@ type tie struct {
 	peerYielded       bool
 	// sole says that the peer has no other carrier.
 	sole bool
-	// expendable says that it may be ended before it is tied.
-	expendable bool
 	// asked is the place among the messages sent of one whose answer is awaited, or zero.
 	asked uint64
 	// wantsRoom says that a call which does not wait has found none.
@@ -84,6 +82,7 @@ func (s *Stream) Tie(changed func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.tie.changed = changed
+	s.setExpendable(true)
 	s.markUsed()
 	s.out.kept, s.out.diverted = newKept(&s.qp), true
 }
@@ -196,7 +195,10 @@ func (s *Stream) takeTiedFlags(flags wire.Flags) {
 		s.out.confirmationOwed, t.used = true, time.Now()
 	}
 	t.peerYielded = t.peerYielded || flags&flagYielded != 0
-	t.sole = t.sole || flags&flagSole != 0
+	if flags&flagSole != 0 {
+		t.sole = true
+		s.setExpendable(false)
+	}
 	if flags&flagInvite != 0 {
 		t.invited = true
 		t.notify()
@@ -268,6 +270,7 @@ func (s *Stream) markUsed() { s.tie.used, s.tie.received = time.Now(), s.qp.Coun
 func (s *Stream) DeclareSole() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.setExpendable(false)
 	s.out.flagsOwed |= flagSole
 	s.ask()
 	s.out.advance()

@@ -12,7 +12,7 @@ const (
 	// A share is one of this many parts of its limit.
 	parts = 8
 	// leastMemory lets one busy link work under any limit.
-	leastMemory = 64 << 20
+	leastMemory = 16 << 20
 
 	unlimited = math.MaxInt64
 )
@@ -84,6 +84,9 @@ func (r *Ration) Give(n int64) { r.used.Add(-n) }
 
 // Over reports whether more than the share is used.
 func (r *Ration) Over() bool { return r.Used() > r.Share() }
+
+// FarOver reports whether the share is passed by a quarter.
+func (r *Ration) FarOver() bool { return r.Used()/5*4 > r.Share() }
 
 // Used returns what is taken or charged.
 func (r *Ration) Used() int64 { return r.used.Load() }
