@@ -164,7 +164,7 @@ func (l *link) serve() {
 	if l.finished {
 		return
 	}
-	l.stir() // the peer may have asked for a trim
+	l.stir() // the peer may have asked for a sweep
 	for !l.ended() {
 		l.controlBell.disarm()
 		if l.widthDue() {

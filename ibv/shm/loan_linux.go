@@ -92,6 +92,7 @@ func (n *loan) Release() {
 	resume := !n.posted && l.tx.turn != nil
 	if !n.posted {
 		l.giveBack(n.claim)
+		l.stir() // no message tells of the pages that it has touched
 	}
 	l.tx.lent--
 	*n = loan{}

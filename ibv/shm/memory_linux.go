@@ -210,10 +210,10 @@ func discard(pages []byte) bool {
 	return unix.Madvise(pages, unix.MADV_REMOVE) == nil
 }
 
-// Discard leaves the pages of a program that has locked them.
+// Discard leaves the pages of a committed link, and of a program that has locked them.
 func (r *mr) Discard(offset, length int) {
-	if r.shared() && !r.closed.Load() && offset >= 0 && length >= 0 && offset <= len(r.bytes)-length {
-		l := r.pd.link
+	l := r.pd.link
+	if r.shared() && !l.committed() && !r.closed.Load() && offset >= 0 && length >= 0 && offset <= len(r.bytes)-length {
 		if pages := wholePages(r.bytes, span{offset, offset + length}); len(pages) > 0 {
 			_ = unix.Madvise(pages, unix.MADV_REMOVE)
 			l.stir()

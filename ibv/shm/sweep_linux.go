@@ -117,6 +117,7 @@ func (l *link) sweep() {
 		l.dropWires()
 	}
 	l.narrow()
+	before := l.Memory()
 	resident := l.measure()
 	if messages == 0 || resident > lightMemory && touched < uint64(resident)/lightShare {
 		s.light++
@@ -124,10 +125,14 @@ func (l *link) sweep() {
 		s.light = 0
 	}
 	l.own.slotsTaken.Store(l.rx.head.Load())
-	if s.light >= lightSweeps {
+	trims := s.light >= lightSweeps
+	if trims {
 		l.trim()
-		l.askForTrim()
-		l.measure()
+		resident = l.measure()
+	}
+	// A ring brings a sweep at the peer, which is charged for the same pages.
+	if resident < before || trims && l.awaitsTrim() {
+		l.peerControl.ring()
 	}
 	if messages > 0 || s.light < lightSweeps {
 		l.stir()

@@ -34,11 +34,9 @@ func (l *link) trim() {
 	l.peer.trimmed.Store(taken + tx.posted)
 }
 
-// askForTrim tells the peer what it has not yet seen to be free.
-func (l *link) askForTrim() {
-	if !l.committed() && l.own.trimmed.Load() != l.own.slotsTaken.Load()+l.own.posted.Load() {
-		l.peerControl.ring()
-	}
+// awaitsTrim says whether more is free than the peer's last trim saw.
+func (l *link) awaitsTrim() bool {
+	return !l.committed() && l.own.trimmed.Load() != l.own.slotsTaken.Load()+l.own.posted.Load()
 }
 
 // trimRing keeps the slots from taken to sent, of the ring of n at offset.

@@ -41,6 +41,69 @@ func TestIdleLinkGivesItsPagesBackAndStopsItsTimer(t *testing.T) {
 	})
 }
 
+// rest has s swept until it has no timer.
+func (s *side) rest() {
+	for s.sweep(); s.sweeper.pending.Load(); {
+		s.sweep()
+	}
+}
+
+// Both ends are charged for both regions, whichever of them gives the pages back.
+func TestEndThatRestsFirstHearsOfWhatTheOtherGivesBack(t *testing.T) {
+	for name, giveBack := range map[string]func(*rig){
+		"trim":    func(*rig) {},
+		"discard": func(r *rig) { r.dialer.mr.(ibv.SparseMR).Discard(0, 64*bufferSize) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := unswept(t)
+			c, _ := r.connect(endless)
+			if name == "trim" {
+				r.fill(c)
+			} else {
+				clear(r.dialer.mr.Bytes()[:64*bufferSize])
+				must(0, r.server.peer.open(64*bufferSize))
+			}
+			eventually(t, func() bool { return r.server.service.kicks.Load() == 0 })
+			r.dialer.sweep()
+			r.server.rest()
+			require.GreaterOrEqual(t, r.server.Memory(), int64(64*bufferSize))
+
+			giveBack(r)
+			r.dialer.rest()
+			eventually(t, r.server.sweeper.pending.Load)
+			r.server.rest()
+			require.LessOrEqual(t, r.server.Memory(), idleMemory())
+		})
+	}
+}
+
+func TestLoanThatIsNotSentIsTrimmed(t *testing.T) {
+	r := unswept(t)
+	c, _ := r.connect(endless)
+	r.server.post(0, 8)
+	loan := c.direct().Claim(bufferSize)
+	clear(loan.Bytes())
+	eventually(t, func() bool { return r.dialer.service.kicks.Load() == 0 })
+	r.dialer.rest()
+	require.NotZero(t, allocated(r.server.buffer(0)))
+
+	loan.Release()
+	require.True(t, r.dialer.sweeper.pending.Load())
+	r.dialer.rest()
+	require.Zero(t, allocated(r.server.buffer(0)))
+}
+
+// Linux before 5.1 has no seal that would refuse the hole.
+func TestCommittedLinkDiscardsNothing(t *testing.T) {
+	r := unswept(t)
+	r.connect(endless)
+	eventually(t, func() bool { return r.server.service.kicks.Load() == 0 })
+	r.server.version = committedVersion
+	clear(r.server.buffer(0))
+	r.server.mr.(ibv.SparseMR).Discard(0, bufferSize)
+	require.NotZero(t, allocated(r.server.buffer(0)))
+}
+
 func TestLinkIsChargedAsItGrowsAndKeepsWhatItUses(t *testing.T) {
 	r := unswept(t)
 	c, _ := r.connect(endless)
