@@ -193,12 +193,17 @@ func (l *link) preparePages(s span) error {
 		}
 		clear(pages)
 	}
+	l.followMlockall(pages)
+	return nil
+}
+
+// followMlockall serves a program that wants nothing that it receives swapped out. It
+// commits no page.
+func (l *link) followMlockall(pages []byte) {
 	if l.own.locked() {
-		// The program wants nothing that it receives swapped out. This commits no page.
 		const onFault = 1 // MLOCK_ONFAULT
 		_, _, _ = unix.Syscall(unix.SYS_MLOCK2, address(pages), uintptr(len(pages)), onFault)
 	}
-	return nil
 }
 
 // discard zeroes pages by giving them back, which a committed link cannot do.
@@ -210,12 +215,13 @@ func discard(pages []byte) bool {
 	return unix.Madvise(pages, unix.MADV_REMOVE) == nil
 }
 
-// Discard leaves the pages of a committed link, and of a program that has locked them.
+// Discard leaves the pages of a committed link.
 func (r *mr) Discard(offset, length int) {
 	l := r.pd.link
 	if r.shared() && !l.committed() && !r.closed.Load() && offset >= 0 && length >= 0 && offset <= len(r.bytes)-length {
 		if pages := wholePages(r.bytes, span{offset, offset + length}); len(pages) > 0 {
-			_ = unix.Madvise(pages, unix.MADV_REMOVE)
+			discard(pages)
+			l.followMlockall(pages)
 			l.stir()
 		}
 	}

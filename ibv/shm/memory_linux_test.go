@@ -227,6 +227,10 @@ func TestLinkLocksLittleAfterMlockall(t *testing.T) {
 	mr.Bytes()[0] = 1
 	_, locked = sharedUsage()
 	assert.InDelta(t, 8<<10, locked, 1<<10)
+	mr.(ibv.SparseMR).Discard(0, 4<<20)
+	assert.Zero(t, allocated(mr.Bytes()))
+	_, locked = sharedUsage()
+	assert.InDelta(t, 8<<10, locked, 1<<10)
 	require.NoError(t, mr.Close())
 	resident, locked = sharedUsage()
 	assert.Less(t, max(resident, locked), uint64(1<<10))
