@@ -115,9 +115,11 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 		sharedCredits = 40
 	}
 	shared := attr.MaxRecvDepth == 0 || attr.MaxSRQDepth > 0 && attr.RetriesRNR && !cfg.NoSRQ
-	s.sizeBuffers(cfg.SegmentSize, memory, shared)
+	page := cmp.Or(attr.PageSize, os.Getpagesize())
+	// Shared memory gives back the pages of single buffers, so no two may share one.
+	s.sizeBuffers(cfg.SegmentSize, memory, shared, attr.MaxReceiveMemory > 0 && page > diskBlock)
 	if attr.PinsMemory {
-		s.Page, s.qpOverhead = cmp.Or(attr.PageSize, os.Getpagesize()), attr.QPOverhead
+		s.Page, s.qpOverhead = page, attr.QPOverhead
 	}
 	if attr.CopiesOnPost {
 		s.Deep.Inline, s.Shallow.Inline = s.Segment, s.Segment
@@ -148,7 +150,7 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 	receive := max(buffers/5, 2*ChunkBuffers)
 	s.Spare = min(s.Spare, receive/4)
 	if attr.MaxReceiveMemory > 0 {
-		receive = min(receive, attr.MaxReceiveMemory/roundUp(ChunkBuffers*s.Stride(), os.Getpagesize())*ChunkBuffers)
+		receive = min(receive, attr.MaxReceiveMemory/roundUp(ChunkBuffers*s.Stride(), page)*ChunkBuffers)
 		s.Spare = min(s.Spare, receive/2)
 	}
 
@@ -173,13 +175,17 @@ func For(attr ibv.DeviceAttr, cfg Options, memory int64) Sizes {
 
 // sizeBuffers chooses the segment, unless the program has. The largest is only
 // for an SRQ, since a connection's own receives would cost it twice as much.
-func (s *Sizes) sizeBuffers(segment int, memory int64, shared bool) {
+// roundStride takes the room for the header out of the payload.
+func (s *Sizes) sizeBuffers(segment int, memory int64, shared, roundStride bool) {
 	payload, align := smallPayload, cacheLine
 	if memory >= roomyMemory {
 		payload, align = roomyPayload, diskBlock
 	}
 	if memory >= 2*roomyMemory && shared {
 		payload = MaxPayload
+	}
+	if roundStride {
+		payload -= align
 	}
 	if s.Segment = cmp.Or(segment, wire.HeaderSize+payload); s.Payload()%align == 0 {
 		s.Lead = align - wire.HeaderSize

@@ -17,3 +17,11 @@ func TestRNRDelayGrowsWithConnectionsOnlyWhereRetriesCostCPU(t *testing.T) {
 		assert.Equal(t, 300*time.Microsecond, adapter.RNRDelayAmong(conns), conns)
 	}
 }
+
+func TestBuffersThatGiveTheirPagesBackShareNone(t *testing.T) {
+	for page, payload := range map[int]int{4 << 10: 64 << 10, 16 << 10: 60 << 10, 64 << 10: 60 << 10} {
+		s := For(ibv.DeviceAttr{MaxReceiveMemory: 68 << 20, PageSize: page}, Options{}, 1<<30)
+		assert.Zero(t, s.Stride()%page, page)
+		assert.Equal(t, payload, s.Payload(), page)
+	}
+}
