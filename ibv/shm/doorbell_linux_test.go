@@ -67,6 +67,7 @@ func wired(t *testing.T) (*rig, *conn) {
 }
 
 func TestOnlyABusyLinkHasAWire(t *testing.T) {
+	outliveEarlierLinks(t)
 	r, c := wired(t)
 	used := ration.Descriptors.Used()
 	r.server.sweep()

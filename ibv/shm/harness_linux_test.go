@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/leaf/ration"
 	"github.com/rsock-go/rnet/internal/test/leakcheck"
 )
 
@@ -82,6 +83,12 @@ func receiveFrom[T any](t testing.TB, c <-chan T) T {
 func eventually(t testing.TB, condition func() bool) {
 	t.Helper()
 	require.Eventually(t, condition, hangGuard, time.Millisecond)
+}
+
+// outliveEarlierLinks is for a test that reads a ration. A link gives its part back in the background.
+func outliveEarlierLinks(t testing.TB) {
+	t.Helper()
+	eventually(t, func() bool { return ration.Mappings.Used() == 0 })
 }
 
 // A side is what a program keeps for one device.

@@ -39,6 +39,7 @@ func TestLinkOfFewConnectionsStaysNarrow(t *testing.T) {
 }
 
 func TestSpareMemoryCarriesMessagesAndIsUnmappedAfterUse(t *testing.T) {
+	outliveEarlierLinks(t)
 	r, c := narrowRig(t, fewConnections+1)
 	for range 2 {
 		before := ration.AddressSpace.Used()
