@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// A listener's backlog counts as empty once quietSteps have brought no
+	// A listener's backlog counts as empty once quietSteps in a row have brought no
 	// connection. Under steady arrivals the listener closes after maxSteps.
 	backlogStep          = 5 * time.Millisecond
 	quietSteps, maxSteps = 10, 200
@@ -83,6 +83,8 @@ func (p *Proxy) awaitEmptyBacklog(ctx context.Context) {
 		before := accepted()
 		if time.Sleep(backlogStep); accepted() == before {
 			quiet++
+		} else {
+			quiet = 0
 		}
 	}
 }

@@ -37,15 +37,17 @@ func TestTheWaitForAnEmptyBacklogIsBounded(t *testing.T) {
 		}
 		assert.Equal(t, 50*time.Millisecond, wait())
 
-		done := make(chan struct{})
-		go func() {
-			defer close(done)
-			for range 2000 {
-				time.Sleep(time.Millisecond)
-				p.relays.Add(1)
-			}
-		}()
-		assert.Equal(t, time.Second, wait(), "under steady arrivals")
-		<-done
+		for _, gap := range []time.Duration{time.Millisecond, 21 * time.Millisecond} {
+			done := make(chan struct{})
+			go func() {
+				defer close(done)
+				for range 2 * time.Second / gap {
+					time.Sleep(gap)
+					p.relays.Add(1)
+				}
+			}()
+			assert.Equal(t, time.Second, wait(), "with a client every %v", gap)
+			<-done
+		}
 	})
 }
