@@ -273,7 +273,7 @@ func TestDoctorFindsAnotherLoopback(t *testing.T) {
 	var host place
 	container := newContainer(t, 2)
 	server := container.serve(t, "", "127.0.0.1:7000")
-	for _, address := range []string{"127.0.0.1:7000", "localhost:7000", "10.9.0.2:7000"} {
+	for _, address := range []string{"127.0.0.1:7000", "localhost:7000", ":7000", "0.0.0.0:7000", "10.9.0.2:7000"} {
 		d := host.diagnose(t, "", "rnet doctor "+address).is(t, doctor.OtherLoopback, "127.0.0.1:7000 in another network namespace", processOf(server))
 		assert.Empty(t, d.transport)
 		d.fix(t, "listen on 10.9.0.2:7000")

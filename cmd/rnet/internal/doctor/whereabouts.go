@@ -122,6 +122,11 @@ func (r *Report) checkRefusal(ctx context.Context, to endpoint.Address, err erro
 		return false
 	}
 	dialed := endpoint.AddrPort(op.Addr)
+	if ip := dialed.Addr(); ip == netip.IPv6Unspecified() { // a dial to no host goes to loopback
+		dialed = netip.AddrPortFrom(netip.IPv6Loopback(), dialed.Port())
+	} else if !ip.IsValid() || ip.IsUnspecified() {
+		dialed = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), dialed.Port())
+	}
 	why, forbidsTCP := errors.AsType[*rnet.FallbackError](err)
 	if forbidsTCP {
 		err = why.Cause(rnet.SHM)
