@@ -44,13 +44,13 @@ type Answer struct {
 	Came    time.Time
 }
 
-// encode writes a line of JSON for each connection that fits.
-func encode(conns iter.Seq[Conn]) (body []byte, omitted int) {
+// encode writes a line of JSON for each connection that fits in room bytes.
+func encode(conns iter.Seq[Conn], room int) (body []byte, omitted int) {
 	var lines bytes.Buffer
 	encoder, count := json.NewEncoder(&lines), 0
 	for conn := range conns {
 		before := lines.Len()
-		if count++; count > maxConns || encoder.Encode(&conn) != nil || lines.Len() > maxAnswer {
+		if count++; count > maxConns || encoder.Encode(&conn) != nil || lines.Len() > room {
 			lines.Truncate(before)
 			omitted++
 		}

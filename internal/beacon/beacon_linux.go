@@ -109,10 +109,19 @@ func (p *post) serve(conns iter.Seq[Conn]) {
 			_ = p.board.Truncate(0)
 			continue
 		}
-		body, omitted := encode(conns)
-		serial = max(serial+1, 1)
-		_ = p.put(heading{serial, uint32(len(body)), uint32(omitted)}, body) // the watcher will say that none came
+		if room := boardSize() - headingSize; room >= 0 {
+			body, omitted := encode(conns, room)
+			serial = max(serial+1, 1)
+			_ = p.put(heading{serial, uint32(len(body)), uint32(omitted)}, body) // the watcher will say that none came
+		}
 	}
+}
+
+// boardSize keeps a watcher from drawing SIGXFSZ on the process.
+func boardSize() int {
+	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
+	_ = unix.Getrlimit(unix.RLIMIT_FSIZE, &limit)
+	return int(min(limit.Cur, headingSize+maxAnswer))
 }
 
 // put writes the heading last. One who reads the same before and after has read that answer whole.

@@ -171,6 +171,21 @@ func TestAnswersAreBounded(t *testing.T) {
 	}
 }
 
+// A write past that limit draws SIGXFSZ, which kills a C program that has rnet in a library.
+func TestAnAnswerKeepsWithinTheLimitOnFileSize(t *testing.T) {
+	const conns = 10
+	board := lit(t, slices.Values(make([]Conn, conns))).lit.board.Fd()
+	var limit unix.Rlimit
+	require.NoError(t, unix.Getrlimit(unix.RLIMIT_FSIZE, &limit))
+	require.NoError(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 2048, Max: limit.Max}))
+	answer, err := ask(t, board, patience)
+	require.NoError(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &limit))
+	require.NoError(t, err)
+	assert.NotEmpty(t, answer.Conns)
+	assert.Positive(t, answer.Omitted)
+	assert.Equal(t, conns, len(answer.Conns)+answer.Omitted)
+}
+
 func TestAMarkStaysWithItsSocket(t *testing.T) {
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM, 0)
 	require.NoError(t, err)
