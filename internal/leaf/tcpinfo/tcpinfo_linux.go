@@ -13,15 +13,19 @@ func Read(fd int) (Traffic, bool) {
 			return Traffic{}, false
 		}
 		if earlier != nil && earlier.State == info.State {
-			return In(earlier), true
+			return In(earlier)
 		}
 		earlier = info
 	}
 }
 
-// In needs the fields of Linux 4.19. It takes out the FINs, which the kernel counts as
-// bytes. A socket that is finished does not say whether it got one, so a reset may cost a byte.
-func In(info *unix.TCPInfo) Traffic {
+// In takes out the FINs, which the kernel counts as bytes. A socket that is finished does
+// not say whether it got one, so a reset may cost a byte. It reports false for the
+// zeros that gVisor, or a Linux before 4.19, leaves in place of the counts.
+func In(info *unix.TCPInfo) (Traffic, bool) {
+	if info.Segs_in == 0 && info.Segs_out == 0 || info.Data_segs_out > 0 && info.Bytes_sent == 0 {
+		return Traffic{}, false
+	}
 	unsent, arrived := uint64(info.Notsent_bytes), info.Bytes_received
 	open, onlyPeerFinished := info.State == unix.BPF_TCP_ESTABLISHED, info.State == unix.BPF_TCP_CLOSE_WAIT
 	onlyWeFinished := info.State == unix.BPF_TCP_FIN_WAIT1 || info.State == unix.BPF_TCP_FIN_WAIT2
@@ -31,5 +35,5 @@ func In(info *unix.TCPInfo) Traffic {
 	if arrived > 0 && !open && !onlyWeFinished {
 		arrived--
 	}
-	return Traffic{info.Bytes_sent - min(info.Bytes_retrans, info.Bytes_sent) + unsent, arrived}
+	return Traffic{info.Bytes_sent - min(info.Bytes_retrans, info.Bytes_sent) + unsent, arrived}, true
 }

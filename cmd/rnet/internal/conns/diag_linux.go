@@ -124,6 +124,7 @@ func (s *tcpSocket) count(raw []byte) {
 	if copy(unsafe.Slice((*byte)(unsafe.Pointer(&info)), unsafe.Sizeof(info)), raw) <= int(unsafe.Offsetof(info.Bytes_retrans)) {
 		return
 	}
-	t := tcpinfo.In(&info)
-	s.written, s.read, s.counted = new(t.Written), new(t.Arrived-min(uint64(s.recvQueue), t.Arrived)), time.Now()
+	if t, ok := tcpinfo.In(&info); ok {
+		s.written, s.read, s.counted = new(t.Written), new(t.Arrived-min(uint64(s.recvQueue), t.Arrived)), time.Now()
+	}
 }
