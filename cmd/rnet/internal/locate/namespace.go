@@ -88,7 +88,7 @@ func (n *namespace) offersSHM(port uint16) bool {
 // describe returns the server that has the first of some sockets that is held.
 func (n *namespace) describe(at netip.AddrPort, held ...socket) Server {
 	s := Server{Address: at, OtherNamespace: !n.own, OffersSHM: n.offersSHM(at.Port()), UID: UnknownUser}
-	if held = slices.DeleteFunc(held, func(s socket) bool { return s.inode == "0" }); len(held) == 0 {
+	if held = slices.DeleteFunc(held, func(s socket) bool { return s.inode == 0 }); len(held) == 0 {
 		return s
 	}
 	s.UID = held[0].uid
