@@ -3,6 +3,7 @@ package negotiate
 import (
 	"maps"
 	"net"
+	"slices"
 	"sync"
 	"unsafe"
 	"weak"
@@ -69,21 +70,18 @@ func (t *fallbackTable) find(conn *net.TCPConn) *Fallback {
 	return t.entries[key]
 }
 
-// OpenFallbacks iterates, in no order and with no lock held, over the process's open
-// connections that stay on kernel TCP for good. Each is a twin of the program's, which
-// may close it at any time: use it only for its addresses and SyscallConn's Control.
-func OpenFallbacks(yield func(*net.TCPConn, *Fallback) bool) { fallbackByConn.open(yield) }
-
-func (t *fallbackTable) open(yield func(*net.TCPConn, *Fallback) bool) {
+// open iterates, in no order and with no lock held, over the connections that are not
+// closed. Each is a twin of the program's, which may close it at any time.
+func (t *fallbackTable) open(yield func(*net.TCPConn) bool) {
 	t.mu.Lock()
-	entries := maps.Clone(t.entries)
+	keys := slices.AppendSeq(make([]weak.Pointer[innards], 0, len(t.entries)), maps.Keys(t.entries))
 	t.mu.Unlock()
-	for key, why := range entries {
+	for _, key := range keys {
 		conn, open := connOf(key), false
 		if conn != nil {
 			control(conn, func(int) { open = true })
 		}
-		if open && !yield(conn, why) {
+		if open && !yield(conn) {
 			return
 		}
 	}

@@ -295,8 +295,7 @@ func TestOpenFallbacksAreThoseNotClosed(t *testing.T) {
 	require.NoError(t, conns[0].Close())
 	runtime.GC()
 	var found []net.Addr
-	for conn, reason := range table.open {
-		assert.Same(t, why, reason)
+	for conn := range table.open {
 		found = append(found, conn.LocalAddr())
 	}
 	assert.Equal(t, []net.Addr{conns[1].LocalAddr()}, found)

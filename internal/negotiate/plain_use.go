@@ -40,7 +40,7 @@ func ReadPlainUse() PlainUse {
 	var open int
 	// Read first, so that a connection that is made meanwhile cannot pass for a closed one.
 	unmeasured := int64(m.made.Load())
-	for conn := range OpenFallbacks { //nolint:errcheck // the reason is no failure
+	for conn := range fallbackByConn.open {
 		if open++; !m.measure(conn) {
 			unmeasured--
 		}
