@@ -45,8 +45,12 @@ not answer is named on standard error, and shown with what the kernel knows.
 			if flags.Visit(func(f *flag.Flag) { forWatch = forWatch || f.Name == "interval" || f.Name == "count" }); forWatch && !*watch {
 				return usagef("-interval and -count are for -watch")
 			}
-			if err := scanner.Check(); err != nil {
+			absent, err := scanner.Check()
+			if err != nil {
 				return err
+			}
+			for _, name := range absent {
+				fmt.Fprintf(os.Stderr, "rnet conns: no process has the name %q\n", name)
 			}
 			if *watch {
 				return watchConns(inv, &scanner, interval, rounds)

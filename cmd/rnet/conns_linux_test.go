@@ -132,6 +132,20 @@ func TestConnsFilters(t *testing.T) {
 	table := connsOf(t, name).exits(0).stdout.String()
 	assert.Equal(t, 3, strings.Count(table, `\x1b[2J\n`), table)
 	assert.NotContains(t, table, "\x1b")
+
+	byPath := connsOf(t, "./bin/"+name+",no such name", "-json").exits(0)
+	assert.Len(t, decode[conns.Report](byPath).Conns, 3)
+	assert.Equal(t, "rnet conns: no process has the name \"no such name\"\n", byPath.stderr.String())
+}
+
+func TestConnsListsASocketThatOutlivesItsConn(t *testing.T) {
+	p := holder(t, "file").holding()
+	report := reportOf(t, p.pid())
+	assert.Empty(t, report.Incomplete)
+	require.Len(t, report.Conns, 2)
+	for _, c := range report.Conns {
+		assert.Equal(t, "tcp restricted shm: one end has taken the connection's descriptor", c.Transport+" "+c.Reason+" "+c.Why)
+	}
 }
 
 func TestConnsRefusesWhatItCannotMean(t *testing.T) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -24,7 +25,7 @@ const heldWritten, heldRead = 1000, 300
 // hold is a program that makes connections to itself, prints each kind's port, and
 // keeps them until its input ends. Each argument is a kind, such as "shm", or "shm*100".
 func hold(kinds []string) {
-	var held []net.Conn
+	var held []io.Closer
 	for _, arg := range kinds {
 		kind, times, _ := strings.Cut(arg, "*")
 		n, _ := strconv.Atoi(times)
@@ -67,7 +68,11 @@ func hold(kinds []string) {
 			check(err)
 			_, err = client.Write(make([]byte, heldWritten))
 			check(err)
-			held = append(held, client, <-accepted)
+			if held = append(held, client, <-accepted); kind == "file" { // only the client's descriptor is kept
+				file, err := client.(interface{ File() (*os.File, error) }).File()
+				check(errors.Join(err, client.Close()))
+				held = append(held, file)
+			}
 		}
 		fmt.Printf("%s=%d\n", kind, ln.Addr().(*net.TCPAddr).Port)
 		check(ln.Close())

@@ -12,6 +12,8 @@ import (
 type Group struct {
 	// OnUse, if set before the first, hears of each connection that comes (1) or goes (-1).
 	OnUse func(conns int)
+	// OnPlain, if set before the first, gets the socket of one that goes after [Conn.Detach]. A copy may live on.
+	OnPlain func(socket uintptr, transport string)
 
 	moves [causeCount]atomic.Uint64
 	// tcpSent and tcpReceived lag behind the connections: see [Conn.addToSums].

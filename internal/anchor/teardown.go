@@ -31,6 +31,9 @@ func (c *Conn) closeCarriers() {
 	}
 	c.mu.Lock()
 	c.addToSums()
+	if c.handover.detached && c.group.OnPlain != nil {
+		_ = c.socket.Control(func(fd uintptr) { c.group.OnPlain(fd, c.transport) })
+	}
 	c.group.remove(c)
 	if !delivered && c.mayGetDuplicates() && c.undelivered() {
 		go c.outlastDuplicates()

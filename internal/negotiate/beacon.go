@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"slices"
 
+	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/beacon"
 	"github.com/rsock-go/rnet/internal/leaf/settings"
 	"github.com/rsock-go/rnet/rsock"
@@ -17,7 +18,7 @@ import (
 // by themselves, and a device lingers, so a run of short connections lights it only once.
 func (h *Host) withBeacon() *Host {
 	use := beacon.New(h.describe).Use
-	h.anchored.OnUse = use
+	h.anchored.OnUse, h.anchored.OnPlain = use, markDetached
 	for _, transport := range fastTransports {
 		h.stacks[transport].onUse = use
 	}
@@ -49,14 +50,22 @@ func (h *Host) describe(yield func(beacon.Conn) bool) {
 // markDescribed marks the socket of a connection that describe has.
 func markDescribed(socket uintptr) { beacon.Mark{}.Put(int(socket)) }
 
+// markDetached marks a socket that describe has no longer, and that may be open elsewhere.
+func markDetached(socket uintptr, transport string) {
+	explained(&Fallback{[]cause{causeOf(transportNamed(transport), anchor.ErrDetached)}}).Put(int(socket))
+}
+
 var noteSeed = maphash.MakeSeed()
 
 // markFallback marks a connection that stays on kernel TCP, unless rnet is switched off.
 func markFallback(conn *net.TCPConn, why *Fallback) {
-	reason := why.Reason()
-	if runtime.GOOS != "linux" || reason == ReasonRestricted && SwitchedOff() {
-		return
+	if runtime.GOOS == "linux" && (why.Reason() != ReasonRestricted || !SwitchedOff()) {
+		control(conn, explained(why).Put)
 	}
+}
+
+// explained returns a fallback's mark, whose words it has put in a note.
+func explained(why *Fallback) beacon.Mark {
 	var words uint64 // a hash of why.Error(), which takes longer to make
 	for _, c := range why.causes {
 		part := struct {
@@ -71,9 +80,9 @@ func markFallback(conn *net.TCPConn, why *Fallback) {
 		}
 		words = maphash.Comparable(noteSeed, part)
 	}
-	mark := beacon.Mark{Reason: reason.String(), Note: beacon.NoteOf(words)}
+	mark := beacon.Mark{Reason: why.Reason().String(), Note: beacon.NoteOf(words)}
 	mark.Explain(why)
-	control(conn, mark.Put)
+	return mark
 }
 
 // SwitchedOff reports whether RNET_TRANSPORTS allows nothing but TCP.

@@ -91,7 +91,7 @@ func (s *Scanner) lookOnce(ctx context.Context, p *process, tables *socketTables
 	return found
 }
 
-var errNoBeacon = errors.New("it cannot be asked: it has an older rnet, has no descriptors to spare, or was handed the sockets")
+var errNoBeacon = errors.New("it cannot be asked: it has an older rnet, is in a sandbox, has no descriptors to spare, or was handed the sockets")
 
 func (c *Conn) addKernelsPart(socket *tcpSocket) {
 	c.TCPState = socket.state.String()

@@ -5,6 +5,7 @@ package conns
 import (
 	"cmp"
 	"net/netip"
+	"path"
 	"slices"
 	"strconv"
 	"sync"
@@ -83,12 +84,16 @@ type Scanner struct {
 const maxName = 15
 
 func (s *Scanner) choosesProcess(p Process) bool {
-	return len(s.Processes) == 0 || slices.ContainsFunc(s.Processes, func(wanted string) bool {
-		if pid, err := strconv.Atoi(wanted); err == nil {
-			return pid == p.PID
-		}
-		return wanted[:min(len(wanted), maxName)] == p.Name
-	})
+	return len(s.Processes) == 0 || slices.ContainsFunc(s.Processes, p.is)
+}
+
+// is takes an id, a name, or the path of a program.
+func (p Process) is(wanted string) bool {
+	if pid, err := strconv.Atoi(wanted); err == nil {
+		return pid == p.PID
+	}
+	named := func(name string) bool { return name[:min(len(name), maxName)] == p.Name }
+	return named(wanted) || named(path.Base(wanted))
 }
 
 func (s *Scanner) choosesConn(c *Conn) bool {

@@ -25,17 +25,31 @@ const (
 var errStuck = errors.New("its files in /proc do not answer")
 
 // Check says why the scanner cannot work, or cannot find a process that is chosen by id.
-func (s *Scanner) Check() error {
+// It returns the chosen names that no process has yet.
+func (s *Scanner) Check() (absent []string, err error) {
 	if _, err := os.Stat("/proc/self/fd"); err != nil {
-		return fmt.Errorf("this needs /proc, mounted for this PID namespace: %w", err)
+		return nil, fmt.Errorf("this needs /proc, mounted for this PID namespace: %w", err)
 	}
 	pids, err := listPIDs()
+	if err != nil {
+		return nil, err
+	}
 	for _, wanted := range s.Processes {
-		if pid, notID := strconv.Atoi(wanted); err == nil && notID == nil && !slices.Contains(pids, pid) {
-			return fmt.Errorf("there is no process %d", pid)
+		if pid, notID := strconv.Atoi(wanted); notID != nil {
+			absent = append(absent, wanted)
+		} else if !slices.Contains(pids, pid) {
+			return nil, fmt.Errorf("there is no process %d", pid)
 		}
 	}
-	return err
+	for _, pid := range pids {
+		if len(absent) == 0 {
+			break
+		} else if p, err := openProcess(pid); err == nil {
+			absent = slices.DeleteFunc(absent, p.is)
+			p.close()
+		}
+	}
+	return absent, nil
 }
 
 func listPIDs() (pids []int, err error) {
