@@ -50,6 +50,7 @@ type SRQConfig struct {
 	Depth int
 	// Discardable lets the device give back the pages of a posted receive, and of the
 	// Lead bytes before it, which then read as zeros. No two receives may overlap so.
+	// The device may also hand one back, with StatusFlushed and QP 0, to have its region closed.
 	Discardable bool
 	Lead        int
 	// OnEvent hears EventSRQLimit and EventSRQError. It may be nil.

@@ -50,13 +50,19 @@ func (l *link) receiveAt(index uint64) claim {
 	return claim{descriptor(atomic.LoadUint64(&l.peer.descriptors[i])), l.tx.floor, l.peer.handles[i]}
 }
 
-// preferRecent has the next claim take a receive that was posted lately. A deep
-// queue that is used in order goes round more memory than a cache holds.
-func (l *link) preferRecent() {
+// takePosted moves the ring's receives to spare.
+func (l *link) takePosted() {
 	tx := &l.tx
 	for l.findReceive(); tx.next < tx.posted && len(tx.spare) < recvSlots; {
 		tx.spare = append(tx.spare, l.nextReceive())
 	}
+}
+
+// preferRecent has the next claim take a receive that was posted lately. A deep
+// queue that is used in order goes round more memory than a cache holds.
+func (l *link) preferRecent() {
+	tx := &l.tx
+	l.takePosted()
 	if recent := tx.spare[max(len(tx.spare)-recentReceives, 0):]; len(recent) > 1 {
 		oldest := recent[0]
 		recent[copy(recent, recent[1:])] = oldest

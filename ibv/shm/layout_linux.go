@@ -82,6 +82,9 @@ func (d descriptor) offset() uint64 { return uint64(uint32(d)) }
 func (d descriptor) length() uint64 { return uint64(d >> 32) }
 func (d descriptor) end() uint64    { return d.offset() + d.length() }
 
+// noQP is in a slot that hands its receive back unused.
+const noQP = 0
+
 // A slot announces a message.
 type slot struct {
 	// stamp is the index plus one, and is written last.

@@ -73,7 +73,10 @@ func newLink(p *Provider, s *socket, at place) *link {
 	l.endpoints = map[uint32]*endpoint{}
 	l.subscribers = map[*func(ibv.Event)]struct{}{}
 	l.rx.qps = map[uint32]*qp{}
-	l.memory.regions, l.memory.free = map[uint32]*mr{}, []span{{0, p.arenaSize + p.spareSize}}
+	l.memory.regions, l.memory.free = map[uint32]*mr{}, []span{{0, p.arenaSize}}
+	if p.spareSize > 0 {
+		l.memory.free = append(l.memory.free, p.spareSpan())
+	}
 	l.cqBell.link, l.peerCQ.link, l.peerControl.link = l, l, l
 	l.peerCQ.wire, l.peerControl.wire = -1, -1
 	l.hearing.init(func() { l.withResources(l.hear) })

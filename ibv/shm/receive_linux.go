@@ -49,9 +49,10 @@ type receive struct {
 }
 
 type srq struct {
-	pd    *pd
-	depth int
-	qps   atomic.Int64
+	pd          *pd
+	depth       int
+	discardable bool
+	qps         atomic.Int64
 }
 
 func (p *pd) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
@@ -67,7 +68,7 @@ func (p *pd) CreateSRQ(cfg ibv.SRQConfig) (ibv.SRQ, error) {
 	if rx.srq != nil {
 		return nil, exhausted("the device has its one SRQ")
 	}
-	rx.srq = &srq{pd: p, depth: cfg.Depth}
+	rx.srq = &srq{pd: p, depth: cfg.Depth, discardable: cfg.Discardable}
 	var discardable uint32
 	if cfg.Discardable {
 		discardable = 1
@@ -173,6 +174,12 @@ func (l *link) published() uint64 {
 	return i
 }
 
+func (rx *receiver) retire(handle uint16) {
+	rx.receives[handle%recvSlots].descriptor = 0
+	rx.outstanding--
+	rx.handles[rx.outstanding] = handle
+}
+
 // takeReceives turns the peer's slots into completions.
 func (l *link) takeReceives(into []ibv.Completion) int {
 	rx := &l.rx
@@ -180,7 +187,7 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 	rx.mu.Lock()
 	// Receives that are offered again below are not the peer's until the end.
 	head, posted, n := rx.head.Load(), rx.posted, 0
-	var bytes uint64
+	var bytes, handedBack uint64
 	for unused := rx.outstanding; n < len(into); head++ {
 		s := &l.own.slots[head%messageSlots]
 		stamp := s.stamp.Load()
@@ -204,6 +211,13 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 			q = rx.qps[num]
 			rx.recentQP = q
 		}
+		if q == nil && num == noQP && rx.srq.discardable {
+			into[n] = ibv.Completion{ID: r.id, Op: ibv.OpRecv, Status: ibv.StatusFlushed}
+			n++
+			handedBack++
+			rx.retire(uint16(handle))
+			continue
+		}
 		if q == nil || head >= q.cutoff {
 			l.offerReceive(uint16(handle))
 			continue
@@ -218,9 +232,7 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 		} else if length <= slotPayload {
 			rx.moves = append(rx.moves, move{from: s.payload[:length], to: int(r.offset()), completion: n - 1})
 		}
-		r.descriptor = 0
-		rx.outstanding--
-		rx.handles[rx.outstanding] = uint16(handle)
+		rx.retire(uint16(handle))
 	}
 	if moved := moveAll(&l.own, rx.moves); moved < len(rx.moves) {
 		n = rx.moves[moved].completion
@@ -229,7 +241,7 @@ func (l *link) takeReceives(into []ibv.Completion) int {
 	}
 	rx.moves = rx.moves[:0]
 	raceAcquire()
-	l.count(&rx.meter, head-rx.head.Swap(head), bytes)
+	l.count(&rx.meter, head-rx.head.Swap(head)-handedBack, bytes)
 	reoffered := rx.posted != posted
 	if reoffered {
 		l.own.posted.Store(rx.posted)

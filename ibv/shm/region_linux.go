@@ -127,7 +127,7 @@ func reserveArena(fd, arenaSize int) ([]byte, error) {
 
 // open lets the arena be touched up to end. Its callers exclude each other.
 func (r *region) open(end int) error {
-	if end = min(end, len(r.arena)); end <= r.opened {
+	if end <= r.opened || end > len(r.arena) {
 		return nil
 	}
 	end = roundUp(end, arenaStep)

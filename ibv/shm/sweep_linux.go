@@ -67,6 +67,7 @@ func (l *link) passStep(m *meter) {
 	grew := m.step > 0 && l.chargeRegion(m) > 0
 	if l.stir(); grew {
 		m.step = 0
+		l.widths.resting.Store(false)
 		l.checkGrowth()
 	}
 	m.step = max(2*m.step, firstStep)
@@ -119,15 +120,20 @@ func (l *link) sweep() {
 	l.narrow()
 	before := l.Memory()
 	resident := l.measure()
-	if messages == 0 || resident > lightMemory && touched < uint64(resident)/lightShare {
+	switch {
+	case touched == 0 || resident > lightMemory && touched < uint64(resident)/lightShare:
 		s.light++
-	} else {
+	case messages < messageSlots && touched <= messages*(touchOverhead+slotPayload):
+		// Streams that fall idle take back their grants in such messages.
+		s.light = min(s.light, lightSweeps-1)
+	default:
 		s.light = 0
 	}
 	l.own.slotsTaken.Store(l.rx.head.Load())
 	trims := s.light >= lightSweeps
-	if trims {
+	if l.widths.resting.Store(trims); trims {
 		l.trim()
+		l.handBack()
 		resident = l.measure()
 	}
 	// A ring brings a sweep at the peer, which is charged for the same pages.

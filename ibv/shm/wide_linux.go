@@ -2,6 +2,7 @@ package shm
 
 import (
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -25,6 +26,14 @@ type widths struct {
 	// asked is the private copy of the own header's, and followed the peer's when last read.
 	asked    uint32
 	followed atomic.Uint32
+	// resting is set from a trim until traffic returns. It keeps the owner from asking
+	// for what the peer would only hand back.
+	resting atomic.Bool
+}
+
+// spareSpan leaves out a page, so that no region lies in both parts of an arena.
+func (p *Provider) spareSpan() span {
+	return span{p.arenaSize + os.Getpagesize(), p.arenaSize + p.spareSize}
 }
 
 // upTo returns the mapping that reaches end, or nil.
@@ -69,7 +78,7 @@ func (l *link) widen() bool {
 	l.mu.Lock()
 	few := len(l.endpoints) <= fewConnections
 	l.mu.Unlock()
-	if few || ration.Memory.Over() {
+	if few || l.widths.resting.Load() || ration.Memory.Over() {
 		return false
 	}
 	l.widths.mu.Lock()
@@ -88,7 +97,7 @@ func (l *link) narrow() {
 	l.followWidth()
 	l.widths.mu.Lock()
 	defer l.widths.mu.Unlock()
-	if l.own.wide.Load() != nil && l.memory.isFree(span{len(l.own.arena), l.own.size}) {
+	if l.own.wide.Load() != nil && l.memory.isFree(l.provider.spareSpan()) {
 		l.own.unmapWide()
 		l.announceWidth()
 	}
@@ -119,5 +128,29 @@ func (l *link) followWidth() {
 	defer l.tx.mu.Unlock()
 	if l.tx.lent == 0 && l.tx.unlocked == 0 {
 		l.peer.unmapWide()
+	}
+}
+
+// handBack returns the peer's unused receives that keep its arena wide. A posted receive
+// can leave only by a slot, and these name no QP.
+func (l *link) handBack() {
+	tx := &l.tx
+	tx.mu.Lock()
+	before := tx.sent
+	if l.peer.wide.Load() != nil && tx.turn == nil && l.peer.discardable.Load() != 0 {
+		l.takePosted()
+		tx.spare = slices.DeleteFunc(tx.spare, func(c claim) bool {
+			unwanted := c.end() > uint64(len(l.peer.arena)) && !l.ended() && !l.withdrawn(c)
+			if unwanted {
+				s := l.nextSlot()
+				s.stamp.Store(l.label(s, c, noQP, 0))
+			}
+			return unwanted
+		})
+	}
+	sent := tx.sent != before
+	tx.mu.Unlock()
+	if sent {
+		l.peerCQ.ring()
 	}
 }

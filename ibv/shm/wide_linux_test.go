@@ -58,24 +58,18 @@ func TestSpareMemoryCarriesMessagesAndIsUnmappedAfterUse(t *testing.T) {
 	}
 }
 
-func TestRegionMayLieAcrossTheEndOfTheFirstPart(t *testing.T) {
-	r := unswept(t)
-	r.provider.arenaSize, r.provider.spareSize = recvSlots*bufferSize+arenaStep, 4<<20
-	var c *conn
-	for range fewConnections + 1 {
-		_, c = r.connect(endless)
+func TestQuietPeerHandsBackTheReceivesInSpareMemory(t *testing.T) {
+	r, c := narrowRig(t, fewConnections+1)
+	defer r.allocSpare().Close()
+	r.dialer.post(100, 1)
+	for range lightSweeps + 1 {
+		r.server.sweep()
 	}
-	var mr ibv.MR
-	eventually(t, func() bool { mr, _ = r.dialer.pd.AllocMR(2*arenaStep, ibv.AccessLocalWrite); return mr != nil })
-	defer mr.Close()
-	for _, start := range []int{0, arenaStep - 100, arenaStep} {
-		for _, message := range [][]byte{[]byte("short"), bytes.Repeat([]byte{7}, 1000)} {
-			buffer := mr.Bytes()[start:][:1000]
-			must(r.dialer.srq.PostRecv([]ibv.RecvRequest{{SGE: ibv.SGE{Buf: buffer, Key: mr.LocalKey()}}}))
-			r.server.send(c, 0, 0, message)
-			require.Equal(t, message, buffer[:r.dialer.await(t, 1)[0].Len])
-		}
+	for id, got := range r.dialer.await(t, 4) {
+		require.Equal(t, ibv.Completion{ID: uint64(id), Op: ibv.OpRecv, Status: ibv.StatusFlushed}, got)
 	}
+	r.server.send(c, 0, 0, []byte("next"))
+	require.EqualValues(t, 100, r.dialer.await(t, 1)[0].ID)
 }
 
 func TestSpareMemoryWaitsForThePeer(t *testing.T) {

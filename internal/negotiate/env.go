@@ -98,4 +98,4 @@ func SetDefault(h *Host) { processHost.Store(h) }
 
 // A link's first memory serves two connections at full speed, and with the spare it has
 // the 1,024 buffers that the engine can use.
-const shmReceiveMemory, shmSpareMemory = 20 << 20, 48 << 20
+const shmReceiveMemory, shmSpareMemory = 20 << 20, 49 << 20

@@ -1,7 +1,6 @@
 package buffers
 
 import (
-	"cmp"
 	"math"
 	"slices"
 	"sync"
@@ -52,6 +51,8 @@ type chunk struct {
 	mr         ibv.MR
 	buffers    [chunkBuffers]Buffer
 	free, lent int
+	// retired keeps the free buffers from being used again. The last one closes the chunk.
+	retired bool
 }
 
 // A Pool is a device's registered buffers for one use. It grows a chunk at a
@@ -168,11 +169,46 @@ func (p *Pool) Put(buffers ...*Buffer) {
 			p.replaced--
 		}
 		b.chunk.free++
-		b.used = true
+		if b.used = true; !b.chunk.retired {
+			p.free = append(p.free, b)
+		} else if b.chunk.free == chunkBuffers {
+			p.closeChunk(b.chunk)
+		}
 	}
-	p.free = append(p.free, buffers...)
 	p.mu.Unlock()
 	p.pools.sweeper.start()
+}
+
+// Retire takes a receive that the device has handed back, and has its chunk closed.
+func (p *Pool) Retire(id uint64) {
+	b := p.lookup(id)
+	if b == nil {
+		return
+	}
+	p.mu.Lock()
+	if c := b.chunk; !c.retired {
+		p.withdraw(c)
+	}
+	p.mu.Unlock()
+	p.Put(b)
+}
+
+// withdraw leaves room for another chunk in place of c.
+func (p *Pool) withdraw(c *chunk) {
+	c.retired = true
+	p.size -= chunkBuffers
+	p.free = slices.DeleteFunc(p.free, func(b *Buffer) bool { return b.chunk == c })
+	p.leastFree = min(p.leastFree, len(p.free))
+}
+
+func (p *Pool) closeChunk(c *chunk) {
+	table := slices.Clone(p.chunks())
+	if i := slices.Index(table, c); i >= 0 { // or the pool has closed
+		table[i] = nil
+		p.table.Store(&table)
+		_ = c.mr.Close()
+		p.pools.pinned.Give(p.chunkBytes())
+	}
 }
 
 func (p *Pool) chunkBytes() int { return p.pools.size.InPages(chunkBuffers * p.bufferSize) }
@@ -213,8 +249,8 @@ func (p *Pool) grow() error {
 func (p *Pool) shrink(floor int) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	table, unused, more := slices.Clone(p.chunks()), p.leastFree, p.discardUnused()
-	for i, c := range table {
+	unused, more := p.leastFree, p.discardUnused()
+	for _, c := range p.chunks() {
 		if c == nil || c.free < chunkBuffers || p.size-chunkBuffers < floor {
 			continue
 		}
@@ -222,17 +258,9 @@ func (p *Pool) shrink(floor int) bool {
 			more = true
 			break
 		}
-		table[i] = nil
-		p.free = slices.DeleteFunc(p.free, func(b *Buffer) bool { return b.chunk == c })
-		p.size -= chunkBuffers
-		_ = c.mr.Close()
-		p.pools.pinned.Give(p.chunkBytes())
+		p.withdraw(c)
+		p.closeChunk(c)
 	}
-	if p.sparse.Load() {
-		// With the first chunks used first, the last ones fall free and their mapping can go.
-		slices.SortFunc(p.free, func(a, b *Buffer) int { return cmp.Compare(uint32(b.id), uint32(a.id)) })
-	}
-	p.table.Store(&table)
 	p.leastFree = len(p.free)
 	return more
 }

@@ -66,8 +66,12 @@ func (c *completionQueue) replenish(receives int) {
 
 func (c *completionQueue) Unclaimed(run []ibv.Completion) {
 	for i := range run {
-		if !isSend(&run[i]) {
-			c.device.pools.Receives.Discard(&c.batch, run[i].ID)
+		switch wc := &run[i]; {
+		case isSend(wc):
+		case wc.QP == 0 && wc.Status == ibv.StatusFlushed && c.device.attr.MaxReceiveMemory > 0:
+			c.device.pools.Recv.Retire(wc.ID)
+		default:
+			c.device.pools.Receives.Discard(&c.batch, wc.ID)
 		}
 	}
 }

@@ -28,10 +28,19 @@ func (c *peerProcess) links() (mapped, resident int) {
 	return mapped, resident
 }
 
+func (c *peerProcess) awaitIdleLinks(count int) {
+	require.EventuallyWithT(c.t, func(t *assert.CollectT) {
+		mapped, resident := c.links()
+		assert.InDelta(t, 41<<10, mapped/count, 1<<10)
+		assert.LessOrEqual(t, resident/count, 12*os.Getpagesize()>>10)
+	}, testbed.Patience, 100*time.Millisecond)
+}
+
 func TestIdleClientProcessesCostLittle(t *testing.T) {
 	if testbed.AdapterPromised() {
 		t.Skip("uses no adapter")
 	}
+	t.Parallel()
 	const clients = 8
 	server := startPeer(t, peerCommand())
 	address := server.do(command{Verb: listen, Network: "tcp", Address: "127.0.0.1:0"}).Address
@@ -49,13 +58,28 @@ func TestIdleClientProcessesCostLittle(t *testing.T) {
 		}
 	}
 
-	require.EventuallyWithT(t, func(t *assert.CollectT) {
-		mapped, resident := server.links()
-		assert.InDelta(t, 41<<10, mapped/clients, 1<<10)
-		assert.LessOrEqual(t, resident/clients, 12*os.Getpagesize()>>10)
-	}, commandPatience, 100*time.Millisecond)
+	server.awaitIdleLinks(clients)
 	last := server.do(command{Verb: measure})
 	assert.LessOrEqual(t, last.Goroutines, first.Goroutines)
 	assert.LessOrEqual(t, last.Descriptors-first.Descriptors, int64(2*(clients-1)))
 	assert.LessOrEqual(t, (last.Heap-first.Heap)/(clients-1), int64(128<<10))
+}
+
+func TestClientOfManyBusyConnectionsShrinksAsWell(t *testing.T) {
+	if testbed.AdapterPromised() {
+		t.Skip("uses no adapter")
+	}
+	t.Parallel()
+	const conns = 32
+	p := newPair(startPeer(t, peerCommand()), startPeer(t, peerCommand()), "tcp", "127.0.0.1:0")
+	p.client.do(p.dialUpTo(conns))
+	widen := func() {
+		for mapped := 0; mapped < 100<<10; mapped, _ = p.server.links() {
+			p.carry(conns, 2<<20)
+		}
+	}
+	widen()
+	p.server.awaitIdleLinks(1)
+	p.client.awaitIdleLinks(1)
+	widen()
 }
