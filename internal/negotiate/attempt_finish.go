@@ -66,7 +66,7 @@ func (a *attempt) settle(ctx context.Context) (net.Conn, error) {
 		}
 	})
 	if errors.Is(err, errDeclined) {
-		a.noteDeclined()
+		a.why = *a.noteDeclined()
 	} else if isTimeout(err) && a.knocks != nil && a.excluded[TCP] == nil {
 		a.noteUngreeted()
 	} else if err != nil && a.knocks == nil && a.shared != nil {

@@ -155,13 +155,15 @@ func (a *attempt) noteUngreeted() {
 	a.host.habits.update(a.dst, func(k *habit) { k.waitsResume = time.Now().Add(disownedRest) })
 }
 
-// noteDeclined follows the end of every knock without a promise.
-func (a *attempt) noteDeclined() {
+// noteDeclined follows the end of every knock without a promise. It returns the new reason, and leaves a as it is.
+func (a *attempt) noteDeclined() *Fallback {
 	err := a.knocks.Err()
-	if a.why = (Fallback{slices.Clone(a.why.causes)}); errors.Is(err, folder.ErrDisowned) {
+	if errors.Is(err, folder.ErrDisowned) {
 		last := a.asked
 		last.until = time.Now().Add(disownedRest)
 		a.host.habits.update(a.dst, func(k *habit) { k.disowned = &last })
 	}
-	a.why.replace(a.explainFolder(err))
+	why := &Fallback{slices.Clone(a.why.causes)}
+	why.replace(a.explainFolder(err))
+	return why
 }

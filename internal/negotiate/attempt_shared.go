@@ -159,11 +159,12 @@ func (a *attempt) settleShared(ctx context.Context) (net.Conn, error) {
 		}
 	})
 	if err := a.awaitSharedPath(ctx, socket, tried); errors.Is(err, errDeclined) {
-		a.noteDeclined()
-		conn.SetWhy(&Fallback{a.why.causes})
+		conn.SetWhy(a.noteDeclined())
 	} else if err != nil {
 		conn.Reset()
 		return nil, err
+	} else if a.knocks != nil {
+		a.knocks.WhenDeclined(func() { conn.SetWhy(a.noteDeclined()) })
 	}
 	if !conn.OnPath() {
 		a.host.countFallback(a.tcp, cmp.Or(fallbackOfAnchored(conn), why), logging.Now)
@@ -191,6 +192,9 @@ func (a *attempt) awaitSharedPath(ctx context.Context, socket *greetedSocket, tr
 	}
 	if socket.wasReset && a.redials < maxRedials {
 		return syscall.ECONNRESET
+	}
+	if socket.greeting == nil && a.knocks != nil {
+		return errDeclined
 	}
 	if socket.greeting != nil {
 		select {

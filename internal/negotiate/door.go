@@ -48,7 +48,7 @@ type doorTable struct {
 func (t *doorTable) enter(l *listener, key doorKey) (*door, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if d := t.open[key]; d != nil {
+	if d := t.open[key]; d != nil && !d.doorway.Lost() {
 		d.listeners.Store(new(append(slices.Clone(*d.listeners.Load()), l)))
 		return d, nil
 	}
@@ -73,7 +73,7 @@ func (t *doorTable) leave(l *listener, d *door) (last bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	rest := slices.DeleteFunc(slices.Clone(*d.listeners.Load()), func(other *listener) bool { return other == l })
-	if d.listeners.Store(&rest); len(rest) == 0 {
+	if d.listeners.Store(&rest); len(rest) == 0 && t.open[d.doorKey] == d {
 		delete(t.open, d.doorKey)
 	}
 	return len(rest) == 0
@@ -222,10 +222,17 @@ func (l *listener) closeUnusedDoors() {
 	clear(l.doors[:])
 	l.mu.Unlock()
 	for _, d := range doors {
-		if d != nil && l.host.doors.leave(l, d) {
-			d.cancel()
-			d.doorway.Close()
-			_ = d.Close()
+		if d != nil {
+			l.leaveDoor(d)
 		}
+	}
+}
+
+// leaveDoor needs the lock to be free.
+func (l *listener) leaveDoor(d *door) {
+	if l.host.doors.leave(l, d) {
+		d.cancel()
+		d.doorway.Close()
+		_ = d.Close()
 	}
 }

@@ -107,6 +107,64 @@ func TestFolderPathsOutliveLinksAndListeners(t *testing.T) {
 	e.finish()
 }
 
+func TestListenerRestoresItsNames(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	dir := filepath.Join(t.TempDir(), "late")
+	client, server := newPair(t, dir)
+	ln, other := server.listen(":7000", ListenConfig{}), server.listen(":7001", ListenConfig{})
+	requireServed := func() {
+		t.Helper()
+		awaitNames(t, dir, "*@*", 4)
+		client.requirePath(serverPort, ln)
+		client.requirePath(serverAddr+":7001", other)
+		awaitNames(t, dir, "*", 6)
+	}
+	require.NoError(t, os.Mkdir(dir, 0o700))
+	requireServed()
+	require.Eventually(t, func() bool { return negotiator(ln).folderErr() == nil }, patience, time.Millisecond)
+	client.dialPlain(serverPort, net.Dialer{})
+	require.NotErrorIs(t, FallbackOf(accept(t, ln)), syscall.ENOENT)
+
+	older := client.dial(serverPort, DialConfig{})
+	accepted := accept(t, ln)
+	require.NoError(t, os.Remove(namesIn(t, dir, "*@"+serverPort)[0]))
+	requireServed()
+	require.NoError(t, os.Rename(dir, dir+".old"))
+	require.NoError(t, os.Mkdir(dir, 0o700))
+	requireServed()
+	requireTransport(t, SHM, older, accepted)
+	requireExactStreams(t, older, accepted)
+
+	require.NoError(t, errors.Join(older.Close(), accepted.Close(), ln.Close(), other.Close()))
+	awaitNames(t, dir, "*", 0)
+}
+
+func TestAdoptedListenerServesItsFolder(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	dir := t.TempDir()
+	client, server := newPair(t, dir)
+	plain := server.listenPlain(":7000")
+	early := client.dial(serverPort, DialConfig{})
+	var ln net.Listener
+	require.NoError(t, server.do(func() (err error) {
+		ln, err = Adopt(plain, ListenConfig{Options: Options{Host: server.process.Host, ShmDir: dir}})
+		return err
+	}))
+	requireExactStreams(t, early, accept(t, closing(t, ln, nil)))
+
+	client.process.sharedWait = 0 // nobody is in Accept
+	dialed := client.dial(serverPort, DialConfig{})
+	accepted := accept(t, ln)
+	awaitTransport(t, SHM, dialed, accepted)
+	requireExactStreams(t, dialed, accepted)
+	require.NoError(t, errors.Join(dialed.Close(), accepted.Close(), ln.Close()))
+	awaitNames(t, dir, "*", 0)
+}
+
 func TestFolderSharesOneLinkAmongPorts(t *testing.T) {
 	if !inSandbox(t) {
 		return
@@ -207,6 +265,21 @@ func TestSilentSignInTheFolderDelaysOneDial(t *testing.T) {
 	}
 }
 
+func TestServerThatSpeaksFirstEndsTheWaitForASilentSign(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	dir := t.TempDir()
+	client, server := newPair(t, dir)
+	plain := server.listenPlain(serverPort)
+	plantSocket(t, filepath.Join(dir, "rnet-"+strings.Repeat("0", 32)+"@"+serverPort))
+	dial := background(t, func() (net.Conn, error) { return client.tryDial(serverPort, DialConfig{}) })
+	sayAndCloseWrite(t, accept(t, plain), "220 ready")
+	conn, err := dial()
+	require.ErrorContains(t, FallbackOf(closing(t, conn, err)), "answered without a greeting: a NAT")
+	requireStream(t, conn, "220 ready")
+}
+
 // plantSocket returns a listening socket at path, which accepts nothing by itself.
 func plantSocket(t *testing.T, path string) int {
 	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
@@ -261,6 +334,42 @@ func knockFor(t *testing.T, dir string, conn net.Conn) *folder.Knocks {
 	return knocks
 }
 
+func TestDialerThatIsSlowToNameItsPortIsGreetedAndHoldsUpNobody(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	dir := t.TempDir()
+	client, server := newPair(t, dir)
+	server.process.crowdedAge, server.process.sharedGrace = 0, 0
+	ln := server.listen(":7000", ListenConfig{})
+	flow := folder.Flow{Source: netip.MustParseAddrPort(clientAddr + ":40000"), Destination: netip.MustParseAddrPort(serverPort)}
+	signs, err := new(folder.Folders).Signs(dir, flow.Destination)
+	require.NoError(t, err)
+	knocks, err := signs.Knock(flow)
+	require.NoError(t, err)
+	defer knocks.Withdraw(nil)
+	slow := client.dialPlain(serverPort, net.Dialer{Control: marking.Control, LocalAddr: net.TCPAddrFromAddrPort(flow.Source)})
+
+	later := client.dialPlain(serverPort, net.Dialer{})
+	require.Equal(t, later.LocalAddr().String(), accept(t, ln).RemoteAddr().String())
+	knocks.Connected(flow, false)
+	requireNext(t, slow, []byte(greetingMagic)...)
+	require.Equal(t, flow.Source.String(), accept(t, ln).RemoteAddr().String())
+}
+
+func TestDialThatDidNotWaitForTheFolderLearnsOfANAT(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	b := newBridge(t, t.TempDir())
+	client, server := b.route(clientAddr), b.route(serverAddr)
+	server.listen(":7000", ListenConfig{})
+	b.nat("postrouting", "masquerade")
+	client.process.habits.update(netip.MustParseAddrPort(serverPort), func(k *habit) { k.waitsResume = time.Now().Add(time.Hour) })
+	conn := client.dial(serverPort, DialConfig{})
+	require.Eventually(t, func() bool { return errors.Is(FallbackOf(conn), folder.ErrDisowned) }, patience, time.Millisecond)
+}
+
 func TestAnothersKnockDoesNotUndoAWithdrawal(t *testing.T) {
 	if !inSandbox(t) {
 		return
@@ -286,7 +395,6 @@ func TestSocketInThePlaceOfTheDoorIsNeverDialed(t *testing.T) {
 	}
 	dir := t.TempDir()
 	client, server := newPair(t, dir)
-	server.process.sharedGrace = brief
 	ln := server.listen(":7000", ListenConfig{})
 	l, g := negotiator(ln), new(greeting)
 	l.mu.Lock()
@@ -294,10 +402,10 @@ func TestSocketInThePlaceOfTheDoorIsNeverDialed(t *testing.T) {
 	l.mu.Unlock()
 	planted := plantSocket(t, filepath.Join(dir, fmt.Sprintf("rnet-%x", g.folderDoor.Append(nil)[:16])))
 
-	conn := client.dial(serverPort, DialConfig{})
-	requireExactStreams(t, conn, accept(t, ln))
-	require.ErrorContains(t, FallbackOf(conn), "another socket has taken its name")
-	_, _, err := unix.Accept(planted)
+	_, err := folder.Entrance{Path: dir, Door: g.folderDoor}.Socket()
+	require.ErrorContains(t, err, "another socket has taken its name")
+	client.requirePath(serverPort, ln) // by a new door
+	_, _, err = unix.Accept(planted)
 	require.ErrorIs(t, err, unix.EAGAIN)
 }
 
@@ -329,6 +437,7 @@ func TestBehindNATConnectionsStayOnTCPAtOnce(t *testing.T) {
 		assert.ErrorIs(t, FallbackOf(dialed), c.client, c.rule)
 		assert.ErrorContains(t, FallbackOf(dialed), "NAT", c.rule)
 		assert.ErrorIs(t, FallbackOf(conn), c.server, c.rule)
+		assert.ErrorContains(t, FallbackOf(conn), "NAT", c.rule)
 		requireExactStreams(t, dialed, conn)
 	}
 

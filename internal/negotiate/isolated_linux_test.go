@@ -3,6 +3,7 @@ package negotiate
 import (
 	"bufio"
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"io"
 	"net"
@@ -183,4 +184,20 @@ func TestFolderPermissionsChooseTheUsers(t *testing.T) {
 
 	assert.Regexp(t, "^tcp .*cannot use the shared folder .*: permission denied", b.isolate("198.51.100.4", 60003, 60003, "rw").ask("dial"))
 	assert.Regexp(t, "^tcp ", server.ask("accept"))
+
+	// As setfacl -m u:60004:rx,d:u:60004:rx does.
+	acl := binary.LittleEndian.AppendUint32(nil, 2)
+	for _, entry := range []struct {
+		Tag, Perm uint16
+		ID        uint32
+	}{{0x01, 7, 0}, {0x02, 5, 60004}, {0x04, 5, 0}, {0x10, 5, 0}, {0x20, 0, 0}} {
+		acl, _ = binary.Append(acl, binary.LittleEndian, entry)
+	}
+	require.NoError(t, unix.Setxattr(b.dir, "system.posix_acl_access", acl, 0))
+	require.NoError(t, unix.Setxattr(b.dir, "system.posix_acl_default", acl, 0))
+	server.kill()
+	server = b.isolate("198.51.100.5", owner, owner, "rw")
+	server.ask("ip addr add " + serverAddr + "/24 dev eth0")
+	server.ask("listen")
+	require.Equal(t, onSHM, b.isolate("198.51.100.6", 60004, 60004, "rw").ask("dial"))
 }

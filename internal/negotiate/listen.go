@@ -112,8 +112,8 @@ func (l *listener) serve(tcp *net.TCPListener, excluded exclusions) (timedListen
 			logFailedBind(tcp.Addr(), c)
 		}
 	}
-	if l.postErr != nil {
-		l.logFolderFailure(logging.Now, l.postErr)
+	if err := l.folderErr(); err != nil {
+		l.logFolderFailure(logging.Now, err)
 	}
 	if l.cfg.Backlog > 0 {
 		setKernelBacklog(tcp, l.cfg.Backlog)

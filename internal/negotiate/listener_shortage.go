@@ -121,6 +121,6 @@ func (l *listener) releaseHeld() {
 	}
 	for key, p := range l.parked {
 		delete(l.parked, key)
-		l.stayOnTCP(p.tcp, l.unannounced)
+		l.stayOnTCP(p.tcp, l.whyUnannounced())
 	}
 }

@@ -41,7 +41,7 @@ type offers struct {
 	// negotiating counts the offers, and the joins that they have become.
 	negotiating int
 
-	// late are the late offers, and parked the connections that wait for one.
+	// late are the late offers, and parked the connections that wait for one, or for a knock.
 	late   map[flow]Transport
 	parked map[flow]*parkedConn
 
@@ -51,7 +51,8 @@ type offers struct {
 }
 
 type parkedConn struct {
-	tcp       *net.TCPConn
+	tcp *net.TCPConn
+	// transport is that of the offer, or TCP for a knock.
 	transport Transport
 }
 
@@ -149,7 +150,7 @@ func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) *me
 		l.stopTaking()
 	}
 	if m.transport == TCP {
-		l.stayOnTCP(tcp, l.unannounced)
+		l.stayOnTCP(tcp, l.whyUnannounced())
 		return nil
 	}
 	key, isLate, shared := flowOf(source, addrPortOf(tcp.LocalAddr())), m.kind == late, l.shared.Load()
@@ -163,7 +164,7 @@ func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) *me
 	case isLate && !shared && time.Now().Before(l.lateUntil[m.transport]) && l.parked[key] == nil && len(l.parked) < l.backlog:
 		l.park(key, &parkedConn{tcp, m.transport})
 	default:
-		l.stayOnTCP(tcp, l.unannounced)
+		l.stayOnTCP(tcp, l.whyUnannounced())
 	}
 	return nil
 }
@@ -176,7 +177,7 @@ func (l *listener) park(key flow, p *parkedConn) {
 		}
 		if done = expired || !isIdle(p.tcp); done {
 			delete(l.parked, key)
-			l.stayOnTCP(p.tcp, l.unannounced)
+			l.stayOnTCP(p.tcp, l.whyUnannounced())
 			l.queue.RecheckDemand()
 		}
 		return done

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -118,26 +119,38 @@ func (n node) connect(kind int) (int, error) {
 	return fd, nil
 }
 
-// removeIfDead asks with the wrong type of socket, which does not wake a live owner.
-func (d dir) removeIfDead(name string) (removed bool) {
+// probe asks with the wrong type of socket, which does not wake a live owner. That gives EPROTOTYPE.
+func (d dir) probe(name string) error {
 	n, err := d.node(name)
 	if err != nil {
-		return false
+		return err
 	}
 	defer n.close()
 	fd, err := n.connect(unix.SOCK_DGRAM)
 	if err == nil {
 		_ = unix.Close(fd)
 	}
-	return errors.Is(err, unix.ECONNREFUSED) && unix.Unlinkat(d.fd, name, 0) == nil
+	return err
 }
 
 // sweep removes the names of processes that have ended, as far as the folder allows.
-func (d dir) sweep() {
+func sweep(path string) {
+	d, err := openDir(path)
+	if err != nil {
+		return
+	}
+	defer d.close()
 	names, _ := d.names()
+	live := map[string]bool{}
 	for _, name := range names {
-		if isOurs(name) {
-			d.removeIfDead(name)
+		socket, _, _ := strings.Cut(name, "@")
+		if live[socket] || !isOurs(name) {
+			continue
+		}
+		if err := d.probe(name); errors.Is(err, unix.ECONNREFUSED) {
+			d.remove(name)
+		} else {
+			live[socket] = errors.Is(err, unix.EPROTOTYPE)
 		}
 	}
 }
@@ -198,5 +211,7 @@ func (n node) openToAnyone(listening int) error {
 	if own, _, err := unix.Accept4(listening, unix.SOCK_CLOEXEC); err == nil {
 		closePassed(own)
 	}
+	// The entries of the folder's default ACL would outrank the mode, and need not allow writing.
+	_ = unix.Removexattr(byDescriptor(n.fd), "system.posix_acl_access")
 	return unix.Chmod(byDescriptor(n.fd), anyone)
 }

@@ -1,10 +1,25 @@
 package folder
 
 import (
+	"errors"
 	"fmt"
+	"math"
 
 	"golang.org/x/sys/unix"
 )
+
+// countNames returns how many the door's file has, or 0 if its own has gone from the
+// folder. A process that may not look any more takes it that none is missing.
+func (d Door) countNames(path string) int {
+	var stat unix.Stat_t
+	switch err := unix.Lstat(path+"/"+d.token.name(), &stat); {
+	case err == nil && idOf(&stat) == d.file:
+		return int(stat.Nlink)
+	case err == nil, errors.Is(err, unix.ENOENT):
+		return 0
+	}
+	return math.MaxInt
+}
 
 // Socket connects to the door.
 func (e Entrance) Socket() (fd int, err error) {
@@ -47,6 +62,9 @@ func (w *Doorway) Socket() (fd int, err error) {
 	}
 	return fd, nil
 }
+
+// Lost reports that no dialer can find the door any more. w may be nil.
+func (w *Doorway) Lost() bool { return w != nil && w.Door.countNames(w.path) == 0 }
 
 // Close removes the door's name. w may be nil.
 func (w *Doorway) Close() {

@@ -11,8 +11,9 @@
 //
 //   - Both ends: names and message are the formats, and dir makes, reaches and removes sockets.
 //   - The dialer: listing finds the signs, and knocks asks at them.
-//   - The listener: lobby holds the signs, addresses says which a wildcard needs,
-//     visitors answers the knocks, and connections asks the kernel about them.
+//   - The listener: lobby holds the socket, signs keeps its names up,
+//     addresses says which a wildcard needs, visitors answers the knocks, and
+//     connections asks the kernel about them.
 //   - door is where links are made.
 package folder
 
@@ -21,6 +22,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -28,10 +30,12 @@ import (
 var (
 	ErrNoSign    = errors.New("no listener has this address")
 	ErrDisowned  = errors.New("the connection has not reached the listener that has this address: a NAT or proxy is in the way, or the address is another server's too")
-	ErrNoKnock   = errors.New("no dialer in the folder has the addresses that this connection has here: a NAT is in the way, or the client has another folder")
+	ErrNoKnock   = errors.New("no dialer in the folder has the addresses that this connection has here: a NAT is in the way, the client has another folder, or too many dials were under way")
+	ErrUnnamed   = errors.New("the client has not named it in the folder in time")
 	ErrWithdrawn = errors.New("the client no longer expects a greeting")
 
-	errTurnedAway = errors.New("the listener has closed, or has no room for another dial")
+	errUngreeted  = errors.New("the server has answered without a greeting: a NAT or proxy is in the way, or the address is another server's too")
+	errTurnedAway = errors.New("the listener has closed, has no room for another dial, or has met another with the same addresses")
 )
 
 // Folders is one process's state in all the folders that it uses. The zero value works.
@@ -39,6 +43,7 @@ type Folders struct {
 	// mu guards listings, and is not held during a call to the file system.
 	mu       sync.Mutex
 	listings map[string]*listing
+	sweeping atomic.Bool
 
 	// posting is held while a listener comes or goes.
 	posting sync.Mutex

@@ -99,7 +99,7 @@ func TestSweepTakesOnlyOurDeadSockets(t *testing.T) {
 	kept := namesIn(t, path)
 	require.Len(t, kept, 5)
 	require.NotContains(t, kept, dead.name())
-	open(t, path).sweep()
+	sweep(path)
 	require.ElementsMatch(t, kept, namesIn(t, path))
 }
 
@@ -111,7 +111,7 @@ func TestSweepsNeverTakeASocketThatIsBeingMade(t *testing.T) {
 			for range 50 {
 				p, err := new(Folders).Post(path, service)
 				if assert.NoError(t, err) {
-					assert.FileExists(t, filepath.Join(path, sign{addr: service.Addr, token: p.lobby.token}.name()))
+					assert.FileExists(t, filepath.Join(path, sign{addr: service.Addr, token: p.lobby.door.token}.name()))
 					p.Close()
 				}
 			}
@@ -124,13 +124,45 @@ func TestSweepsNeverTakeASocketThatIsBeingMade(t *testing.T) {
 func TestDialerRemovesDeadNamesAndFollowsNoLink(t *testing.T) {
 	path, elsewhere := t.TempDir(), t.TempDir()
 	leaveDead(t, path)
-	live := sign{addr: service.Addr, token: post(t, elsewhere).lobby.token}
+	live := sign{addr: service.Addr, token: post(t, elsewhere).lobby.door.token}
 	require.NoError(t, os.Symlink(filepath.Join(elsewhere, live.name()), filepath.Join(path, live.name())))
 	signs, err := new(Folders).Signs(path, service.Addr)
 	require.NoError(t, err)
 	_, err = signs.Knock(flow.coming())
 	require.ErrorIs(t, err, ErrNoSign)
+	require.Eventually(t, func() bool { return !signs.listing.folders.sweeping.Load() }, patience, time.Millisecond)
 	require.Equal(t, []string{live.name()}, namesIn(t, path))
+}
+
+func TestDeadSignIsKnockedAtOnce(t *testing.T) {
+	path := t.TempDir()
+	dead, p := leaveDead(t, path), post(t, t.TempDir())
+	signs, err := new(Folders).Signs(path, service.Addr)
+	require.NoError(t, err)
+	signs.listing.folders.sweeping.Store(true)
+	_, err = signs.Knock(flow.coming())
+	require.ErrorIs(t, err, ErrNoSign)
+	require.FileExists(t, filepath.Join(path, dead.token.name()), "the dial itself does not sweep")
+
+	require.NoError(t, os.Link(filepath.Join(p.lobby.key.path, p.lobby.door.token.name()), filepath.Join(path, dead.name())))
+	_, err = signs.Knock(flow.coming())
+	require.ErrorIs(t, err, ErrNoSign, "a second knock would have been answered")
+}
+
+func TestListenerTouchesOnlyTheSignsOfItsPort(t *testing.T) {
+	path, f, port := t.TempDir(), new(Folders), uint16(0)
+	listen := func() {
+		port++
+		p, err := f.Post(path, Service{Addr: netip.AddrPortFrom(service.Addr.Addr(), port)})
+		require.NoError(t, err)
+		t.Cleanup(p.Close)
+	}
+	first := testing.AllocsPerRun(5, listen)
+	for range 300 {
+		listen()
+	}
+	require.Less(t, testing.AllocsPerRun(5, listen), first+8)
+	require.Len(t, namesIn(t, path), 1+int(port))
 }
 
 func TestListingFollowsTheFolder(t *testing.T) {
@@ -201,7 +233,7 @@ func TestLobbyHangsUpOnNonsense(t *testing.T) {
 		"short": {coming[:5]}, "long": {make([]byte, 4096)}, "out of turn": {connected}, "twice": {coming, coming},
 		"no port": {coming, encodeMessage(saysConnected, flow.coming())},
 	} {
-		n, err := open(t, path).node(p.lobby.token.name())
+		n, err := open(t, path).node(p.lobby.door.token.name())
 		require.NoError(t, err)
 		fd, err := n.connect(unix.SOCK_SEQPACKET)
 		n.close()

@@ -2,6 +2,7 @@ package folder
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -25,39 +26,48 @@ type Knocks struct {
 	flow     Flow
 	sockets  []pollfile.File
 	hearing  sync.WaitGroup
-	declined chan struct{}
+	declined context.Context
+	decline  context.CancelFunc
 
 	mu sync.Mutex
 	// open counts the listeners that have not declined, and disowned those that lack the connection.
 	open, disowned int
 	promised       bool
+	// cutShort says that Withdraw has found one of them open.
+	cutShort bool
 }
 
 // Knock says at every sign that a connection is coming. It waits for nobody.
 // The caller must call Withdraw.
 func (s Signs) Knock(coming Flow) (*Knocks, error) {
-	d, err := openDir(s.path)
+	d, err := openDir(s.listing.path)
 	if err != nil {
 		return nil, err
 	}
 	defer d.close()
-	k := &Knocks{flow: coming, declined: make(chan struct{})}
+	k := &Knocks{flow: coming}
+	k.declined, k.decline = context.WithCancel(context.Background())
 	var failure error
-	for _, sign := range s.all {
+	for _, name := range s.names {
+		if _, dead := s.listing.dead.Load(name); dead {
+			continue
+		}
+		sign, ok := parseSign(name)
+		if !ok {
+			continue
+		}
 		socket, err := knockAt(d, sign)
 		switch {
 		case err == nil:
 			k.sockets, k.Bare = append(k.sockets, socket), k.Bare || sign.bare
 		case errors.Is(err, unix.ECONNREFUSED):
-			if d.removeIfDead(sign.name()) {
-				d.sweep()
-			}
+			s.listing.bury(d, name)
 		case !errors.Is(err, unix.ENOENT) && !errors.Is(err, errNotSocket):
-			failure = folderError(s.path, err) // which may be no concern of this dial's listener
+			failure = folderError(s.listing.path, err) // which may be no concern of this dial's listener
 		}
 		if len(k.sockets) > maxKnocks {
 			k.Withdraw(nil)
-			return nil, fmt.Errorf("more than %d processes have this address in %s", maxKnocks, s.path)
+			return nil, fmt.Errorf("more than %d processes have this address in %s", maxKnocks, s.listing.path)
 		}
 	}
 	if k.open = len(k.sockets); k.open == 0 {
@@ -124,7 +134,7 @@ func (k *Knocks) hear(socket pollfile.File) {
 		k.disowned++
 	}
 	if k.open--; k.open == 0 {
-		close(k.declined)
+		k.decline()
 	}
 }
 
@@ -133,15 +143,27 @@ func (k *Knocks) Declined() <-chan struct{} {
 	if k == nil {
 		return nil
 	}
-	return k.declined
+	return k.declined.Done()
 }
 
-// Err says why, once Declined is closed.
+// WhenDeclined runs f in a goroutine of its own, if the listeners decline before Withdraw.
+func (k *Knocks) WhenDeclined(f func()) {
+	context.AfterFunc(k.declined, func() {
+		if !errors.Is(k.Err(), errUngreeted) {
+			f()
+		}
+	})
+}
+
+// Err says why no greeting comes, once Declined is closed or the stream has begun without one.
 func (k *Knocks) Err() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.disowned == len(k.sockets) {
+	switch {
+	case k.disowned == len(k.sockets):
 		return ErrDisowned
+	case k.cutShort:
+		return errUngreeted
 	}
 	return errTurnedAway
 }
@@ -152,6 +174,9 @@ func (k *Knocks) Withdraw(greeted *GreetingID) (promised bool) {
 	if greeted != nil {
 		k.each(func(fd int) { _ = send(fd, append([]byte{saysGreeted}, greeted[:]...)...) })
 	}
+	k.mu.Lock()
+	k.cutShort = k.open > 0
+	k.mu.Unlock()
 	k.each(func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RD) }) // later promises fail
 	k.hearing.Wait()
 	repeat.Interrupting(func() {

@@ -2,6 +2,7 @@ package folder
 
 import (
 	"net/netip"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,11 +16,16 @@ const (
 	fineTick, coarseTick = 50 * time.Millisecond, 2 * time.Second
 )
 
-// A listing is the signs in a folder. It does not change.
+// A listing is the signs in a folder at one time.
 type listing struct {
+	folders *Folders
+	path    string
 	id      fileID
 	changed unix.Timespec
-	signs   map[netip.AddrPort][]sign
+	// signs has their names by the text of their address. A dial parses only its own.
+	signs map[string][]string
+	// dead has the names that have refused a knock, which this process may be unable to remove.
+	dead sync.Map
 }
 
 // list costs one system call for as long as the folder does not change.
@@ -39,11 +45,11 @@ func (f *Folders) list(path string) (*listing, error) {
 	if err != nil {
 		return nil, err
 	}
-	l, tick := &listing{idOf(&stat), stat.Ctim, signs}, fineTick
+	l, blur := &listing{folders: f, path: path, id: idOf(&stat), changed: stat.Ctim, signs: signs}, fineTick
 	if stat.Ctim.Nsec == 0 {
-		tick = coarseTick
+		blur = coarseTick
 	}
-	if now.Sub(time.Unix(stat.Ctim.Unix())).Abs() > tick {
+	if now.Sub(time.Unix(stat.Ctim.Unix())).Abs() > blur {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		if f.listings == nil || known == nil && len(f.listings) == maxListings {
@@ -54,17 +60,17 @@ func (f *Folders) list(path string) (*listing, error) {
 	return l, nil
 }
 
-func readSigns(path string) (map[netip.AddrPort][]sign, error) {
+func readSigns(path string) (map[string][]string, error) {
 	d, err := openDir(path)
 	if err != nil {
 		return nil, err
 	}
 	defer d.close()
 	names, err := d.names()
-	signs := map[netip.AddrPort][]sign{}
+	signs := make(map[string][]string, len(names))
 	for _, name := range names {
-		if s, ok := parseSign(name); ok {
-			signs[s.addr] = append(signs[s.addr], s)
+		if addr := addressIn(name); addr != "" {
+			signs[addr] = append(signs[addr], name)
 		}
 	}
 	return signs, err
@@ -75,8 +81,21 @@ func (f *Folders) Signs(path string, dst netip.AddrPort) (Signs, error) {
 	l, err := f.list(path)
 	if err != nil {
 		return Signs{}, err
-	} else if len(l.signs[dst]) == 0 {
+	}
+	names := l.signs[dst.String()]
+	if len(names) == 0 {
 		return Signs{}, ErrNoSign
 	}
-	return Signs{path, l.signs[dst]}, nil
+	return Signs{l, names}, nil
+}
+
+// bury is for a name that has refused a knock. Its process has left others, for which no dial waits.
+func (l *listing) bury(d dir, name string) {
+	l.dead.Store(name, nil)
+	if f := l.folders; unix.Unlinkat(d.fd, name, 0) == nil && f.sweeping.CompareAndSwap(false, true) {
+		go func() {
+			defer f.sweeping.Store(false)
+			sweep(l.path)
+		}()
+	}
 }

@@ -1,9 +1,7 @@
 package folder
 
 import (
-	"cmp"
 	"errors"
-	"net/netip"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -16,22 +14,31 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/repeat"
 )
 
-// lobbyDescriptors counts a lobby's socket, poller and table of connections.
-const lobbyDescriptors = 3
+const (
+	// lobbyDescriptors counts a lobby's socket, poller and table of connections.
+	lobbyDescriptors = 3
+	// tick is how often it looks at its names and at the age of its knocks. A user has
+	// too few inotify instances for each of its containers to take one.
+	tick = time.Second
+)
 
 // A lobby is the socket behind all the signs of a process's listeners, in one folder
 // and one network namespace. It has one goroutine.
 type lobby struct {
-	key   lobbyKey
-	token token
+	key lobbyKey
 	// poller watches socket, addresses and the visitors. epoll is its descriptor.
-	poller        pollfile.File
-	epoll, socket int
-	connections   connectionTable
-	stopped       chan struct{}
+	poller      pollfile.File
+	epoll       int
+	connections connectionTable
+	stopped     chan struct{}
+	// fault is why some sign is missing, or nil. It changes under mu.
+	fault atomic.Pointer[error]
 
 	mu     sync.Mutex
 	closed bool
+	// socket is negative until the folder has allowed one. door is its name and file.
+	socket int
+	door   Door
 	posts  map[*Post]struct{}
 	signs  map[sign]struct{}
 	// addresses is opened for the first wildcard listener.
@@ -49,7 +56,8 @@ type Post struct {
 	onKnock func()
 }
 
-// Post puts up the signs of a listener in the calling thread's network namespace.
+// Post puts up the signs of a listener in the calling thread's network namespace, and keeps
+// them up. A folder that cannot be used yet is no error here: see [Post.Err].
 func (f *Folders) Post(path string, s Service) (*Post, error) {
 	var netns unix.Stat_t
 	_ = unix.Stat("/proc/thread-self/ns/net", &netns) // a kernel without it has only one
@@ -88,7 +96,7 @@ func (p *Post) leave() {
 	l := p.lobby
 	l.mu.Lock()
 	delete(l.posts, p)
-	_ = l.updateSigns()
+	l.update(p.service.Addr.Port())
 	last := len(l.posts) == 0
 	l.closed = last
 	l.mu.Unlock()
@@ -96,6 +104,16 @@ func (p *Post) leave() {
 		delete(p.folders.lobbies, l.key)
 		l.close()
 	}
+}
+
+// Err says why the signs are not up at present. p may be nil.
+func (p *Post) Err() error {
+	if p != nil {
+		if err := p.lobby.fault.Load(); err != nil {
+			return *err
+		}
+	}
+	return nil
 }
 
 // OnKnock has f called whenever Expects turns true. f must not block. p may be nil.
@@ -111,23 +129,13 @@ func (p *Post) OnKnock(f func()) {
 func (p *Post) Expects() bool { return p != nil && p.waiting.Load() > 0 }
 
 func openLobby(key lobbyKey) (*lobby, error) {
-	d, err := openDir(key.path)
-	if err != nil {
-		return nil, err
-	}
-	defer d.close()
-	d.sweep()
-	socket, door, err := d.listen()
-	if err != nil {
-		return nil, err
-	}
+	// Never again: two processes that each took the other's names for dead would not stop.
+	sweep(key.path)
 	l := &lobby{
-		key: key, token: door.token, socket: socket, stopped: make(chan struct{}),
+		key: key, socket: -1, stopped: make(chan struct{}),
 		posts: map[*Post]struct{}{}, signs: map[sign]struct{}{}, visitors: newVisitors(),
 	}
 	if err := l.openPoller(); err != nil {
-		d.remove(l.token.name())
-		closePassed(socket)
 		return nil, folderError(key.path, err)
 	}
 	l.connections = openConnectionTable()
@@ -140,7 +148,7 @@ func (l *lobby) openPoller() (err error) {
 	if l.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	if err := cmp.Or(unix.SetNonblock(l.epoll, true), l.watch(l.socket)); err != nil {
+	if err := unix.SetNonblock(l.epoll, true); err != nil {
 		_ = unix.Close(l.epoll)
 		return err
 	}
@@ -169,58 +177,30 @@ func (l *lobby) add(p *Post) error {
 		ration.Descriptors.Charge(1)
 	}
 	l.posts[p] = struct{}{}
-	return l.updateSigns()
-}
-
-// updateSigns makes the folder show what the listeners serve.
-func (l *lobby) updateSigns() error {
-	wanted, addrs := map[sign]bool{}, l.addresses.current()
-	for p := range l.posts {
-		for _, addr := range append(addrs, p.service.Addr.Addr()) {
-			if dst := netip.AddrPortFrom(addr, p.service.Addr.Port()); Reaches(addr) && p.service.serves(dst) {
-				wanted[sign{dst, l.token, p.service.Bare}] = true
-			}
-		}
-	}
-	d, err := openDir(l.key.path)
-	if err != nil {
-		return err
-	}
-	defer d.close()
-	for s := range l.signs {
-		if !wanted[s] {
-			d.remove(s.name())
-			delete(l.signs, s)
-		}
-	}
-	for s := range wanted {
-		if _, up := l.signs[s]; up {
-			continue
-		}
-		if failure := unix.Linkat(d.fd, l.token.name(), d.fd, s.name(), 0); failure != nil {
-			err = folderError(l.key.path, failure)
-		} else {
-			l.signs[s] = struct{}{}
-		}
-	}
-	return err
+	l.update(p.service.Addr.Port())
+	return nil
 }
 
 func (l *lobby) serve() {
 	defer close(l.stopped)
 	for {
-		err := l.poller.Raw.Read(func(uintptr) bool {
-			l.mu.Lock()
-			defer l.mu.Unlock()
-			return l.catchUp()
-		})
-		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			return
-		} else if err != nil {
-			l.mu.Lock()
-			repeat.Interrupting(func() { l.expire(time.Now()) })
-			l.mu.Unlock()
+		_ = l.poller.SetReadDeadline(time.Now().Add(tick))
+		var err error
+		for err == nil {
+			err = l.poller.Raw.Read(func(uintptr) bool {
+				l.mu.Lock()
+				defer l.mu.Unlock()
+				return l.catchUp()
+			})
 		}
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			return
+		}
+		l.mu.Lock()
+		if l.expire(time.Now()); !l.intact() {
+			l.update(everyPort)
+		}
+		l.mu.Unlock()
 	}
 }
 
@@ -250,7 +230,7 @@ func (l *lobby) handle(fd int) {
 		l.letIn()
 	case l.addresses != nil && fd == l.addresses.fd:
 		l.addresses.update()
-		_ = l.updateSigns() // the next change tries again
+		l.update(everyPort)
 	case l.byDescriptor[fd] != nil:
 		l.hear(l.byDescriptor[fd])
 	}
@@ -258,7 +238,7 @@ func (l *lobby) handle(fd int) {
 
 func (l *lobby) close() {
 	if d, err := openDir(l.key.path); err == nil {
-		d.remove(l.token.name())
+		d.remove(l.door.token.name())
 		d.close()
 	}
 	_ = l.poller.Close()

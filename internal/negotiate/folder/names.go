@@ -65,11 +65,18 @@ func isOurs(name string) bool {
 	return isSocket || isSign
 }
 
+// addressIn returns the text that would be the address, if name were a sign.
+func addressIn(name string) string {
+	_, rest, _ := strings.Cut(name, "@")
+	return strings.TrimSuffix(rest, bareSuffix)
+}
+
 // Signs are those for one address in one folder.
 type Signs struct {
-	path string
-	all  []sign
+	listing *listing
+	// names are not parsed yet.
+	names []string
 }
 
 // Equal reports whether no listener has come or gone between the two.
-func (s Signs) Equal(other Signs) bool { return s.path == other.path && slices.Equal(s.all, other.all) }
+func (s Signs) Equal(other Signs) bool { return slices.Equal(s.names, other.names) }

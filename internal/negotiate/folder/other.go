@@ -25,6 +25,8 @@ func (Signs) Knock(Flow) (*Knocks, error)                     { return nil, erro
 func (Entrance) Socket() (int, error)                         { return -1, errors.ErrUnsupported }
 func OpenDoorway(string) (*Doorway, error)                    { return nil, errors.ErrUnsupported }
 func (*Doorway) Socket() (int, error)                         { return -1, errors.ErrUnsupported }
+func (*Doorway) Lost() bool                                   { return false }
+func (*Post) Err() error                                      { return nil }
 func (*Doorway) Close()                                       {}
 func (*Post) Promise(Flow, <-chan struct{}) (*Promise, error) { return nil, errors.ErrUnsupported }
 func (*Folders) TurnAway() bool                               { return false }
@@ -33,5 +35,6 @@ func (*Post) OnKnock(func())                                  {}
 func (*Post) Expects() bool                                   { return false }
 func (*Knocks) Connected(Flow, bool)                          {}
 func (*Knocks) Declined() <-chan struct{}                     { return nil }
+func (*Knocks) WhenDeclined(func())                           {}
 func (*Knocks) Err() error                                    { return errors.ErrUnsupported }
 func (*Knocks) Withdraw(*GreetingID) bool                     { return false }

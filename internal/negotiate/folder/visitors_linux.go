@@ -12,12 +12,8 @@ import (
 	"github.com/rsock-go/rnet/internal/leaf/repeat"
 )
 
-const (
-	// maxVisitors bounds the knocks that a lobby holds, and maxWithdrawn those that it remembers.
-	maxVisitors, maxWithdrawn = 1024, 4096
-	// expiryTick is how often they are looked at, while there are any.
-	expiryTick = time.Second
-)
+// maxVisitors bounds the knocks that a lobby holds, and maxWithdrawn those that it remembers.
+const maxVisitors, maxWithdrawn = 1024, 4096
 
 // visitors are the knocks at a lobby.
 //
@@ -32,7 +28,6 @@ type visitors struct {
 	withdrawn map[Flow]time.Time
 	// changed, unless nil, is closed when a visitor leaves its place in byFlow.
 	changed chan struct{}
-	ticking bool
 }
 
 func newVisitors() visitors {
@@ -63,10 +58,7 @@ func (l *lobby) letIn() {
 			continue
 		}
 		v := &visitor{fd: fd, arrived: time.Now()}
-		if l.byDescriptor[fd] = v; !l.ticking {
-			l.ticking = true
-			_ = l.poller.SetReadDeadline(v.arrived.Add(expiryTick))
-		}
+		l.byDescriptor[fd] = v
 		l.hear(v)
 	}
 }
@@ -189,32 +181,33 @@ func (l *lobby) expire(now time.Time) {
 	for _, v := range l.byDescriptor {
 		if now.Sub(v.arrived) > Lifetime {
 			l.noteWithdrawal(v)
-			l.dismiss(v)
+			repeat.Interrupting(func() { l.dismiss(v) })
 		}
 	}
 	maps.DeleteFunc(l.withdrawn, func(_ Flow, at time.Time) bool { return now.Sub(at) > Lifetime })
-	var next time.Time
-	if l.ticking = len(l.byDescriptor)+len(l.withdrawn) > 0; l.ticking {
-		next = now.Add(expiryTick)
-	}
-	_ = l.poller.SetReadDeadline(next)
 }
 
 // Promise tells the dialer of an accepted connection that a greeting comes, which it then
-// must. If that dialer may be about to name its port, it waits until giveUp is closed.
+// must. If that dialer may be about to name its port, it waits until giveUp is closed,
+// and then returns [ErrUnnamed].
 func (p *Post) Promise(f Flow, giveUp <-chan struct{}) (*Promise, error) {
 	l := p.lobby
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for waits := true; ; {
+	for {
 		l.catchUp()
 		if _, gone := l.withdrawn[f]; gone || len(l.byFlow[f]) > 0 {
 			if promise, err := l.promise(f); promise != nil || err != nil {
 				return promise, err
 			}
 		}
-		if !waits || len(l.byFlow[f.coming()]) == 0 {
+		if len(l.byFlow[f.coming()]) == 0 {
 			return nil, ErrNoKnock
+		}
+		select {
+		case <-giveUp:
+			return nil, ErrUnnamed
+		default:
 		}
 		if l.changed == nil {
 			l.changed = make(chan struct{})
@@ -224,7 +217,6 @@ func (p *Post) Promise(f Flow, giveUp <-chan struct{}) (*Promise, error) {
 		select {
 		case <-changed:
 		case <-giveUp:
-			waits = false
 		}
 		l.mu.Lock()
 	}
