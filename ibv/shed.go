@@ -1,6 +1,12 @@
 package ibv
 
-import "time"
+import (
+	"errors"
+	"time"
+)
+
+// ErrUnawaited is in the error of a dial for which [Optional.OnShortage] has reported false.
+var ErrUnawaited = errors.New("the listener has too many connections that wait")
 
 // Optional marks a dial or a listener whose program can do without its connections.
 // If both ends are so marked, a [SheddingProvider] makes a new device for them only
@@ -11,8 +17,9 @@ type Optional struct {
 	// is urgent, and only an urgent dial has it called, at whichever end lacks room.
 	MakeRoom func() bool
 	// OnShortage tells a listener that a limit at either end has stopped a dial before
-	// its request. It comes before the dialer hears, and must not block.
-	OnShortage func(why error)
+	// its request. It comes before the dialer hears, and must not block. It reports whether
+	// the listener will be prompt with a connection that the dialer makes in another way.
+	OnShortage func(why error) (awaited bool)
 }
 
 // A SheddingProvider is a [Provider] that has a device for each peer, and can give one up.

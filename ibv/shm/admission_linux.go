@@ -3,6 +3,7 @@ package shm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"sync"
 	"time"
@@ -149,24 +150,33 @@ func (s *socket) noteNumber() {
 }
 
 // reportShortage tells the listener of a limit at this end, and waits until it has heard.
-func (s *socket) reportShortage(why error) {
-	if errors.As(why, new(*ibv.LimitError)) && !errors.Is(why, unix.ECONNREFUSED) {
-		s.refuse(why)
-		for err := error(nil); err == nil; {
-			var fds []int
-			_, fds, err = s.receive()
-			closePassed(fds)
+// It returns why, with what the listener has to add.
+func (s *socket) reportShortage(why error) error {
+	if !errors.As(why, new(*ibv.LimitError)) || errors.Is(why, unix.ECONNREFUSED) {
+		return why
+	}
+	s.refuse(why, 0)
+	for {
+		message, fds, err := s.receive()
+		if closePassed(fds); err != nil {
+			return why
+		}
+		if h, _ := parseHello(message, allVersions); h.verdict > unawaited {
+			return fmt.Errorf("%w, and %w", why, ibv.ErrUnawaited)
 		}
 	}
 }
 
 // refuse tells a dialer why it gets no link, and first the listener's program if that is a limit.
 func (ln *listener) refuse(s *socket, why error) {
+	var bits verdict
 	if met, ok := errors.AsType[*ibv.LimitError](why); ok && ln.optional != nil && ln.optional.OnShortage != nil {
 		if name, heard := strings.CutSuffix(met.Limit, atListener); heard {
 			met = &ibv.LimitError{Limit: name + " at the shm dialer", Remedy: met.Remedy}
 		}
-		ln.optional.OnShortage(met)
+		if !ln.optional.OnShortage(met) {
+			bits = unawaited
+		}
 	}
-	s.refuse(why)
+	s.refuse(why, bits)
 }

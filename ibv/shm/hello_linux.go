@@ -68,6 +68,9 @@ const (
 	refusedMemoryShare
 )
 
+// unawaited is a bit of a refusal, which stands for [ibv.ErrUnawaited].
+const unawaited verdict = 1 << 7
+
 var verdictLimits = map[verdict]limit.Limit{
 	refusedLinks: links, refusedDescriptors: limit.Descriptors, refusedAddressSpace: addressSpace,
 	refusedMappings: mappings, refusedFileSize: fileSize, refusedLockedMemory: lockedMemory,
@@ -78,6 +81,9 @@ var verdictLimits = map[verdict]limit.Limit{
 }
 
 func (v verdict) err() error {
+	if v > unawaited {
+		return fmt.Errorf("%w, and %w", (v &^ unawaited).err(), ibv.ErrUnawaited)
+	}
 	if what, ok := verdictLimits[v]; ok {
 		return listenerShortOf(what)
 	}
@@ -115,9 +121,9 @@ func (h hello) encode() []byte {
 }
 
 // refuse tells the dialer why the listener failed, where that is of use to it.
-func (s *socket) refuse(why error) {
+func (s *socket) refuse(why error, bits verdict) {
 	if v, tell := verdictOn(why); tell {
-		_ = s.send(hello{versions: allVersions, verdict: v}.encode())
+		_ = s.send(hello{versions: allVersions, verdict: v | bits}.encode())
 	}
 }
 

@@ -101,7 +101,7 @@ func TestTooManyMappingsAreNotBlamedOnAddressSpace(t *testing.T) {
 func TestEveryLimitOfAListenerReachesTheDialer(t *testing.T) {
 	for _, what := range verdictLimits {
 		dialing, accepted := socketPair()
-		accepted.refuse(what.Reached(unix.ENOMEM))
+		accepted.refuse(what.Reached(unix.ENOMEM), 0)
 		accepted.close()
 		l := newLink(newProvider(), dialing, place{})
 		requireLimit(t, l.meetListener(), what.Name+" at the shm listener", what.Remedy)

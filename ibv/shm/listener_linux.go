@@ -152,8 +152,8 @@ func (ln *listener) serve() {
 		s, err := ln.binding.socket.accept()
 		switch {
 		case err == nil:
-			ln.provider.spare.regain()
 			ln.admitDialer(s)
+			ln.provider.spare.regain() // if the dialer was turned away, from its descriptor
 		case errors.Is(err, os.ErrDeadlineExceeded): // from Close
 			return
 		case !outOfDescriptors(err) || !ln.provider.spare.giveUp():

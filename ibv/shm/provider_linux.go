@@ -196,7 +196,7 @@ func (p *Provider) runRendezvous(s *pendingRendezvous) {
 	if errors.Is(err, io.EOF) {
 		err = errRefused
 	}
-	if s.socket.reportShortage(err); s.making == nil {
+	if err = s.socket.reportShortage(err); s.making == nil {
 		s.socket.close()
 	}
 

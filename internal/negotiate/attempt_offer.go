@@ -57,6 +57,9 @@ func (a *attempt) chooseMark(ctx context.Context, raw syscall.RawConn, excluded 
 
 // willPass reports whether a listener is there, with which a path can be had later.
 func (c cause) willPass(greeted bool) bool {
+	if errors.Is(c.err, ibv.ErrUnawaited) {
+		return false
+	}
 	if errors.Is(c.err, wire.RefusedResources) || c.reason == ReasonFaulty || c.lackedLink() {
 		return true
 	}

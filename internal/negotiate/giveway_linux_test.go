@@ -2,6 +2,7 @@ package negotiate
 
 import (
 	"context"
+	"io"
 	"net"
 	"net/netip"
 	"sync"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rsock-go/rnet/ibv"
+	"github.com/rsock-go/rnet/internal/anchor"
 	"github.com/rsock-go/rnet/internal/leaf/ration"
 )
 
@@ -118,6 +120,52 @@ func TestAcceptTakesTheDescriptorsOfDialersThatStall(t *testing.T) {
 	server.do(order{Hog: fewDescriptors})
 	_, full := server.fill(10)
 	require.GreaterOrEqual(t, full.Served, 3)
+}
+
+func TestAServerThatIsNotInAcceptKeepsItsDescriptorsAndNoDialWaits(t *testing.T) {
+	for name, apart := range map[string]bool{"one process": false, "many": true} {
+		t.Run(name, func(t *testing.T) {
+			server := startLimited(t, order{Limits: descriptors(fewDescriptors / 2), Listen: "tcp", Lazy: true})
+			before, peer := server.countOpen(), newPeer(t)
+			for range fewDescriptors / 2 {
+				if apart {
+					peer = newPeer(t)
+				}
+				peer.firstAnswerWait = patience
+				conn, err := peer.Dial("tcp", server.addr, patient)
+				_, waited := closing(t, conn, err).(*lateGreetingConn)
+				require.False(t, waited)
+			}
+			require.LessOrEqual(t, server.countOpen()-before, 2*fewDescriptors/2/8+4, "a share each for links and connections")
+		})
+	}
+}
+
+func TestDialsThatShareARefusalAreAllGreeted(t *testing.T) {
+	server := startLimited(t, order{Limits: map[int]uint64{unix.RLIMIT_FSIZE: 1 << 20}, Listen: "tcp", Lazy: true})
+	peer := newPeer(t)
+	peer.firstAnswerWait = patience
+	var dials sync.WaitGroup
+	for range 30 {
+		dials.Go(func() {
+			if conn, err := peer.Dial("tcp", server.addr, patient); assert.NoError(t, err) {
+				assert.IsType(t, new(anchor.Handle), conn)
+				t.Cleanup(func() { _ = conn.Close() })
+			}
+		})
+	}
+	dials.Wait()
+}
+
+func TestAFullServerKeepsTheDescriptorWithWhichItTurnsDialersAway(t *testing.T) {
+	server := startLimited(t, order{Limits: descriptors(fewDescriptors), Listen: "tcp", Lazy: true, Hog: fewDescriptors})
+	full := server.countOpen()
+	_, port, _ := net.SplitHostPort(server.addr)
+	dialer, err := net.Dial("unixpacket", "@rnet-shm/"+port+"/127.0.0.1")
+	require.NoError(t, closing(t, dialer, err).(*net.UnixConn).CloseWrite())
+	_, err = io.ReadAll(dialer)
+	require.NoError(t, err)
+	require.Eventually(t, func() bool { return server.countOpen() == full }, patience, time.Millisecond)
 }
 
 func TestLinksGiveWayBeforeTheLimit(t *testing.T) {

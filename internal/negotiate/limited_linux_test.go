@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"maps"
@@ -43,6 +44,8 @@ type order struct {
 	Count        int
 	Apart        bool
 	Transports   []Transport
+	// Lazy has a new listener call no Accept.
+	Lazy bool
 	// Echo sends bytes round each dialed connection.
 	Echo bool
 	// Memory is charged to the ration, and Map is address space to take.
@@ -75,6 +78,7 @@ func newPeer(t *testing.T) process {
 type subject struct {
 	process
 	hogged []int
+	lazy   []net.Listener
 
 	mu       sync.Mutex
 	conns    map[net.Conn]bool // whether it was dialed
@@ -144,6 +148,9 @@ func (s *subject) hog(below int) {
 
 func (s *subject) serve(o order) (err error) {
 	var ln net.Listener
+	if o.Lazy {
+		s.firstAnswerWait = patience
+	}
 	if o.Listen == plainNetwork {
 		ln, err = net.Listen("tcp", "127.0.0.1:0")
 	} else {
@@ -155,6 +162,10 @@ func (s *subject) serve(o order) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.status.Addrs = append(s.status.Addrs, ln.Addr().String())
+	if o.Lazy {
+		s.lazy = append(s.lazy, ln)
+		return nil
+	}
 	go func() {
 		for {
 			if s.accepted(ln.Accept()) != nil {
@@ -278,6 +289,12 @@ func (l limited) await(holds func(status) bool) status {
 		}
 		require.True(l.t, time.Now().Before(deadline), "%+v", s)
 	}
+}
+
+func (l limited) countOpen() int {
+	all, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", l.Cmd.Process.Pid))
+	require.NoError(l.t, err)
+	return len(all)
 }
 
 // visit connects from n hosts, one after another, and uses each connection once.

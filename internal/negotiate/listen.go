@@ -211,7 +211,7 @@ func (l *listener) bindStream(transport Transport) error {
 func (l *listener) listenForOffers(transport Transport) (*stack.Listener, error) {
 	return l.host.bind(transport, l.addr, &l.cfg, stack.ListenConfig{
 		IPv6Only: l.ipv6Only, Preamble: listenerPreamble,
-		Optional: l.optional(transport, func(why error) { l.noteShortage(why, 1) }),
+		Optional: l.optional(transport, l.noteShortage),
 		Screen:   func(req stack.Request) (func(), error) { return l.takeOffer(transport, req) },
 		MakeRoom: func(ctx context.Context, _ stack.Request) bool {
 			return transport == RDMA && l.host.anchored.MakeRoom(ctx)

@@ -32,7 +32,9 @@ func (l *listener) acceptTCP() {
 func (l *listener) expectsTCP() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return !l.shared.Load() && (len(l.lines.of) > 0 || l.awaitsUnlinked() || l.post.Expects()) && l.queue.Len()+l.lines.held+len(l.parked) < l.backlog
+	waiting := l.queue.Len() + l.lines.held + len(l.parked)
+	needed := len(l.lines.of) > 0 || l.post.ExpectsBare()
+	return !l.shared.Load() && waiting < l.backlog && (needed || (l.awaitsUnlinked() || l.post.Expects()) && l.affords(l.queue.Len()))
 }
 
 func (l *listener) pull() {

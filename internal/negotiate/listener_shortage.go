@@ -15,8 +15,9 @@ type shortage struct {
 	// why is the last limit, and at when it was met.
 	why error
 	at  time.Time
-	// coming counts their TCP connections that have not yet been taken.
-	coming int
+	// awaited is when one was last told that its connection would be taken. Several dials
+	// can share a refusal, so they cannot be counted.
+	awaited time.Time
 }
 
 var errListenerShare = &ibv.LimitError{
@@ -48,7 +49,7 @@ func (l *listener) returnDescriptors(transports ...Transport) {
 }
 
 // optional is nil unless the listener's connections on a transport can do without a link.
-func (l *listener) optional(transport Transport, onShortage func(why error)) *ibv.Optional {
+func (l *listener) optional(transport Transport, onShortage func(why error) bool) *ibv.Optional {
 	if transport != SHM || !l.keepsTCP {
 		return nil
 	}
@@ -58,47 +59,53 @@ func (l *listener) optional(transport Transport, onShortage func(why error)) *ib
 }
 
 // noteShortage cannot know whose member has been turned away.
-func (d *door) noteShortage(why error) {
+func (d *door) noteShortage(why error) bool {
 	for _, l := range *d.listeners.Load() {
-		l.noteShortage(why, 0)
+		l.mu.Lock()
+		l.shortage.why, l.shortage.at = why, time.Now()
+		l.mu.Unlock()
 	}
+	return true
 }
 
-// noteShortage hears of a dial that has no link, and how many TCP connections will follow.
-func (l *listener) noteShortage(why error, coming int) {
+// noteShortage hears of a dial that has no link, and reports whether it is to wait for a greeting.
+func (l *listener) noteShortage(why error) (awaited bool) {
 	l.mu.Lock()
-	if !l.awaitsUnlinked() {
-		l.shortage.coming = 0
-	}
-	l.shortage = shortage{why, time.Now(), l.shortage.coming + coming}
-	l.mu.Unlock()
+	defer l.mu.Unlock()
+	l.shortage.why, l.shortage.at = why, time.Now()
 	select {
 	case <-l.started:
-		if l.ctx.Err() == nil {
-			l.queue.RecheckDemand()
+		if l.ctx.Err() != nil || !l.mayTakeAhead() {
+			return false
 		}
+		l.queue.RecheckDemand()
 	default: // it looks as it starts
 	}
+	l.shortage.awaited = l.shortage.at
+	return true
+}
+
+// mayTakeAhead reports whether the listener can afford to take one more connection before Accept
+// asks for it, and so all that are ahead of it. A program may call Accept only while it has descriptors.
+func (l *listener) mayTakeAhead() bool { return l.affords(l.queue.Len() + queuedAt(l.tcp)) }
+
+// affords reports whether one more connection may wait for Accept with a descriptor.
+func (l *listener) affords(waiting int) bool {
+	return waiting == 0 || !l.keepsTCP || !ration.Descriptors.Spared() && int64(waiting) < ration.Descriptors.Share()
 }
 
 // awaitsUnlinked reports whether such a dial may be waiting for its greeting.
 func (l *listener) awaitsUnlinked() bool {
-	return l.shortage.coming > 0 && time.Since(l.shortage.at) < l.host.firstAnswerWait
+	return time.Since(l.shortage.awaited) < l.host.firstAnswerWait
 }
 
 func (l *listener) wasShort(transport Transport) bool {
 	return transport == SHM && l.shortage.why != nil && time.Since(l.shortage.at) < l.host.offerLifetime
 }
 
-// takeUnlinked reports whether a marked connection may be such a dial's.
-func (l *listener) takeUnlinked(transport Transport, source netip.AddrPort) bool {
-	if !l.wasShort(transport) || !l.onHostOf(transport, source, source) {
-		return false
-	}
-	if !l.lines.hasOffer(client{transport: transport, addr: canonical(source).Addr()}) {
-		l.shortage.coming = max(l.shortage.coming-1, 0)
-	}
-	return true
+// mayBeUnlinked reports whether a marked connection may be such a dial's.
+func (l *listener) mayBeUnlinked(transport Transport, source netip.AddrPort) bool {
+	return l.wasShort(transport) && l.onHostOf(transport, source, source)
 }
 
 // fallbackOf blames a recent shortage for a connection that no offer has claimed.

@@ -86,7 +86,7 @@ func (l *listener) takeOffer(transport Transport, req stack.Request) (abandoned 
 		return nil, l.sharedRefusal()
 	case l.taking.Err() != nil:
 		return nil, wire.RefusedMarks
-	case l.queue.Len()+l.negotiating >= l.backlog:
+	case l.queue.Len()+l.negotiating >= l.backlog, !o.bare && !o.late() && !l.mayTakeAhead():
 		return nil, wire.RefusedBacklog
 	case o.late() && !time.Now().Before(l.lateUntil[transport]):
 		return nil, wire.RefusedJoin
@@ -155,7 +155,7 @@ func (l *listener) takeTCP(tcp *net.TCPConn, source netip.AddrPort, ttl int) *me
 	}
 	key, isLate, shared := flowOf(source, addrPortOf(tcp.LocalAddr())), m.kind == late, l.shared.Load()
 	_, known := l.clients[c]
-	switch known = !isLate && l.takeUnlinked(m.transport, source) || known; {
+	switch known = known || !isLate && l.mayBeUnlinked(m.transport, source); {
 	case !isLate && known && shared && m.transport == RDMA && !l.lines.hasOffer(c):
 		return l.takeFromAfar(tcp, c)
 	case isLate && l.late[key] == m.transport, !isLate && known:

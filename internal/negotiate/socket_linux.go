@@ -88,6 +88,15 @@ func ageOf(tcp *net.TCPConn) (age time.Duration) {
 	return age
 }
 
+// queuedAt counts the connections in the kernel's queue.
+func queuedAt(ln *net.TCPListener) (count int) {
+	control(ln, func(fd int) {
+		info, _ := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO) // zeros after an error
+		count = int(info.Unacked)
+	})
+	return count
+}
+
 func setKernelBacklog(ln *net.TCPListener, backlog int) {
 	control(ln, func(fd int) { _ = unix.Listen(fd, backlog) })
 }

@@ -46,6 +46,8 @@ func onEmptySocket(func(uintptr) bool) (bool, error) { return false, errors.ErrU
 
 func ageOf(*net.TCPConn) time.Duration { return 0 }
 
+func queuedAt(*net.TCPListener) int { return 0 }
+
 func arrived(*net.TCPConn) (count int, ended bool) { return 0, true }
 
 func isSevered(*net.TCPConn) bool { return false }

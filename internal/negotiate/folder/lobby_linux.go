@@ -51,9 +51,9 @@ type Post struct {
 	folders *Folders
 	lobby   *lobby
 	service Service
-	// waiting counts the knocks whose connections have yet to be answered for.
-	waiting atomic.Int32
-	onKnock func()
+	// waiting counts the knocks whose connections have yet to be answered for, and bare those that forbid TCP.
+	waiting, bare atomic.Int32
+	onKnock       func()
 }
 
 // Post puts up the signs of a listener in the calling thread's network namespace, and keeps
@@ -116,7 +116,7 @@ func (p *Post) Err() error {
 	return nil
 }
 
-// OnKnock has f called whenever Expects turns true. f must not block. p may be nil.
+// OnKnock has f called whenever Expects or ExpectsBare turns true. f must not block. p may be nil.
 func (p *Post) OnKnock(f func()) {
 	if p != nil {
 		p.lobby.mu.Lock()
@@ -127,6 +127,9 @@ func (p *Post) OnKnock(f func()) {
 
 // Expects reports that a dialer waits for the listener to take its connection. p may be nil.
 func (p *Post) Expects() bool { return p != nil && p.waiting.Load() > 0 }
+
+// ExpectsBare is Expects for a dialer that forbids TCP.
+func (p *Post) ExpectsBare() bool { return p != nil && p.bare.Load() > 0 }
 
 func openLobby(key lobbyKey) (*lobby, error) {
 	// Never again: two processes that each took the other's names for dead would not stop.

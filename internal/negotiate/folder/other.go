@@ -32,6 +32,7 @@ func (*Post) Promise(Flow, <-chan struct{}) (*Promise, error) { return nil, erro
 func (*Folders) TurnAway() bool                               { return false }
 func (*Post) Close()                                          {}
 func (*Post) OnKnock(func())                                  {}
+func (*Post) ExpectsBare() bool                               { return false }
 func (*Post) Expects() bool                                   { return false }
 func (*Knocks) Connected(Flow, bool)                          {}
 func (*Knocks) Declined() <-chan struct{}                     { return nil }

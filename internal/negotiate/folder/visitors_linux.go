@@ -113,7 +113,10 @@ func (l *lobby) expect(v *visitor, kind byte, f Flow) bool {
 	l.place(v, kind, f)
 	v.posts = posts
 	for _, p := range posts {
-		if p.waiting.Add(1) == 1 && p.onKnock != nil {
+		if kind == saysBare {
+			p.bare.Add(1)
+		}
+		if (p.waiting.Add(1) == 1 || kind == saysBare) && p.onKnock != nil {
 			p.onKnock()
 		}
 	}
@@ -131,7 +134,9 @@ func (l *lobby) unplace(v *visitor) {
 		delete(l.byFlow, v.flow)
 	}
 	for _, p := range v.posts {
-		p.waiting.Add(-1)
+		if p.waiting.Add(-1); v.said == saysBare {
+			p.bare.Add(-1)
+		}
 	}
 	if v.posts = nil; l.changed != nil {
 		close(l.changed)
