@@ -103,7 +103,7 @@ func holdingsIn(folder *os.File) (holdings, error) {
 		}
 		var file unix.Stat_t
 		switch target := string(link[:n]); {
-		case beacon.IsBoard(target) && len(held.boards) < maxBeacons:
+		case beacon.IsBoard(target) && len(held.boards) < maxBeacons && isWritable(dir, entry):
 			held.boards = append(held.boards, entry)
 		case strings.HasPrefix(target, "socket:[") && unix.Fstatat(dir, entry, &file, 0) == nil:
 			if mark, ok := beacon.MarkOf(&file); ok {
@@ -112,6 +112,12 @@ func holdingsIn(folder *os.File) (holdings, error) {
 		}
 	}
 	return held, err
+}
+
+// isWritable tells a board's owner from a watcher, which has it open for reading while it asks.
+func isWritable(dir int, entry string) bool {
+	var link unix.Stat_t
+	return unix.Fstatat(dir, entry, &link, unix.AT_SYMLINK_NOFOLLOW) == nil && link.Mode&unix.S_IWUSR != 0
 }
 
 func isStillOpen(folder *os.File, entry string, inode uint64) bool {
