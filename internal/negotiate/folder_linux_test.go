@@ -358,6 +358,7 @@ func TestDialerThatIsSlowToNameItsPortIsGreetedAndHoldsUpNobody(t *testing.T) {
 }
 
 func TestDialThatDidNotWaitForTheFolderLearnsOfANAT(t *testing.T) {
+	needsNAT(t)
 	if !inSandbox(t) {
 		return
 	}
@@ -410,6 +411,7 @@ func TestSocketInThePlaceOfTheDoorIsNeverDialed(t *testing.T) {
 }
 
 func TestBehindNATConnectionsStayOnTCPAtOnce(t *testing.T) {
+	needsNAT(t)
 	if !inSandbox(t) {
 		return
 	}

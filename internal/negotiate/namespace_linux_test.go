@@ -21,6 +21,14 @@ import (
 
 const envSandboxed = "RNET_TEST_SANDBOXED"
 
+// needsNAT skips a test that has no nft. It comes before inSandbox.
+func needsNAT(t *testing.T) {
+	t.Helper()
+	if _, err := exec.LookPath("nft"); err != nil && os.Getenv("CI") != "true" {
+		t.Skip("this needs the nft command:", err)
+	}
+}
+
 // inSandbox runs the calling test again in user and network namespaces of its
 // own, where it may make others. It returns true there.
 func inSandbox(t *testing.T) bool {
