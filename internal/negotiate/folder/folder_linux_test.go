@@ -194,6 +194,17 @@ func TestPromiseAndWithdrawalExcludeEachOther(t *testing.T) {
 	}
 }
 
+func TestBareDialThatAnotherHasGreetedIsNoLongerExpected(t *testing.T) {
+	path := t.TempDir()
+	p := post(t, path)
+	k := knock(t, path)
+	k.Connected(flow, true)
+	require.Eventually(t, p.ExpectsBare, patience, time.Millisecond)
+	k.Withdraw(new(GreetingID))
+	require.Eventually(t, func() bool { return !p.Expects() }, patience, time.Millisecond)
+	require.False(t, p.ExpectsBare())
+}
+
 func TestKnocksAreBoundedInNumberAndTime(t *testing.T) {
 	path := t.TempDir()
 	p := post(t, path)

@@ -86,10 +86,11 @@ func (l *lobby) hear(v *visitor) {
 				return
 			}
 		case n == 1+len(GreetingID{}) && buf[0] == saysGreeted:
-			if v.said = saysGreeted; v.promise != nil {
+			if v.promise != nil {
 				v.promise.greetings = append(v.promise.greetings, GreetingID(buf[1:]))
 			}
-			l.dismiss(v)
+			l.dismiss(v) // which counts it out by what it said before
+			v.said = saysGreeted
 			return
 		default:
 			l.noteWithdrawal(v)
