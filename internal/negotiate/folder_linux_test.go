@@ -357,6 +357,30 @@ func TestDialerThatIsSlowToNameItsPortIsGreetedAndHoldsUpNobody(t *testing.T) {
 	require.Equal(t, flow.Source.String(), accept(t, ln).RemoteAddr().String())
 }
 
+func TestConnectionThatIsNotHeldDoesNotPassOneThatIs(t *testing.T) {
+	if !inSandbox(t) {
+		return
+	}
+	dir := t.TempDir()
+	client, server := newPair(t, dir)
+	server.process.sharedGrace = time.Hour
+	ln := server.listen(":7000", ListenConfig{})
+	flow := folder.Flow{Source: netip.MustParseAddrPort(clientAddr + ":40000"), Destination: netip.MustParseAddrPort(serverPort)}
+	signs, err := new(folder.Folders).Signs(dir, flow.Destination)
+	require.NoError(t, err)
+	knocks, err := signs.Knock(flow)
+	require.NoError(t, err)
+	defer knocks.Withdraw(nil)
+	held := client.dialPlain(serverPort, net.Dialer{Control: marking.Control, LocalAddr: net.TCPAddrFromAddrPort(flow.Source)})
+	knocks.Connected(flow, false)
+	requireNext(t, held, []byte(greetingMagic)...)
+
+	turnedAway := client.dialPlain(serverPort, net.Dialer{Control: marking.Control})
+	for _, conn := range []net.Conn{held, turnedAway} {
+		require.Equal(t, conn.LocalAddr().String(), accept(t, ln).RemoteAddr().String())
+	}
+}
+
 func TestDialThatDidNotWaitForTheFolderLearnsOfANAT(t *testing.T) {
 	needsNAT(t)
 	if !inSandbox(t) {

@@ -62,6 +62,8 @@ type listener struct {
 	shortage shortage
 	streams  map[Transport]*stack.Listener
 	members  map[[idSize]byte]*member
+	// promised are the members that are held for a dialer's knock and can do without a path, oldest first.
+	promised []*member
 	doors    [folderDoor + 1]*door
 }
 

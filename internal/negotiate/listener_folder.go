@@ -107,15 +107,17 @@ func (l *listener) parkUnnamed(key flow, p *parkedConn) {
 
 // greetKnocked acts on the outcome of promiseGreeting, under the lock.
 func (l *listener) greetKnocked(tcp *net.TCPConn, promise *folder.Promise, err error) *member {
+	c := client{transport: SHM, addr: canonical(addrPortOf(tcp.RemoteAddr())).Addr(), inFolder: true}
 	switch {
 	case l.post == nil:
 		l.stayOnTCP(tcp, l.whyUnannounced())
 		return nil
 	case err != nil:
+		l.releaseEarlier(c, nil)
 		l.stayOnTCP(tcp, fallbackOfOffer(SHM, err))
 		return nil
 	}
-	m := l.greetForDoor(tcp, client{transport: SHM, addr: canonical(addrPortOf(tcp.RemoteAddr())).Addr(), inFolder: true}, promise.Bare)
+	m := l.greetForDoor(tcp, c, promise.Bare)
 	if m != nil && m.tcp != nil {
 		m.holdForPromise(promise)
 	}
@@ -126,7 +128,9 @@ func (l *listener) greetKnocked(tcp *net.TCPConn, promise *folder.Promise, err e
 func (m *member) holdForPromise(promise *folder.Promise) {
 	l := m.listener
 	held, cancel := context.WithCancel(l.ctx)
-	m.answer = closerFunc(cancel)
+	if m.answer = closerFunc(cancel); !m.bare {
+		l.promised = append(l.promised, m)
+	}
 	l.workers.Go(func() {
 		defer cancel()
 		astray := false
@@ -137,12 +141,31 @@ func (m *member) holdForPromise(promise *folder.Promise) {
 		}
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		if astray && (m.conn == nil || !m.conn.OnPath()) {
+		if astray && !m.onPath() {
 			m.answer = nil // so the join ends the hold
 		} else {
 			m.release(errJoinsLate)
 		}
 	})
+}
+
+// releaseEarlier keeps a connection of c from passing those whose dials may have returned
+// before its own began. m is nil unless it was greeted. One that has its path leaves the
+// others their time to join, since a burst of dials joins in any order.
+func (l *listener) releaseEarlier(c client, m *member) {
+	var earlier []*member
+	joined := m != nil && m.onPath()
+	for _, held := range l.promised {
+		if held == m {
+			break
+		}
+		if held.client == c && (!joined || held.onPath()) {
+			earlier = append(earlier, held)
+		}
+	}
+	for _, held := range earlier {
+		held.release(errJoinsLate)
+	}
 }
 
 type closerFunc func()

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"runtime"
+	"slices"
 	"time"
 
 	"github.com/rsock-go/rnet/ibv"
@@ -203,9 +204,12 @@ func (m *member) take() (tcp *net.TCPConn) {
 		m.setAside = false
 		m.listener.setAside--
 	}
+	m.listener.promised = slices.DeleteFunc(m.listener.promised, func(held *member) bool { return held == m })
 	tcp, m.tcp = m.tcp, nil
 	return tcp
 }
+
+func (m *member) onPath() bool { return m.conn != nil && m.conn.OnPath() }
 
 func (m *member) anchor(why error) (err error) {
 	l := m.listener
@@ -219,7 +223,7 @@ func (m *member) release(why error) {
 	if m.tcp == nil {
 		return
 	}
-	if m.conn != nil && m.conn.OnPath() {
+	if l.releaseEarlier(m.client, m); m.onPath() {
 		m.take()
 		l.enqueue(m.conn.HandOver())
 		return
