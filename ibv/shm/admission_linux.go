@@ -142,7 +142,7 @@ func (p *Provider) memoryFits(links int64) bool {
 	}
 	// The newest have yet to be measured.
 	expected := max(ration.Memory.Used(), links*each) + each
-	return links == 0 || !ration.Memory.Spared() && expected <= ration.Memory.Share()/4*3
+	return !ration.Memory.Spared() && (links == 0 || expected <= ration.Memory.Share()/4*3)
 }
 
 func (s *socket) noteNumber() {

@@ -8,6 +8,7 @@ import (
 	"runtime/debug"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -15,6 +16,7 @@ import (
 	"github.com/rsock-go/rnet/ibv"
 	"github.com/rsock-go/rnet/ibv/internal/limit"
 	"github.com/rsock-go/rnet/internal/leaf/race"
+	"github.com/rsock-go/rnet/internal/leaf/ration"
 )
 
 func requireLimit(t *testing.T, err error, name, remedy string) {
@@ -96,6 +98,14 @@ func TestTooManyMappingsAreNotBlamedOnAddressSpace(t *testing.T) {
 	closeAll(memfd)
 	require.NoError(t, unix.Munmap(stripes))
 	requireLimit(t, err, mappings.Name, "vm.max_map_count")
+}
+
+func TestEvenTheOnlyLinkRestsAfterItWasShedForMemory(t *testing.T) {
+	p := newProvider()
+	require.True(t, p.memoryFits(0))
+	ration.Memory.Spare(time.Hour)
+	defer ration.Memory.Spare(0)
+	require.False(t, p.memoryFits(0))
 }
 
 func TestEveryLimitOfAListenerReachesTheDialer(t *testing.T) {

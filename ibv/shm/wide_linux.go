@@ -78,7 +78,7 @@ func (l *link) widen() bool {
 	l.mu.Lock()
 	few := len(l.endpoints) <= fewConnections
 	l.mu.Unlock()
-	if few || l.widths.resting.Load() || ration.Memory.Over() {
+	if few || l.widths.resting.Load() || !l.affordsWide(&l.own) {
 		return false
 	}
 	l.widths.mu.Lock()
@@ -90,6 +90,12 @@ func (l *link) widen() bool {
 		l.announceWidth()
 	}
 	return l.own.wideAgreed.Load() == l.widths.asked
+}
+
+// affordsWide says whether the share of memory has room for all of r, in both directions.
+// A busy link past the share is trimmed again and again, which makes it slower than TCP.
+func (l *link) affordsWide(r *region) bool {
+	return ration.Memory.Used()-l.Memory()+2*int64(r.size) <= ration.Memory.Share()
 }
 
 // narrow gives up the wide mappings that nothing needs.
@@ -119,7 +125,7 @@ func (l *link) followWidth() {
 	asked := l.peer.wideAsked.Load()
 	l.widths.followed.Store(asked)
 	if asked%2 == 1 {
-		if l.peer.mapWide() {
+		if l.affordsWide(&l.peer) && l.peer.mapWide() {
 			l.peer.wideAgreed.Store(asked)
 		}
 		return

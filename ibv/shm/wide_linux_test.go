@@ -38,6 +38,21 @@ func TestLinkOfFewConnectionsStaysNarrow(t *testing.T) {
 	require.Nil(t, r.dialer.own.wide.Load())
 }
 
+func TestLinkStaysNarrowUnlessTheMemoryShareHoldsAllOfIt(t *testing.T) {
+	outliveEarlierLinks(t)
+	r, _ := narrowRig(t, fewConnections+1)
+	others := ration.Memory.Share() - int64(r.dialer.own.size)
+	ration.Memory.Charge(others)
+	defer ration.Memory.Give(others)
+	_, err := r.dialer.pd.AllocMR(1, ibv.AccessLocalWrite)
+	require.ErrorAs(t, err, new(*ibv.LimitError))
+	require.Nil(t, r.dialer.own.wide.Load())
+
+	r.dialer.own.wideAsked.Store(1) // as a peer with a larger share would
+	r.server.followWidth()
+	require.Nil(t, r.server.peer.wide.Load())
+}
+
 func TestSpareMemoryCarriesMessagesAndIsUnmappedAfterUse(t *testing.T) {
 	outliveEarlierLinks(t)
 	r, c := narrowRig(t, fewConnections+1)

@@ -12,7 +12,7 @@ const (
 	// A share is one of this many parts of its limit.
 	parts = 8
 	// leastMemory lets one busy link work under any limit.
-	leastMemory = 16 << 20
+	leastMemory = 24 << 20
 
 	unlimited = math.MaxInt64
 )
