@@ -19,6 +19,8 @@ const (
 	touchOverhead = 8 << 10
 	// firstStep is the traffic after which a link's memory is first measured again.
 	firstStep = 256 << 10
+	// maxRegrowth is what trims may take from a busy link, before TCP counts as the faster.
+	maxRegrowth = 32 << 20
 )
 
 // A sweeper gives back what a link's traffic no longer needs. An idle link has no timer.
@@ -34,6 +36,8 @@ type sweeper struct {
 	messages, touched uint64
 	// light counts such sweeps in a row.
 	light int
+	// forced is what keepToBudget has taken since a sweep found no more than forcedAtSweep.
+	forced, forcedAtSweep int64
 }
 
 // A meter counts the memory that one direction's messages touch. It belongs to that
@@ -113,6 +117,11 @@ func (l *link) sweep() {
 	messages, s.messages = messages-s.messages, messages
 	touched, s.touched = touched-s.touched, touched
 
+	if s.forced == s.forcedAtSweep {
+		s.forced = 0
+	}
+	s.forcedAtSweep = s.forced
+
 	l.cqBell.forgetWakes()
 	if messages < busyWakes {
 		l.dropWires()
@@ -145,12 +154,23 @@ func (l *link) sweep() {
 	}
 }
 
-// keepToBudget trims even a busy link while the process has more than its share.
+// keepToBudget trims even a busy link while the process has more than its share, and sheds
+// one that keeps taking the pages back.
 func (l *link) keepToBudget() {
-	if l.measure(); ration.Memory.Over() {
-		l.trim()
-		l.measure()
+	s := &l.sweeper
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	before := l.measure()
+	if !ration.Memory.Over() {
+		return
 	}
+	if s.forced > maxRegrowth {
+		l.mu.Lock()
+		l.endUnlessNeeded(refusedMemoryShare)
+		l.mu.Unlock()
+	}
+	l.trim()
+	s.forced += max(before-l.measure(), 0)
 }
 
 // measure charges the pages that the two regions have now.

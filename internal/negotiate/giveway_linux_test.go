@@ -409,6 +409,17 @@ func TestALinkThatGrowsFarPastTheShareEndsAtOnce(t *testing.T) {
 	require.Zero(t, server.do(order{}).Moves["failed"])
 }
 
+func TestTheLastLinkEndsIfItRegrowsAfterEveryTrim(t *testing.T) {
+	server := startLimited(t, order{Listen: "tcp"})
+	conn := server.visit(1, "tcp")[0]
+	server.do(order{Memory: ration.Memory.Share()})
+	for sent := 0; FallbackOf(conn) == nil; sent += 8 << 20 {
+		require.Less(t, sent, 1<<30)
+		require.NoError(t, bounce(conn, 8<<20))
+	}
+	require.ErrorContains(t, FallbackOf(conn), "out of memory that rnet may use")
+}
+
 func TestALargeLinkIsShedForMemoryBeforeAnIdleOne(t *testing.T) {
 	server := newPeer(t)
 	ln := server.listen(ListenConfig{})
