@@ -138,15 +138,19 @@ func (r *region) open(end int) error {
 	return nil
 }
 
+// inUse returns the part of the arena that may have pages.
+func (r *region) inUse(opened int) []byte {
+	if wide := r.wide.Load(); wide != nil {
+		return *wide
+	}
+	return r.arena[:opened]
+}
+
 // resident returns the memory of the header, and of the arena up to end, whoever touched it.
 func (r *region) resident(end int) (bytes int64) {
 	page := os.Getpagesize()
 	var flags [1024]byte
-	arena := r.arena[:end]
-	if wide := r.wide.Load(); wide != nil {
-		arena = *wide
-	}
-	for _, memory := range [...][]byte{r.headerPages, arena} {
+	for _, memory := range [...][]byte{r.headerPages, r.inUse(end)} {
 		for part := range slices.Chunk(memory, len(flags)*page) {
 			_, _, errno := unix.Syscall(unix.SYS_MINCORE, address(part), uintptr(len(part)), uintptr(unsafe.Pointer(&flags)))
 			if errno == unix.ENOMEM { // the wide mapping has just gone

@@ -68,7 +68,7 @@ func (l *link) count(m *meter, messages, bytes uint64) {
 // passStep does its work in the sender's or the reader's own call. A goroutine would wait
 // its turn behind every busy connection, and each of those can touch megabytes in its own.
 func (l *link) passStep(m *meter) {
-	grew := m.step > 0 && l.chargeRegion(m) > 0
+	grew := m.step > 0 && l.chargeStep(m) > 0
 	if l.stir(); grew {
 		m.step = 0
 		l.widths.resting.Store(false)
@@ -184,17 +184,34 @@ func (l *link) measure() (resident int64) {
 	return l.Memory()
 }
 
+// chargeStep spares a process with ample memory the measuring, which takes up to 0.2 ms.
+// Until the next sweep, it is charged as if all the step's traffic had touched new pages.
+func (l *link) chargeStep(m *meter) (growth int64) {
+	r, opened := l.regionOf(m)
+	most := int64(len(r.headerPages) + len(r.inUse(opened)))
+	estimate := min(m.charged.Load()+int64(m.touched-m.next+m.step), most)
+	if ration.Memory.Used()+estimate > ration.Memory.Share()/4 {
+		return l.chargeRegion(m)
+	}
+	return m.charge(estimate)
+}
+
 // chargeRegion needs the lock of m, and returns by how much its region has grown.
 func (l *link) chargeRegion(m *meter) (growth int64) {
-	var resident int64
+	r, opened := l.regionOf(m)
+	return m.charge(r.resident(opened))
+}
+
+func (l *link) regionOf(m *meter) (r *region, opened int) {
 	if m == &l.tx.meter {
-		resident = l.peer.resident(l.peer.opened)
-	} else {
-		l.memory.mu.Lock()
-		opened := l.own.opened
-		l.memory.mu.Unlock()
-		resident = l.own.resident(opened)
+		return &l.peer, l.peer.opened
 	}
+	l.memory.mu.Lock()
+	defer l.memory.mu.Unlock()
+	return &l.own, l.own.opened
+}
+
+func (m *meter) charge(resident int64) (growth int64) {
 	growth = resident - m.charged.Swap(resident)
 	ration.Memory.Charge(growth)
 	return growth
