@@ -22,7 +22,7 @@ const hearBatch = 64
 // watchSocket has the provider's watcher tell the link of each message.
 func (l *link) watchSocket() (err error) {
 	if closed := l.socket.file.Raw.Control(func(fd uintptr) {
-		l.socket.unwatch, err = l.provider.watcher.Add(int(fd), unix.EPOLLIN|unix.EPOLLRDHUP, func(uint32) { l.hearing.kick() })
+		l.socket.unwatch, err = l.provider.watcher.Add(int(fd), unix.EPOLLIN|unix.EPOLLRDHUP, l.onReadable)
 	}); closed != nil {
 		return io.EOF
 	}
@@ -32,6 +32,12 @@ func (l *link) watchSocket() (err error) {
 	return limit.ExplainDescriptors(err)
 }
 
+// onReadable starts the ring's work last, so that it runs ahead of the emptying of the socket.
+func (l *link) onReadable(uint32) {
+	l.hearing.kick()
+	l.withResources(l.answerBells)
+}
+
 // hear empties the link's socket. It is apart from serve, so that a slow event handler
 // holds up no completion.
 func (l *link) hear() {
@@ -39,15 +45,18 @@ func (l *link) hear() {
 	for left > 0 && l.takeMessage() {
 		left--
 	}
-	// A ring that found the socket full has been counted by now.
+	l.answerBells() // a ring that found the socket full has been counted by now
+	if left == 0 {
+		l.hearing.kick()
+	}
+}
+
+func (l *link) answerBells() {
 	if l.controlBell.rang() {
 		l.service.kick()
 	}
 	if l.cqBell.rang() {
 		l.cqBell.wake()
-	}
-	if left == 0 {
-		l.hearing.kick()
 	}
 }
 
