@@ -72,8 +72,11 @@ func TestVenuesShareALinkThatLeadsNowhereElse(t *testing.T) {
 func TestLinkWithAnothersNameIsNotJoinedAtAVenue(t *testing.T) {
 	o, client, server, relay := newOffice(t), newProvider(), newProvider(), newProvider()
 	first, second := o.openVenue(server, "fd00::1"), o.openVenue(server, "fd00::2")
+	copied := must(relay.sites.enter(server.sites.all[0].namespace))
+	defer copied.leave()
+	copied.identity = server.sites.all[0].identity
 	lure := o.openVenue(relay, "fd00::3")
-	relay.sites.all[0].identity = server.sites.all[0].identity
+	require.Len(t, relay.sites.all, 1)
 	onward, lured := o.reachVenue(relay, first), o.reachVenue(client, lure)
 
 	// In a namespace of its own, the relay's socket could have had the name of the client's.
