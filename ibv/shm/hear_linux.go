@@ -92,14 +92,10 @@ func (l *link) takeMessage() bool {
 
 // lateRefusal is the reason of a listener that failed after the dialer had finished.
 func lateRefusal(message []byte) error {
-	h, err := parseHello(message, allVersions)
-	if err == nil {
-		err = h.verdict.err()
+	if _, err := parseWelcome(message, allVersions); err != nil {
+		return err
 	}
-	if err == nil {
-		err = violation("it sent a second hello")
-	}
-	return err
+	return violation("it sent a second hello")
 }
 
 type finding uint8

@@ -127,6 +127,15 @@ func (s *socket) refuse(why error, bits verdict) {
 	}
 }
 
+// parseWelcome is parseHello, with a refusal as its error.
+func parseWelcome(b []byte, spoken versions) (hello, error) {
+	h, err := parseHello(b, spoken)
+	if err == nil {
+		err = h.verdict.err()
+	}
+	return h, err
+}
+
 // parseHello skips bytes past those it knows, which later versions may add.
 func parseHello(b []byte, spoken versions) (hello, error) {
 	if len(b) < helloSize || string(b[:len(helloMagic)]) != helloMagic {

@@ -30,10 +30,7 @@ func (p *Provider) hear(s *socket) (token, error) {
 	if err != nil {
 		return token{}, err
 	}
-	h, err := parseHello(message, allVersions)
-	if err == nil {
-		err = h.verdict.err()
-	}
+	h, err := parseWelcome(message, allVersions)
 	if err == nil {
 		err = p.admitSender(s)
 	}

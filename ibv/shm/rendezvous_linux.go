@@ -90,10 +90,7 @@ func (l *link) sendWelcome(fds ...int) error {
 func (l *link) receiveWelcome(spoken versions) (h hello, fds []int, err error) {
 	message, fds, err := l.socket.receive()
 	if err == nil {
-		h, err = parseHello(message, spoken)
-	}
-	if err == nil {
-		err = h.verdict.err()
+		h, err = parseWelcome(message, spoken)
 	}
 	return h, fds, err
 }
