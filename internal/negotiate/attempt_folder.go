@@ -8,8 +8,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/rsock-go/rnet/ibv"
-	"github.com/rsock-go/rnet/internal/leaf/routes"
 	"github.com/rsock-go/rnet/internal/negotiate/folder"
 )
 
@@ -82,13 +80,9 @@ func (a *attempt) findSigns(raw syscall.RawConn) (signs folder.Signs, source net
 	if err = checkMarkable(raw, a.dst.Addr().Is4()); err != nil {
 		return signs, source, err
 	}
-	if a.netns = namespaceOf(raw); !isWildcard(a.local) {
-		return signs, canonical(addrPortOf(a.local)).Addr(), nil
-	}
-	if source, err = routes.Source(a.dst); err != nil {
-		err = fmt.Errorf("%w: %w", ibv.ErrNoRoute, err)
-	}
-	return signs, source.WithZone(""), err
+	a.netns = namespaceOf(raw)
+	source, err = a.tcpSource()
+	return signs, source.Unmap().WithZone(""), err
 }
 
 func (a *attempt) explainFolder(err error) cause {

@@ -177,6 +177,10 @@ func (a *attempt) sourceAddr(transport Transport) (netip.Addr, error) {
 	if transport == SHM && !isLocal(a.dst) {
 		return netip.Addr{}, errRemote
 	}
+	return a.tcpSource()
+}
+
+func (a *attempt) tcpSource() (netip.Addr, error) {
 	if !isWildcard(a.local) {
 		return addrPortOf(a.local).Addr(), nil
 	}
