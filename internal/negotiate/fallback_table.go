@@ -7,24 +7,41 @@ import (
 	"sync"
 	"unsafe"
 	"weak"
+
+	"github.com/rsock-go/rnet/internal/leaf/tcpinfo"
 )
 
-// minSweep is the least size at which a fallbackTable is swept.
+// minSweep is the least size at which a byConn is swept.
 const minSweep = 256
 
 // fallbackByConn lets callers have the bare connection, and still ask for its reason.
 var fallbackByConn fallbackTable
 
-// A fallbackTable forgets the connections that have been collected each time that it has doubled.
+// A fallbackTable has the reason of each connection.
 //
 // To add a weak pointer or a cleanup the runtime walks all those of a span, which a
 // short connection feels. So there are no cleanups, and the key is the connection's
 // innards: a span holds a sixteenth as many of those as of connections.
 type fallbackTable struct {
-	unused  bool // set before any connection is made
-	mu      sync.Mutex
-	entries map[weak.Pointer[innards]]*Fallback
+	unused bool // set before any connection is made
+	mu     sync.Mutex
+	byConn[*Fallback]
+}
+
+// A byConn keeps no connection alive, and forgets those that have been collected each time that it has doubled.
+type byConn[V tcpinfo.Traffic | *Fallback] struct {
+	entries map[weak.Pointer[innards]]V
 	sweepAt int
+}
+
+func (b *byConn[V]) set(key weak.Pointer[innards], value V) {
+	if b.entries == nil {
+		b.entries = map[weak.Pointer[innards]]V{}
+	}
+	if b.entries[key] = value; len(b.entries) >= b.sweepAt {
+		maps.DeleteFunc(b.entries, func(key weak.Pointer[innards], _ V) bool { return key.Value() == nil })
+		b.sweepAt = max(2*len(b.entries), minSweep)
+	}
 }
 
 // innards stands for package net's netFD. A net.TCPConn is a pointer to one, and nothing else.
@@ -51,13 +68,7 @@ func (t *fallbackTable) add(conn *net.TCPConn, why *Fallback) {
 	key := keyOf(conn)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.entries == nil {
-		t.entries = map[weak.Pointer[innards]]*Fallback{}
-	}
-	if t.entries[key] = why; len(t.entries) >= t.sweepAt {
-		maps.DeleteFunc(t.entries, func(key weak.Pointer[innards], _ *Fallback) bool { return key.Value() == nil })
-		t.sweepAt = max(2*len(t.entries), minSweep)
-	}
+	t.set(key, why)
 }
 
 func (t *fallbackTable) find(conn *net.TCPConn) *Fallback {

@@ -1,11 +1,9 @@
 package negotiate
 
 import (
-	"maps"
 	"net"
 	"sync"
 	"sync/atomic"
-	"weak"
 
 	"github.com/rsock-go/rnet/internal/leaf/tcpinfo"
 )
@@ -27,9 +25,8 @@ type meter struct {
 	made atomic.Uint64
 
 	mu sync.Mutex // never held during a system call
-	// last has the connections that have been measured, and is swept as a fallbackTable is.
-	last                 map[weak.Pointer[innards]]tcpinfo.Traffic
-	sweepAt              int
+	// last has the connections that have been measured.
+	last                 byConn[tcpinfo.Traffic]
 	sum                  tcpinfo.Traffic
 	measured, unmeasured uint64
 }
@@ -68,25 +65,14 @@ func (m *meter) measure(conn *net.TCPConn) bool {
 	key := keyOf(conn)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	last, known := m.last[key]
+	last, known := m.last.entries[key]
 	// A later measure may have overtaken this one.
 	now.Written, now.Arrived = max(now.Written, last.Written), max(now.Arrived, last.Arrived)
 	m.sum.Written += now.Written - last.Written
 	m.sum.Arrived += now.Arrived - last.Arrived
 	if !known {
 		m.measured++
-		m.makeRoom()
 	}
-	m.last[key] = now
+	m.last.set(key, now)
 	return true
-}
-
-func (m *meter) makeRoom() {
-	if m.last == nil {
-		m.last = map[weak.Pointer[innards]]tcpinfo.Traffic{}
-	}
-	if len(m.last) >= m.sweepAt {
-		maps.DeleteFunc(m.last, func(key weak.Pointer[innards], _ tcpinfo.Traffic) bool { return key.Value() == nil })
-		m.sweepAt = max(2*len(m.last), minSweep)
-	}
 }
